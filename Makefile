@@ -1,0 +1,52 @@
+# Needs only Python 3.11+ and make. `make test PYTHON=python3.13 VENV=.venv313` tries another.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+# Workers are short-lived processes, and would compile their imports each time.
+unexport PYTHONDONTWRITEBYTECODE
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: env test lint format demo bench soak conformance fuzz tools clean
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+env: $(BIN)/uv
+	@$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -e '.[remote]' --group dev
+
+test: env
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: env
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# The other onnxruntimes and programs that some tests and benchmarks need.
+tools: env
+	UV=$(BIN)/uv PYTHON=$(BIN)/python scripts/install-tools.sh
+
+demo: env
+	$(BIN)/python examples/demo.py
+
+bench: env
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: env
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_soak.py
+
+conformance: env
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py
+
+fuzz: env
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py
+
+clean:
+	rm -rf $(VENV) .tools build client/build *.egg-info client/*.egg-info

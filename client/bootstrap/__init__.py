@@ -1,0 +1,1 @@
+"""The folder that `ortcache run` puts on PYTHONPATH."""

@@ -1,0 +1,24 @@
+"""The variables of an app that its builds need too."""
+
+from __future__ import annotations
+
+import os
+
+from ortcache import launch
+
+# Variables that steer ORT or an EP, or that decide which libraries an interpreter finds.
+PREFIXES = (
+    *("ORT_", "MLAS_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", "QNN_", "ADSP_"),
+    *("CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_TF32_", "TRT_", "MIGRAPHX_", "HIP_", "ROCR_", "HSA_"),
+    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE"),
+)
+
+
+def current() -> dict[str, str]:
+    found = {name: os.environ[name] for name in os.environ if name.startswith(PREFIXES)}
+    if "PYTHONPATH" in found:
+        # Workers start in another folder, and must not be patched by `ortcache run`.
+        parts = [os.path.abspath(part) for part in found.pop("PYTHONPATH").split(os.pathsep)]
+        if kept := [part for part in parts if part != launch.BOOTSTRAP]:
+            found["PYTHONPATH"] = os.pathsep.join(kept)
+    return found

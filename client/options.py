@@ -1,0 +1,113 @@
+"""Reading and copying ``SessionOptions``.
+
+ORT cannot read back what was passed to their methods, and each such call may change what must be
+built. So calls are recorded as they are made, and an object with no record cannot be cached.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+    Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+_histories: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+
+
+def history(options: Any) -> list[Call] | None:
+    """The calls made on the object, or None if nobody was recording."""
+    return [] if options is None else _histories.get(options)
+
+
+def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """A recording twin of each method that may change the object, also of those yet to come."""
+    for name, member in list(vars(base).items()):
+        changes = name == "__init__" or not name.startswith(("_", "get_", "has_"))
+        if changes and callable(member) and not hasattr(member, "records"):
+            yield name, _recording(name, getattr(base, name))
+
+
+def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def record(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls = _histories.get(self)
+        count = len(calls or ())
+        result = method(self, *args, **kwargs)
+        if name == "__init__":
+            _histories[self] = []
+        elif calls is not None and len(calls) == count:
+            calls.append((name, args, kwargs))
+        return result
+
+    record.records = True  # type: ignore[attr-defined]
+    return record
+
+
+@functools.cache
+def recording_class() -> type:
+    from onnxruntime import SessionOptions
+
+    members = {
+        "__module__": "ortcache",
+        "__doc__": "ORT's SessionOptions, which remembers the calls that ORT cannot read back.",
+        **dict(recording_methods(SessionOptions)),
+    }
+    return type("SessionOptions", (SessionOptions,), members)
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    from onnxruntime import SessionOptions
+
+    fresh = SessionOptions()
+    names = [name for name, member in vars(SessionOptions).items() if isinstance(member, property)]
+    return {name: getattr(fresh, name) for name in names}
+
+
+def attributes(options: Any) -> dict[str, bool | int | str]:
+    """The attributes that differ from their defaults, with enums as numbers."""
+    if options is None:
+        return {}
+    values = {name: getattr(options, name) for name in _defaults()}
+    return {
+        name: value if isinstance(value, (bool, str)) else int(value)
+        for name, value in values.items()
+        if value != _defaults()[name]
+    }
+
+
+def _with_attributes(options: Any, values: dict[str, Any]) -> Any:
+    for name, value in values.items():
+        setattr(options, name, type(getattr(options, name))(value))
+    return options
+
+
+def copy(options: Any) -> Any:
+    """A separate object with the same values; ORT's own cannot be copied."""
+    twin = _with_attributes(recording_class()(), attributes(options))
+    for name, args, kwargs in history(options) or ():
+        getattr(twin, name)(*args, **kwargs)
+    return twin
+
+
+def from_load_options(load_options: dict[str, Any], callers: Any) -> Any:
+    """The object that the daemon describes, on the devices that the caller chose, if any."""
+    from onnxruntime import SessionOptions
+
+    options = _with_attributes(SessionOptions(), load_options["session_options"])
+    for key, value in load_options["config_entries"].items():
+        options.add_session_config_entry(key, value)
+    for name, size in load_options["dimensions"].items():
+        options.add_free_dimension_override_by_name(name, size)
+    for name, size in load_options["denotations"].items():
+        options.add_free_dimension_override_by_denotation(name, size)
+    chosen = dict(zip(load_options["providers"], load_options["provider_options"], strict=True))
+    for name, args, _ in history(callers) or ():
+        if name == "add_provider_for_devices":
+            options.add_provider_for_devices(args[0], chosen[args[0][0].ep_name])
+    return options

@@ -1,0 +1,64 @@
+"""What both ends of the socket agree on: JSON-RPC 2.0, one message a line.
+
+The standard library's JSON is used at both ends because it carries the lone surrogates that
+stand for non-UTF-8 bytes in file names.
+"""
+
+from __future__ import annotations
+
+import json
+
+VERSION = "0.1.0"
+PROTOCOL = 1
+HELLO = {"protocol": PROTOCOL, "version": VERSION}
+
+# A request holds paths and options only; anything larger is a mistake.
+MAX_REQUEST_BYTES = 1 << 20
+HEARTBEAT_SECONDS = 0.25
+# Eight missed heartbeats: short for a person, long for a busy machine.
+SILENCE_SECONDS = 2.0
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+REFUSED = 1
+PROTOCOL_MISMATCH = 2
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class OrtcacheError(Exception):
+    """An expected failure: one sentence for a person, and perhaps what to do about it."""
+
+    def __init__(self, message: str, hint: str | None = None, code: int = REFUSED) -> None:
+        super().__init__(message)
+        self.hint = hint
+        self.code = code
+
+
+class Unreachable(OrtcacheError):
+    """No daemon gave an answer."""
+
+
+class NotRunning(Unreachable):
+    """Nothing listens on the socket."""
+
+
+def frame(**members: object) -> bytes:
+    """One message, ready to send."""
+    return (_encode({"jsonrpc": "2.0", **members}) + "\n").encode()
+
+
+def one_line(text: object, limit: int = 600) -> str:
+    """Somebody else's message, fit to be part of a reason."""
+    line = " ".join(str(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal or a log could take for a command or a new line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Typed settings, the annotated example file, and service templates."""

@@ -1,0 +1,80 @@
+"""The files that make the daemon a user service, under systemd or launchd."""
+
+import os
+import plistlib
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from ortcache import host, paths
+from ortcache.protocol import one_line
+
+LABEL = "dev.ortcache.daemon"
+
+
+@dataclass(frozen=True)
+class Service:
+    file: Path
+    text: str
+    enable: list[list[str]]
+    disable: list[list[str]]
+
+
+def for_this_host() -> Service:
+    command = [sys.executable, "-P", "-m", "ortcache.daemon", "--foreground"]
+    env = {"ORTCACHE_DIR": paths.cache_dir(), "ORTCACHE_CONFIG": paths.config_file()}
+    return (systemd if host.LINUX else launchd)(command, env)
+
+
+def systemd(command: list[str], env: dict[str, str]) -> Service:
+    text = Template(files(__package__).joinpath("ortcache.service").read_text()).substitute(
+        command=" ".join(map(_quoted, command)),
+        environment="\n".join(f"Environment={_quoted(f'{k}={v}')}" for k, v in env.items()),
+    )
+    file = Path(paths.config_home(), "systemd/user/ortcache.service")
+    control = ["systemctl", "--user"]
+    return Service(
+        file,
+        text,
+        enable=[[*control, "daemon-reload"], [*control, "enable", "--now", file.name]],
+        disable=[[*control, "disable", "--now", file.name]],
+    )
+
+
+def launchd(command: list[str], env: dict[str, str]) -> Service:
+    agent = {
+        "Label": LABEL,
+        "ProgramArguments": command,
+        "EnvironmentVariables": env,
+        "RunAtLoad": True,
+        "KeepAlive": {"SuccessfulExit": False},
+    }
+    file = Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
+    domain = f"gui/{os.getuid()}"
+    return Service(
+        file,
+        plistlib.dumps(agent).decode(),
+        enable=[["launchctl", "bootstrap", domain, str(file)]],
+        disable=[["launchctl", "bootout", f"{domain}/{LABEL}"]],
+    )
+
+
+def carry_out(commands: list[list[str]]) -> str | None:
+    """Run the service manager's commands, and return the first complaint, if any."""
+    for command in commands:
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"{command[0]} cannot be run: {error}"
+        if done.returncode:
+            return one_line(done.stderr or f"{command[0]} exited with {done.returncode}")
+    return None
+
+
+def _quoted(word: str) -> str:
+    for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("%", "%%")):
+        word = word.replace(special, escaped)
+    return f'"{word}"'
