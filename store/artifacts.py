@@ -1,0 +1,161 @@
+"""Artifact folders: staged, sealed, renamed into place, and renamed away again.
+
+Each folder describes itself in a manifest, so the index can be rebuilt from the disk. Its files
+never change. Only graph files for other metadata come and go, each by one rename.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from ortcache.store.layout import Layout, sync, write_atomically
+from ortcache.store.records import Artifact, Kind, StoredFile
+from ortcache.store.signature import signature
+
+MANIFEST = "manifest.json"
+# The subfolder that belongs to the EP, in an artifact of the kind "folder".
+EP_CACHE = "cache"
+_BLOCK_BYTES = 256 << 10
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    key: str
+    kind: Kind
+    label: str
+    # Inputs, outputs and overridable initializers, as ORT shows them for the source.
+    interface: list[Any]
+    plain_seconds: float
+    files: dict[str, StoredFile] = {}
+
+
+@contextmanager
+def staging(layout: Layout) -> Iterator[Path]:
+    """A scratch folder on the store's file system. A crash leaves it to the next start."""
+    folder = Path(tempfile.mkdtemp(dir=layout.staging))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def listing(folder: Path) -> list[str]:
+    """Every file below the folder but the manifest, by its relative name."""
+    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in found if name != MANIFEST)
+
+
+def blocks(path: Path) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            yield buffer[:count]
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for block in blocks(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def seal(folder: Path, known: dict[str, str] | None = None) -> dict[str, StoredFile]:
+    """Make staged files read-only and durable, and take the checksums not yet known."""
+    files = {}
+    for name in listing(folder):
+        path = folder / name
+        if not name.startswith(EP_CACHE + "/"):
+            path.chmod(0o400)
+        files[name] = StoredFile(path.stat().st_size, (known or {}).get(name) or checksum(path))
+        sync(path)
+    return files
+
+
+def check(folder: Path, files: dict[str, StoredFile]) -> dict[str, StoredFile | None]:
+    """Each file with its present signature if its checksum is right, else None."""
+    checked: dict[str, StoredFile | None] = dict.fromkeys(files)
+    for name, file in files.items():
+        path = folder / name
+        before = signature(path)
+        if path.is_file() and checksum(path) == file.checksum and signature(path) == before:
+            checked[name] = replace(file, signature=before)
+    return checked
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
+    except (OSError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    # Signatures hold only on this disk, and the folder may be copied into a container image.
+    files = {name: replace(file, signature=None) for name, file in manifest.files.items()}
+    text = json.dumps(msgspec.to_builtins(replace(manifest, files=files)), indent=1)
+    write_atomically(folder / MANIFEST, text.encode())
+    sync(folder)
+
+
+def publish(layout: Layout, staged: Path, manifest: Manifest, now: float) -> Artifact:
+    write_manifest(staged, manifest)
+    folder = layout.artifacts / f"{manifest.key}-{os.urandom(4).hex()}"
+    staged.rename(folder)
+    sync(layout.artifacts)
+    return described(folder.name, replace(manifest, files=signed(folder, manifest.files)), now)
+
+
+def signed(folder: Path, files: dict[str, StoredFile]) -> dict[str, StoredFile]:
+    """For files that were sealed a moment ago, and have just reached their place."""
+    return {name: replace(f, signature=signature(folder / name)) for name, f in files.items()}
+
+
+def described(folder: str, manifest: Manifest, used: float) -> Artifact:
+    m = manifest
+    return Artifact(m.key, folder, m.kind, m.label, m.files, m.plain_seconds, used)
+
+
+@contextmanager
+def unused(folder: Path) -> Iterator[bool]:
+    """Whether no session holds the artifact. If so, none can until the block ends."""
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError:
+        yield True
+        return
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(fd)
+
+
+def remove(layout: Layout, folder: Path) -> None:
+    """Gone in one step, so that no half artifact is left. Live sessions keep their mappings."""
+    doomed = layout.staging / f"removed-{folder.name}"
+    try:
+        folder.rename(doomed)
+    except OSError:
+        doomed = folder  # a full disk may refuse even a rename
+    delete([doomed])
+
+
+def delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

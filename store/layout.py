@@ -1,0 +1,78 @@
+"""The files under ``ORTCACHE_DIR``. Each format has its version in its name."""
+
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import xxhash
+
+from ortcache import paths
+from ortcache.protocol import OrtcacheError
+
+# Goes into every hash. Raise it when any digest changes; each model is then read again.
+HASH_VERSION = 1
+
+_TAG = (
+    "Signature: 8a477f597d28d172789f06886806bc55\n"
+    "# ortcache can rebuild what this folder holds. See https://bford.info/cachedir/\n"
+)
+
+
+class Layout:
+    def __init__(self, root: str | None = None) -> None:
+        self.root = Path(root or paths.cache_dir())
+        self.index = self.root / "index.sqlite3"
+        self.artifacts = self.root / "artifacts-v1"
+        self.outlines = self.root / f"outlines-v{HASH_VERSION}"
+        self.staging = self.root / "staging"
+        # Not in the index: it is the one thing here that cannot be worked out again.
+        self.watched = self.root / "watched-v1.json"
+        self.lock = self.root / "daemon.lock"
+        self.log = self.root / "daemon.log"
+        self.socket = Path(paths.socket_path(str(self.root)))
+
+    def create(self) -> None:
+        for folder in (self.root.resolve(), self.socket.parent):
+            _make_private(folder)
+        for folder in (self.artifacts, self.outlines, self.staging):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if not (tag := self.root / "CACHEDIR.TAG").exists():
+            tag.write_text(_TAG)
+
+    def outline(self, model: str) -> Path:
+        return self.outlines / xxhash.xxh3_128_hexdigest(os.fsencode(model))
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    hint = "set ORTCACHE_DIR to a folder for ortcache alone"
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        raise OrtcacheError(f"{folder} is not a folder that this user owns", hint)
+    if found.st_mode & stat.S_ISVTX or folder == Path.home():
+        raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", hint)
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Readers see the old content or the new. Leftovers of a crash start with a dot."""
+    fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+        if durable:
+            sync(temporary)
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+
+
+def sync(path: str | Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,8 @@
+"""Run by Alembic, on the connection that ``writer.migrate`` hands over."""
+
+from alembic import context
+
+if hasattr(context, "config"):
+    context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+    with context.begin_transaction():
+        context.run_migrations()

@@ -1,0 +1,89 @@
+"""Reading the index.
+
+This side uses the standard library's sqlite3. Importing SQLAlchemy takes longer than all the
+rest of `ortcache status`, or of a daemon's start, and an app may be waiting for that start.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ortcache.store.records import REVISION, TABLES, Event
+
+# Everything in the index can be worked out again, so nobody waits long for it.
+BUSY_SECONDS = 1.0
+
+Row = TypeVar("Row", bound=msgspec.Struct)
+
+
+class Damaged(Exception):
+    """The index is corrupt."""
+
+
+class Busy(Exception):
+    """The index is locked, or the disk refuses."""
+
+
+class OtherRevision(Exception):
+    """Another release wrote the index."""
+
+
+def read_tables(file: Path) -> dict[str, list[Any]]:
+    with _connection(file) as db:
+        return {name: _rows(db, kind, name) if db else [] for name, kind in TABLES.items()}
+
+
+def read_events(file: Path, model: str) -> list[Event]:
+    with _connection(file) as db:
+        query = "events WHERE path = ? ORDER BY id"
+        return _rows(db, Event, query, os.fsencode(model)) if db else []
+
+
+def classify(error: sqlite3.Error) -> Damaged | Busy:
+    passing = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "PROTOCOL")
+    name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
+    return Busy(error) if name.startswith(passing) else Damaged(error)
+
+
+@contextmanager
+def _connection(file: Path) -> Iterator[sqlite3.Connection | None]:
+    if not file.exists():
+        yield None
+        return
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", BUSY_SECONDS, uri=True)) as db:
+            db.execute("BEGIN")
+            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                yield None
+                return
+            if db.execute("SELECT version_num FROM alembic_version").fetchone() != (REVISION,):
+                raise OtherRevision(file)
+            yield db
+    except sqlite3.Error as error:
+        raise classify(error) from error
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise Damaged(error) from error
+
+
+def _rows(db: sqlite3.Connection, kind: type[Row], source: str, *values: object) -> list[Row]:
+    table = source.split()[0]
+    types = {row[1]: row[2] for row in db.execute(f"PRAGMA table_info({table})")}
+    rows = db.execute(f"SELECT * FROM {source}", values).fetchall()
+    columns = [_decoded(t, [row[i] for row in rows]) for i, t in enumerate(types.values())]
+    named = (dict(zip(types, row, strict=True)) for row in zip(*columns, strict=True))
+    return [msgspec.convert(row, kind) for row in named]
+
+
+def _decoded(kind: str, column: list[Any]) -> list[Any]:
+    if kind == "JSON":
+        together: list[Any] = json.loads(f"[{','.join(column)}]")  # far faster than one by one
+        return together
+    if kind == "BLOB":
+        return list(map(os.fsdecode, column))
+    return list(map(bool, column)) if kind == "BOOLEAN" else column

@@ -1,0 +1,137 @@
+"""The rows of the index. The first field of each is its key."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ortcache.store.layout import HASH_VERSION
+from ortcache.store.signature import Seen, Signature
+
+# graph: ORT's optimized graph. context: an EPContext model. folder: an EP's own cache folder.
+Kind = Literal["graph", "context", "folder"]
+
+
+class Model(Struct, frozen=True, gc=False):
+    """What a file held when it and its data files had these signatures."""
+
+    path: str
+    files: tuple[Seen, ...]
+    # False if the content could have changed since without changing a signature.
+    trusted: bool
+    structure: str = ""
+    weights: str = ""
+    metadata: str = ""
+    layout: str = ""
+    traits: tuple[str, ...] = ()
+    # Why it has no hashes. With the trait "unfinished", more is expected to arrive.
+    problem: str | None = None
+    version: int = HASH_VERSION
+
+    @property
+    def content(self) -> tuple[str, str]:
+        return self.structure, self.weights
+
+
+class Want(Struct, frozen=True, gc=False):
+    """One way in which a model is wanted, and what that last came to."""
+
+    plan: str = ""
+    keys: tuple[str, ...] = ()
+    # When an app or a command last asked; 0 if only a watched folder wants it.
+    asked: float = 0.0
+    watched: bool = False
+    # The state and reason, if the request itself cannot be served.
+    refusal: tuple[str, str] | None = None
+    # Why there is, or last was, no artifact: a word for the counters, and a sentence.
+    cause: tuple[str, str] = ("new", "it had not been built before")
+
+    @property
+    def evicted(self) -> bool:
+        """Then it is not built again unasked, or a tree larger than the cap would churn."""
+        return self.cause[0] == "evicted"
+
+
+class Demand(Struct, frozen=True, gc=False):
+    path: str
+    wants: dict[str, Want]
+
+
+class Document(Struct, frozen=True, gc=False):
+    """Something that many rows refer to by a short id: an ask, a plan's facts, a probe."""
+
+    id: str
+    body: dict[str, Any]
+
+
+class StoredFile(Struct, frozen=True, gc=False, array_like=True):
+    size: int
+    checksum: str
+    # None until the checksum has been compared with the file in its final place.
+    signature: Signature | None = None
+
+
+class Artifact(Struct, gc=False):
+    key: str
+    # Unique to one build, so that no loader can mix the files of two.
+    folder: str
+    kind: Kind
+    label: str
+    files: dict[str, StoredFile]
+    # How long ORT took without the cache.
+    plain_seconds: float
+    used: float
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    def serves(self, metadata: str) -> bool:
+        return self.kind == "folder" or graph_file(metadata) in self.files
+
+
+class Failure(Struct, frozen=True, gc=False):
+    key: str
+    reason: str
+    at: float
+    # "bypassed" if there is nothing to cache, as when the provider takes no node.
+    state: Literal["failed", "bypassed"] = "failed"
+    # When to try again, if the cause lies in the machine and may pass; else 0.
+    retry_at: float = 0.0
+
+    def stands(self, now: float) -> bool:
+        return not 0 < self.retry_at <= now
+
+
+class Counter(Struct, gc=False):
+    name: str
+    value: float
+
+
+class Event(Struct, frozen=True, gc=False):
+    path: str
+    at: float
+    kind: str
+    text: str
+
+
+TABLES: dict[str, type[Struct]] = {
+    "models": Model,
+    "demands": Demand,
+    "asks": Document,
+    "plans": Document,
+    "probes": Document,
+    "artifacts": Artifact,
+    "failures": Failure,
+    "counters": Counter,
+}
+# The newest migration in `migrations/versions`.
+REVISION = "0001"
+
+
+def graph_file(metadata: str) -> str:
+    """An artifact has one small graph file for each metadata that it has served."""
+    return f"model-{metadata}.onnx"
+
+
+def is_graph_file(name: str) -> bool:
+    return name.startswith("model-") and name.endswith(".onnx")

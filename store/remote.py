@@ -1,0 +1,250 @@
+"""The shared cache on object storage.
+
+    v1/files/<sha256>         each distinct file once
+    v1/manifests/<key>.json   written last, so an artifact is there whole or not at all
+
+This runs in a worker process of its own, which the daemon can end at any time.
+"""
+
+import hashlib
+import importlib.util
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+import msgspec
+import obstore
+import xxhash
+from msgspec.structs import replace
+from obstore.store import LocalStore, from_url
+
+from ortcache.config.settings import Remote
+from ortcache.protocol import OrtcacheError, one_line
+from ortcache.store import artifacts
+from ortcache.store.artifacts import Manifest
+from ortcache.store.records import is_graph_file
+
+MAX_MANIFEST_BYTES = 16 << 20
+# Parts in flight are all the memory that a transfer needs. S3 takes 10,000 parts at most.
+PART_BYTES = 8 << 20
+PARTS_IN_FLIGHT = 4
+MAX_PARTS = 9_000
+DOWNLOAD_CHUNK_BYTES = 1 << 20
+_SECRET = re.compile("secret|key|token|password|sas|account|signature", re.IGNORECASE)
+
+Progress = Callable[[int, int], None]
+
+
+class Corrupt(OrtcacheError):
+    """The remote answers, but not with what it should hold."""
+
+    kind = "corrupt"
+
+
+class Blob(msgspec.Struct, frozen=True):
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    size: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Entry(msgspec.Struct, frozen=True):
+    manifest: Manifest
+    blobs: dict[str, Blob]
+
+
+class SharedCache:
+    def __init__(self, settings: Remote) -> None:
+        self._settings = settings
+        self._store: Any = None
+
+    def push(self, folder: Path, graph: str, force: bool, progress: Progress) -> int:
+        """Upload an artifact with one of its graph files. Return how many bytes were sent."""
+        manifest = artifacts.read_manifest(folder)
+        if manifest is None:
+            raise Corrupt("the artifact was removed meanwhile")
+        names = [name for name in manifest.files if name == graph or not is_graph_file(name)]
+        with self._errors():
+            if not force and self._is_whole(manifest.key):
+                return 0
+            total = sum(manifest.files[name].size for name in names)
+            blobs, done, sent = {}, 0, 0
+            for name in names:
+                digests = _Digests()
+                for block in artifacts.blocks(folder / name):
+                    digests.update(block)
+                    progress(done, total)
+                if digests.xxh3.hexdigest() != manifest.files[name].checksum:
+                    raise Corrupt(f"the local artifact's {name} is damaged")
+                blobs[name] = blob = digests.blob()
+                if force or not self._has(blob):
+                    self._upload(folder / name, blob, progress, done, total)
+                    sent += blob.size
+                done += blob.size
+            entry = msgspec.json.encode(Entry(replace(manifest, files={}), blobs))
+            obstore.put(self._store, _manifest_name(manifest.key), entry)
+            return sent + len(entry)
+
+    def pull(
+        self, key: str, folder: Path, room: int, progress: Progress
+    ) -> tuple[Manifest, dict[str, str]] | None:
+        """Download an artifact if the remote has it. Return its manifest and checksums."""
+        with self._errors():
+            entry = self._entry(key)
+            if entry is None:
+                return None
+            total = sum(blob.size for blob in entry.blobs.values())
+            if total > room:
+                raise Corrupt(f"its artifact of {total:,} bytes does not fit into the store")
+            checksums, done = {}, 0
+            for name, blob in entry.blobs.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                digests = _Digests()
+                with (folder / name).open("xb", buffering=0) as file:
+                    for chunk in self._download(name, blob):
+                        file.write(chunk)
+                        digests.update(chunk)
+                        progress(done + digests.size, total)
+                if digests.blob() != blob:
+                    raise Corrupt(f"its copy of {name} does not match its SHA-256")
+                checksums[name] = digests.xxh3.hexdigest()
+                done += blob.size
+            return entry.manifest, checksums
+
+    def _entry(self, key: str) -> Entry | None:
+        try:
+            found = obstore.get(self._store, _manifest_name(key))
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error):
+                raise
+            return None
+        if found.meta["size"] > MAX_MANIFEST_BYTES:
+            raise Corrupt("its manifest is too large")
+        try:
+            entry = msgspec.json.decode(bytes(found.bytes()), type=Entry)
+        except msgspec.MsgspecError as error:
+            raise Corrupt(f"its manifest cannot be read: {error}") from error
+        if entry.manifest.key != key:
+            raise Corrupt("its manifest belongs to another key")
+        for name in entry.blobs:
+            if {"", ".", ".."} & set(name.split("/")) or "\0" in name or name == artifacts.MANIFEST:
+                raise Corrupt(f"its manifest names {name!r}, which is outside the artifact")
+        return entry
+
+    def _is_whole(self, key: str) -> bool:
+        try:
+            entry = self._entry(key)
+        except Corrupt:
+            return False
+        return entry is not None and all(map(self._has, entry.blobs.values()))
+
+    def _has(self, blob: Blob) -> bool:
+        try:
+            return obstore.head(self._store, _blob_name(blob))["size"] == blob.size
+        except FileNotFoundError:
+            return False
+
+    def _download(self, name: str, blob: Blob) -> Iterator[Any]:
+        try:
+            found = obstore.get(self._store, _blob_name(blob))
+        except FileNotFoundError as error:
+            raise Corrupt(f"its copy of {name} is missing") from error
+        if found.meta["size"] != blob.size:
+            raise Corrupt(f"its copy of {name} has the wrong size")
+        yield from found.stream(min_chunk_size=DOWNLOAD_CHUNK_BYTES)
+
+    def _upload(self, path: Path, blob: Blob, progress: Progress, done: int, total: int) -> None:
+        part = max(PART_BYTES, blob.size // MAX_PARTS)
+
+        def parts() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while data := file.read(part):
+                    progress(done + file.tell(), total)
+                    yield data
+
+        obstore.put(
+            self._store,
+            _blob_name(blob),
+            parts() if blob.size > part else path.read_bytes(),
+            chunk_size=part,
+            max_concurrency=PARTS_IN_FLIGHT,
+        )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            self._store = self._store or _open(self._settings)
+            yield
+        except OrtcacheError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:
+                raise  # the local disk's
+            raise OrtcacheError(self._redacted(error)) from None
+
+    def _redacted(self, error: Exception) -> str:
+        # What follows the first paragraph is a dump of the request; a server's reply may echo keys.
+        text = str(error).partition("\n\nDebug source")[0]
+        code = re.search(r"<Code>(\w+)</Code>", text)
+        text = text.partition("<")[0] + (code[1] if code else "")
+        text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
+        for name, value in {**os.environ, **self._settings.options}.items():
+            if _SECRET.search(name) and len(str(value)) >= 4:
+                text = text.replace(str(value), "***")
+        return one_line(text, 400)
+
+
+class _Digests:
+    def __init__(self) -> None:
+        self.sha256, self.xxh3, self.size = hashlib.sha256(), xxhash.xxh3_128(), 0
+
+    def update(self, data: Any) -> None:
+        view = memoryview(data)
+        self.sha256.update(view)
+        self.xxh3.update(view)
+        self.size += view.nbytes
+
+    def blob(self) -> Blob:
+        return Blob(self.sha256.hexdigest(), self.size)
+
+
+def _open(settings: Remote) -> Any:
+    assert settings.url
+    if settings.url.startswith("file://"):
+        folder = settings.url.removeprefix("file://")
+        return LocalStore(folder if os.path.isdir(folder) else unquote(folder), mkdir=True)
+    options: dict[str, Any] = dict(settings.options)
+    patience = timedelta(seconds=settings.timeout)
+    # The daemon watches progress; obstore's own limit of 30 s a request would cut large files off.
+    client: Any = {"connect_timeout": patience, "timeout": timedelta(days=1)}
+    endpoint = (
+        options.get("endpoint")
+        or os.environ.get("AWS_ENDPOINT_URL")
+        or os.environ.get("AWS_ENDPOINT")
+    )
+    if options.pop("allow_http", False) or str(endpoint).startswith("http://"):
+        client["allow_http"] = True
+    if settings.url.startswith("s3://") and _needs_boto3(options):
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        options["credential_provider"] = Boto3CredentialProvider()
+    retries: Any = {"max_retries": 2, "retry_timeout": patience}
+    return from_url(settings.url, client_options=client, retry_config=retries, **options)
+
+
+def _needs_boto3(options: dict[str, Any]) -> bool:
+    """obstore reads variables and instance roles, but not the profiles in ~/.aws."""
+    has_key = "AWS_ACCESS_KEY_ID" in os.environ or any("access_key" in name for name in options)
+    has_profiles = os.path.isdir(os.path.expanduser("~/.aws"))
+    return has_profiles and not has_key and bool(importlib.util.find_spec("boto3"))
+
+
+def _manifest_name(key: str) -> str:
+    return f"v1/manifests/{key}.json"
+
+
+def _blob_name(blob: Blob) -> str:
+    return f"v1/files/{blob.sha256}"

@@ -1,0 +1,33 @@
+"""What stat says about a file, as a stand-in for its content.
+
+Size and mtime alone are not enough: `cp -p` restores both, and inodes are reused at once. No
+program can set ctime.
+"""
+
+import os
+from collections.abc import Iterable
+
+Signature = tuple[int, int, int, int, int]
+# A file with its signature, or None if it was not there.
+Seen = tuple[str, Signature | None]
+SIZE = 2
+# FAT stamps in steps of 2 s. This age also stands in for the check for writers where there is none.
+COARSE_TICK_SECONDS = 2.1
+
+
+def from_stat(found: os.stat_result) -> Signature:
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def signature(path: str | os.PathLike[str]) -> Signature | None:
+    try:
+        return from_stat(os.stat(path))
+    except (OSError, ValueError):
+        return None
+
+
+def unchanged(files: Iterable[Seen]) -> bool:
+    for path, seen in files:  # noqa: SIM110 - on every lookup, where a generator costs more
+        if signature(path) != seen:
+            return False
+    return True

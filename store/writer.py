@@ -1,0 +1,105 @@
+"""Creating, migrating and writing the index."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, NullPool, bindparam, create_engine, select
+from sqlalchemy.exc import DBAPIError
+
+from ortcache.protocol import OrtcacheError
+from ortcache.store import reader, schema
+from ortcache.store.records import REVISION, Event
+
+EVENTS_PER_MODEL = 20
+# Keeps the daemon's memory flat when thousands of rows change at once.
+_BATCH = 200
+
+_events = schema.events
+_of_model = _events.c.path == bindparam("model")
+_newest = select(_events.c.id).where(_of_model).order_by(_events.c.id.desc())
+_TRIM = _events.delete().where(_of_model, _events.c.id.not_in(_newest.limit(EVENTS_PER_MODEL)))
+
+
+class Writer:
+    def __init__(self, file: Path) -> None:
+        def connect() -> sqlite3.Connection:
+            db = sqlite3.connect(file, reader.BUSY_SECONDS, isolation_level=None)
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = NORMAL")
+            return db
+
+        # No kept connection: it would go on writing to an index that somebody has deleted.
+        self._engine = create_engine("sqlite://", creator=connect, poolclass=NullPool)
+        self._file = file
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as db:
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+                yield db
+        except DBAPIError as error:
+            assert isinstance(error.orig, sqlite3.Error)
+            raise reader.classify(error.orig) from error
+
+    def migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        config = Config()
+        location = str(Path(__file__).with_name("migrations"))
+        config.set_main_option("script_location", location.replace("%", "%%"))
+        with self._transaction() as db:
+            config.attributes["connection"] = db
+            try:
+                command.upgrade(config, "head")
+            except CommandError as error:
+                raise OrtcacheError(
+                    f"{self._file} was written by a newer release of ortcache",
+                    "upgrade ortcache, or set ORTCACHE_DIR to another folder",
+                ) from error
+
+    def create(self) -> bool:
+        """Give a new index its tables, and say whether it was new."""
+        with self._transaction() as db:
+            if db.exec_driver_sql("SELECT 1 FROM sqlite_master").first():
+                return False
+            # The same as running every migration, without Alembic's time and memory.
+            schema.metadata.create_all(db)
+            db.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
+            db.exec_driver_sql("INSERT INTO alembic_version VALUES (?)", (REVISION,))
+            return True
+
+    def write(
+        self, changes: Mapping[str, Mapping[str, msgspec.Struct | None]], events: Sequence[Event]
+    ) -> None:
+        """Apply the changes together. None deletes a row, and with a model goes its history."""
+        with self._transaction() as db:
+            if events:
+                db.execute(_events.insert(), [_values(event) for event in events])
+                db.execute(_TRIM, [{"model": os.fsencode(p)} for p in {e.path for e in events}])
+            for name, rows in changes.items():
+                table = schema.metadata.tables[name]
+                key = table.columns[0]
+                kept = [row for row in rows.values() if row is not None]
+                for start in range(0, len(kept), _BATCH):
+                    batch = [_values(row) for row in kept[start : start + _BATCH]]
+                    db.execute(table.insert().prefix_with("OR REPLACE"), batch)
+                encode = os.fsencode if key.name == "path" else str
+                if gone := [{"model": encode(k)} for k, row in rows.items() if row is None]:
+                    db.execute(table.delete().where(key == bindparam("model")), gone)
+                    if name == "models":
+                        db.execute(_events.delete().where(_of_model), gone)
+
+
+def _values(row: msgspec.Struct) -> dict[str, Any]:
+    values: dict[str, Any] = msgspec.to_builtins(row)
+    if "path" in values:
+        values["path"] = os.fsencode(values["path"])
+    return values
