@@ -1,0 +1,151 @@
+"""Opening a model and its data files, and knowing how far their signatures can be trusted.
+
+A signature stands for the content only if any later write will change it. Two things break that:
+
+1. A write in the same clock tick as the last one leaves the timestamps as they are. So a file
+   that young is read only after the tick has passed.
+2. A dirty mapping, or one long write(), changes bytes after stat has its final value. So nothing
+   is trusted while any process has the file open for writing.
+
+Files are read with pread and never mapped, as a mapped file that is truncated means SIGBUS.
+"""
+
+import os
+import stat
+import time
+
+from ortcache import host, paths
+from ortcache.model.errors import ModelError, Unfinished
+from ortcache.store.signature import (
+    COARSE_TICK_SECONDS,
+    SIZE,
+    Seen,
+    from_stat,
+    signature,
+    unchanged,
+)
+
+# Kernels stamp files from a clock that ticks at least every 10 ms.
+TICK_SECONDS = 0.012
+# Models with one data file for each tensor have thousands; macOS allows 256 open files.
+MAX_OPEN_FILES = 64
+
+CHANGED = "it changed while it was being read"
+_KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
+
+
+class File:
+    def __init__(self, path: str, what: str) -> None:
+        self.path = path
+        self.what = what
+        self.fd = -1
+        self.open()
+        self.signature = from_stat(found := os.fstat(self.fd))
+        self.size = self.signature[SIZE]
+        writer = host.has_writer(self.fd)
+        age = time.time() - found.st_ctime
+        self.writing = bool(writer)
+        if writer is None or found.st_ctime_ns % 10_000_000 == 0:
+            self.trusted = not writer and abs(age) > COARSE_TICK_SECONDS
+        else:
+            self.trusted = not writer
+        if self.trusted and age < TICK_SECONDS:
+            time.sleep(min(TICK_SECONDS - age, TICK_SECONDS))
+
+    def open(self) -> None:
+        if self.fd >= 0:
+            return
+        try:
+            # Looking first, since merely opening a device can have effects.
+            if (kind := stat.S_IFMT(os.stat(self.path).st_mode)) != stat.S_IFREG:
+                raise ModelError(
+                    f"{self.what} is {_KINDS.get(kind, 'a device')}, not a regular file"
+                )
+            self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise Unfinished(f"{self.what} does not exist") from error
+        except PermissionError as error:
+            raise ModelError(f"{self.what} cannot be read: permission denied") from error
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = os.pread(self.fd, length, offset)
+        if len(data) != length:
+            raise Unfinished(CHANGED)
+        return data
+
+    def is_as_opened(self) -> bool:
+        return from_stat(os.fstat(self.fd)) == self.signature
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+
+class Files:
+    """All that one reading of a model has opened or looked for, also if it failed."""
+
+    def __init__(self, path: str | os.PathLike[str], *, leave_to_writers: bool = False) -> None:
+        self.path = paths.absolute(path)
+        self._leave_to_writers = leave_to_writers
+        self.seen: dict[str, File | Seen] = {}
+        self.bytes_read = 0
+        self._by_location: dict[str | bytes, File] = {}
+
+    def model(self) -> File:
+        return self._open(self.path, "the file")
+
+    def data(self, location: str | bytes) -> File:
+        """The data file at this location, if ORT would allow it."""
+        if file := self._by_location.get(location):
+            return file
+        name = os.fsdecode(location)
+        what = f"the data file {name!r}"
+        if not name or "\0" in name:
+            raise ModelError("a tensor has external data, but no usable location")
+        if os.path.isabs(name):
+            raise ModelError(f"{what} has an absolute path, which ONNX Runtime refuses")
+        folder = os.path.dirname(self.path)
+        path = os.path.join(folder, name)
+        allowed = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
+        if not os.path.realpath(path).startswith(tuple(os.path.join(a, "") for a in allowed)):
+            self.seen[path] = (path, signature(path))
+            raise ModelError(f"{what} lies outside the model's folder, which ONNX Runtime refuses")
+        self._by_location[location] = file = self._open(path, what)
+        file.close()
+        return file
+
+    def _open(self, path: str, what: str) -> File:
+        if not isinstance(file := self.seen.get(path), File):
+            self.seen[path] = (path, signature(path))
+            self.seen[path] = file = File(path, what)
+            if file.writing and self._leave_to_writers:
+                raise Unfinished(f"{what} is still open for writing")
+        elif file.path == self.path:
+            return File(path, what)  # data kept in the model file itself
+        return file
+
+    @property
+    def opened(self) -> list[File]:
+        return [file for file in self.seen.values() if isinstance(file, File)]
+
+    @property
+    def signatures(self) -> tuple[Seen, ...]:
+        return tuple(
+            (f.path, f.signature) if isinstance(f, File) else f for f in self.seen.values()
+        )
+
+    @property
+    def trusted(self) -> bool:
+        return all(file.trusted for file in self.opened) and unchanged(self.signatures)
+
+    @property
+    def writing(self) -> bool:
+        return any(file.writing for file in self.opened)
+
+    def __enter__(self) -> "Files":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for file in (*self.opened, *self._by_location.values()):
+            file.close()
