@@ -1,0 +1,76 @@
+"""The chore that reads a model for the index.
+
+Beside the index, each model has a note that only this chore reads: its outline, to say later what
+changed, and the digests of its data files' ranges, so that only a changed file is read again.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ortcache.model.comparison import compare
+from ortcache.model.errors import ModelError, OrtFormat, Unfinished
+from ortcache.model.files import Files
+from ortcache.model.hashes import Analysis, analyze
+from ortcache.model.outline import Outline, outline
+from ortcache.store.layout import write_atomically
+from ortcache.store.records import Model
+from ortcache.store.signature import Signature
+
+
+class Note(msgspec.Struct):
+    outline: Outline
+    ranges: list[tuple[Signature, list[tuple[int, int, bytes]]]]
+
+
+def read(path: str, note: str, background: bool) -> dict[str, Any]:
+    """Return the model's record, how many bytes were read, and what has changed."""
+    before = _load(Path(note))
+    memo = {
+        (file, *place[:2]): place[2]
+        for file, places in (before.ranges if before else ())
+        for place in places
+    }
+    changes: list[str] = []
+    with Files(path, leave_to_writers=background) as files:
+        try:
+            found = analyze(files, memo)
+        except ModelError as error:
+            cause = error.__cause__
+            lasting = not isinstance(cause, OSError) or isinstance(cause, _LASTING)
+            kinds = {"unfinished": Unfinished, "ort": OrtFormat}
+            traits = {trait for trait, kind in kinds.items() if isinstance(error, kind)}
+            fields: dict[str, Any] = {"trusted": lasting and files.trusted, "problem": str(error)}
+        else:
+            traits = found.traits
+            fields = {"trusted": files.trusted, "layout": found.layout, **vars(found.fingerprint)}
+            if fields["trusted"]:
+                now = _note(files, found)
+                changes = compare(before.outline, now.outline).changes if before else []
+                with contextlib.suppress(OSError):  # a full disk only costs the explanation
+                    write_atomically(Path(note), msgspec.msgpack.encode(now), durable=False)
+    if files.writing:
+        traits.add("writing")
+    model = Model(path, files.signatures, traits=tuple(sorted(traits)), **fields)
+    return {"model": model, "bytes_read": files.bytes_read, "changes": changes}
+
+
+# Errors that will stay as long as the signature does, unlike one from a failing disk.
+_LASTING = (FileNotFoundError, NotADirectoryError, PermissionError)
+
+
+def _load(file: Path) -> Note | None:
+    try:
+        return msgspec.msgpack.decode(file.read_bytes(), type=Note)
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return None
+
+
+def _note(files: Files, found: Analysis) -> Note:
+    ranges: dict[Signature, list[tuple[int, int, bytes]]] = {}
+    if len(files.opened) > 1:
+        for (file, offset, length), digest in found.digests.items():
+            ranges.setdefault(file.signature, []).append((offset, length, digest))
+    return Note(outline(found), list(ranges.items()))

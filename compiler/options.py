@@ -1,0 +1,85 @@
+"""Sorting session options: each enters the key, is applied at load, or bypasses the cache.
+
+Those in the key are applied at load as well. What is in no list bypasses, so that an option of a
+later ORT is never dropped in silence.
+"""
+
+from ortcache.compiler.ask import Ask
+from ortcache.protocol import OrtcacheError
+
+LEVEL = "graph_optimization_level"
+ENABLE_ALL = 99
+
+KEY_ATTRIBUTES = frozenset((LEVEL, "execution_order", "use_deterministic_compute"))
+LOAD_ATTRIBUTES = frozenset(
+    (
+        *("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "execution_mode"),
+        *("inter_op_num_threads", "intra_op_num_threads", "use_per_session_threads"),
+        *("enable_profiling", "profile_file_prefix"),
+        *("log_severity_level", "log_verbosity_level", "logid"),
+    )
+)
+# Prefixes of config entries.
+KEY_ENTRIES = (
+    *("optimization.", "mlas.", "session.qdq", "session.x64quantprecision"),
+    *("session.disable_quant_qdq", "session.disable_double_qdq_remover"),
+    *("session.disable_qdq_constant_folding", "session.enable_quant_qdq_cleanup"),
+    *("session.enable_dq_matmulnbits_fusion", "session.graph_optimizations_loop_level"),
+    *("session.disable_prepacking", "session.set_denormal_as_zero"),
+    *("session.disable_aot_function_inlining", "session.disable_cpu_ep_fallback"),
+    *("session.strict_shape_type_inference", "session.allow_released_opsets_only"),
+)
+LOAD_ENTRIES = (
+    *("session.intra_op", "session.inter_op", "session.dynamic_block_base"),
+    *("session.force_spinning_stop", "session.use_env_allocators", "session.prepack."),
+    *("session.use_device_allocator_for_initializers", "session.external_data_loader."),
+)
+# Variables that are passed to the worker, but do not shape what it builds.
+LOAD_VARIABLES = (
+    *("ORT_DISABLE_TELEMETRY", "ORT_INTRA_OP_", "ORT_INTER_OP_", "ORT_LOG"),
+    *("LD_", "DYLD_", "PYTHON", "CUDA_HOME", "CUDA_PATH", "CUDA_CACHE_", "CUDA_MODULE_LOADING"),
+)
+# These shape every artifact. The others that the client reports concern accelerators only.
+GENERAL_VARIABLES = ("ORT_", "MLAS_")
+
+
+class Bypass(OrtcacheError):
+    """The request is sound, but is not one that a cache can serve."""
+
+
+def check(ask: Ask) -> None:
+    if ask.unrecorded:
+        raise Bypass(
+            "ORT cannot tell what was set on its SessionOptions; "
+            "create them with ortcache.SessionOptions(), or call ortcache.install() first"
+        )
+    if ask.opaque:
+        raise Bypass(f"{ask.opaque[0]} changes the session in a way that the key cannot cover")
+    for name in ask.session_options.keys() - KEY_ATTRIBUTES - LOAD_ATTRIBUTES:
+        raise Bypass(f"the session option {name} cannot be honoured by a cached session")
+    for name in ask.config_entries:
+        if not name.startswith(KEY_ENTRIES + LOAD_ENTRIES):
+            raise Bypass(f"the config entry {name} is not known to be safe with a cached session")
+    if ask.env.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
+        raise Bypass("ORT_LOAD_CONFIG_FROM_MODEL lets the model choose its own options")
+    for name in ask.env:
+        if name.startswith("ORT_") and "CACHE" in name:
+            raise Bypass(f"{name} sets up the provider's own cache; unset it")
+
+
+def shaping_attributes(ask: Ask) -> dict[str, bool | int | str]:
+    found = {name: v for name, v in ask.session_options.items() if name in KEY_ATTRIBUTES}
+    return {LEVEL: ENABLE_ALL} | found
+
+
+def shaping_entries(ask: Ask) -> dict[str, str]:
+    return {name: v for name, v in ask.config_entries.items() if name.startswith(KEY_ENTRIES)}
+
+
+def shaping_variables(ask: Ask, accelerated: bool) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in ask.env.items()
+        if not name.startswith(LOAD_VARIABLES)
+        and (accelerated or name.startswith(GENERAL_VARIABLES))
+    }

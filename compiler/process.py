@@ -1,0 +1,243 @@
+"""Worker processes: JSON lines in and out, a time limit, and no life beyond the daemon's."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from ortcache import environment, host
+from ortcache.config.units import format_duration
+from ortcache.protocol import OrtcacheError, one_line
+
+BACKGROUND_NICENESS = 10
+# Long enough to serve a burst of files with one start, short enough to look idle soon.
+IDLE_SECONDS = 3.0
+# For work with no limit of its own, such as reading a file from a disk that has hung.
+CHORE_SECONDS = 3600.0
+_OUTPUT_KEPT_BYTES = 4000
+
+# refused: trying again gives the same. changed: the source is not what it was.
+# disk: it is full or failing. mismatch: another toolchain. corrupt: the remote's content is wrong.
+Trouble = Literal[
+    "refused", "changed", "disk", "mismatch", "corrupt", "crashed", "timeout", "cancelled"
+]
+Progress = Callable[[int, int], None]
+
+
+class WorkerError(OrtcacheError):
+    def __init__(self, message: str, kind: Trouble = "refused") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Worker:
+    def __init__(self, command: list[str], env: dict[str, str], urgent: bool) -> None:
+        lifeline, self._lifeline = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env={**env, "ORTCACHE_DISABLE": "1", "ORT_DISABLE_TELEMETRY": "1"},
+                pass_fds=[lifeline],
+                process_group=0,
+            )
+            host.kill_on_close(lifeline, self._process.pid)
+        except (OSError, ValueError) as error:
+            os.close(self._lifeline)
+            cause = getattr(error, "strerror", error)
+            raise WorkerError(f"{command[0]} cannot be run: {cause}") from error
+        finally:
+            os.close(lifeline)
+        self.urgent = urgent
+        self.output = b""
+        self.idle_since = 0.0
+        if not urgent:
+            self.renice(BACKGROUND_NICENESS)
+
+    def renice(self, by: int) -> None:
+        """Most systems let only root take niceness back."""
+        with contextlib.suppress(OSError):
+            own = os.getpriority(os.PRIO_PROCESS, 0)
+            os.setpriority(os.PRIO_PGRP, self._process.pid, own + by)
+
+    def call(self, job: object, patience: float, progress: Progress | None = None) -> Any:
+        """Do one job, which must end or report progress within ``patience`` seconds."""
+        process = self._process
+        assert process.stdin and process.stdout and process.stderr
+        with contextlib.suppress(BrokenPipeError):  # its last words tell more
+            unsent = memoryview(json.dumps(job).encode() + b"\n")
+            while unsent:
+                unsent = unsent[process.stdin.write(unsent) :]
+        unread, deadline = bytearray(), time.monotonic() + patience
+        with selectors.DefaultSelector() as selector:
+            for pipe in (process.stderr, process.stdout):
+                selector.register(pipe, selectors.EVENT_READ)
+            while (left := deadline - time.monotonic()) > 0:
+                for key, _ in selector.select(min(left, 86400)):
+                    data = os.read(key.fd, 1 << 16)
+                    if key.fileobj is process.stderr:
+                        self.output = (self.output + data)[-_OUTPUT_KEPT_BYTES:]
+                        if not data:
+                            selector.unregister(key.fileobj)
+                    elif not data:
+                        raise self._crash()
+                    else:
+                        unread += data
+                while (end := unread.find(b"\n")) >= 0:
+                    line, unread = unread[:end], unread[end + 1 :]
+                    # The interpreter's own start-up may have printed something.
+                    reply = json.loads(line) if line.startswith(_REPLIES) else {}
+                    if "error" in reply:
+                        raise WorkerError(one_line(reply["error"]), reply["kind"])
+                    if "result" in reply:
+                        return reply["result"]
+                    if "progress" in reply and progress:
+                        deadline = time.monotonic() + patience
+                        progress(*reply["progress"])
+        raise WorkerError(f"it did not finish within {format_duration(patience)}", "timeout")
+
+    def last_words(self) -> str:
+        lines = self.output.decode(errors="replace").strip().splitlines()
+        return one_line(lines[-1]) if lines else ""
+
+    def _crash(self) -> WorkerError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        code = self._process.returncode or 0
+        how = (
+            f"was ended by {signal.Signals(-code).name}"
+            if -32 < code < 0
+            else f"exited with {code}"
+        )
+        words = self.last_words()
+        return WorkerError(f"the worker {how}{words and ': ' + words}", "crashed")
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        with self._process:  # closes the pipes, and reaps
+            os.close(self._lifeline)
+
+
+_REPLIES = (b'{"result"', b'{"error"', b'{"progress"')
+
+
+class Pool:
+    """Chore workers that have nothing to do just now."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        self._lock = threading.Lock()
+
+    def take(self, urgent: bool) -> Worker:
+        with self._lock:
+            for worker in reversed(self._idle):
+                if worker.urgent == urgent and worker.is_alive():
+                    self._idle.remove(worker)
+                    return worker
+        return chore_worker(dict(os.environ), urgent)
+
+    def give_back(self, worker: Worker) -> None:
+        worker.idle_since = time.monotonic()
+        with self._lock:
+            self._idle.append(worker)
+
+    def reap(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        with self._lock:
+            old = [w for w in self._idle if time.monotonic() - w.idle_since >= idle_seconds]
+            self._idle = [worker for worker in self._idle if worker not in old]
+        for worker in old:
+            worker.close()
+
+
+def chore_worker(env: dict[str, str], urgent: bool) -> Worker:
+    return Worker([sys.executable, "-P", "-m", "ortcache.compiler.chores"], env, urgent)
+
+
+class Crew:
+    """The workers of one piece of work, one at a time. Another thread may hurry or cancel it."""
+
+    def __init__(self, pool: Pool, urgent: bool) -> None:
+        self.urgent = urgent
+        self.cancelled = False
+        self._pool = pool
+        self._current: Worker | None = None
+        self._lock = threading.Lock()
+
+    def chore(self, name: str, /, **arguments: object) -> Any:
+        worker = self._pool.take(self.urgent)
+        try:
+            result = self._run(worker, {"chore": name, **arguments}, CHORE_SECONDS)
+        except BaseException:
+            worker.close()
+            raise
+        self._pool.give_back(worker)
+        return result
+
+    def lone_chore(
+        self,
+        name: str,
+        env: dict[str, str],
+        patience: float,
+        progress: Progress | None,
+        /,
+        **arguments: object,
+    ) -> Any:
+        """A chore in a process of its own, for its environment or for the size of its imports."""
+        with contextlib.closing(chore_worker(env, self.urgent)) as worker:
+            return self._run(worker, {"chore": name, **arguments}, patience, progress)
+
+    def ort(self, python: str, env: dict[str, str], job: dict[str, Any], patience: float) -> Any:
+        """Run ``worker.py``, with the app's variables in place of those the daemon inherited."""
+        base = {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)}
+        command = [python, str(Path(__file__).with_name("worker.py"))]
+        with contextlib.closing(Worker(command, base | env, self.urgent)) as worker:
+            return {**self._run(worker, job, patience), "last_words": worker.last_words()}
+
+    def _run(
+        self, worker: Worker, job: object, patience: float, progress: Progress | None = None
+    ) -> Any:
+        with self._lock:
+            self._current = worker
+            if self.cancelled:
+                worker.kill()
+        try:
+            return worker.call(job, patience, progress)
+        except WorkerError as error:
+            if self.cancelled:
+                raise WorkerError("it was cancelled", "cancelled") from error
+            raise
+        finally:
+            with self._lock:
+                self._current = None
+
+    def hurry(self) -> None:
+        with self._lock:
+            self.urgent = True
+            if self._current and not self._current.urgent:
+                self._current.renice(0)
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            if self._current:
+                self._current.kill()

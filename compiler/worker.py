@@ -1,0 +1,125 @@
+"""Creates one ORT session, to build an artifact or to test-load one, and says what it saw.
+
+The daemon runs this file by its path under the app's own interpreter, where ortcache may not be
+installed. So it imports only the standard library and onnxruntime, and keeps to Python 3.10.
+It knows nothing about providers: the job has every option. One line of JSON in, one out.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+METADATA = (
+    "producer_name",
+    "graph_name",
+    "domain",
+    "description",
+    "graph_description",
+    "version",
+    "custom_metadata_map",
+)
+
+
+class BytesPath:
+    """ORT takes a file name that is not UTF-8 only in this form."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self.name)
+
+
+def import_runtime(site: str | None) -> Any:
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    if site and site not in sys.path:
+        sys.path.insert(0, site)
+    import onnxruntime
+
+    return onnxruntime
+
+
+def describe_runtime(ort: Any) -> dict[str, Any]:
+    return {
+        "version": ort.__version__,
+        "package": getattr(ort, "package_name", ""),
+        "build": ort.get_build_info(),
+        "folder": os.path.dirname(os.path.abspath(ort.__file__)),
+        "providers": ort.get_available_providers(),
+    }
+
+
+def create_session(ort: Any, job: dict[str, Any]) -> Any:
+    given = job["options"]
+    options = ort.SessionOptions()
+    for name, value in given["session_options"].items():
+        setattr(options, name, type(getattr(options, name))(value))
+    for name, value in given["config_entries"].items():
+        options.add_session_config_entry(name, value)
+    for name, value in given["dimensions"].items():
+        options.add_free_dimension_override_by_name(name, value)
+    for name, value in given["denotations"].items():
+        options.add_free_dimension_override_by_denotation(name, value)
+    providers = list(zip(given["providers"], given["provider_options"], strict=True))
+    for name, library in job["plugins"].items():
+        if not any(device.ep_name == name for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library(name, library)
+    for name, provider_options in providers:
+        if wanted := job["devices"].get(name):
+            offered = [device for device in ort.get_ep_devices() if device.ep_name == name]
+            devices = [d for d in offered if [d.device.vendor_id, d.device.device_id] in wanted]
+            options.add_provider_for_devices(devices, provider_options)
+    if job["accelerated"] and getattr(ort, "cuda_version", "") and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()  # in an app, importing torch often does this
+    return ort.InferenceSession(
+        BytesPath(job["model"]),
+        options,
+        None if job["devices"] else providers,
+        disabled_optimizers=job["disabled_optimizers"],
+        enable_fallback=0,
+    )
+
+
+def run(job: dict[str, Any]) -> dict[str, Any]:
+    ort = import_runtime(job["site"])
+    result: dict[str, Any] = {"runtime": describe_runtime(ort)}
+    if "model" in job:
+        result["started"], cpu_before = time.time(), time.process_time()
+        session = create_session(ort, job)
+        result["ended"], result["cpu_seconds"] = time.time(), time.process_time() - cpu_before
+        groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
+        result["interface"] = [[(v.name, v.type, v.shape) for v in group] for group in groups]
+        result["metadata"] = {name: getattr(session.get_modelmeta(), name) for name in METADATA}
+        result["providers"] = session.get_providers()
+    return result
+
+
+def exit_with_daemon() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    # ORT and its providers print to standard output.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=exit_with_daemon, daemon=True).start()
+    try:
+        reply: dict[str, Any] = {"result": run(job)}
+    except MemoryError:
+        raise
+    except Exception as error:
+        reply = {"error": str(error) or repr(error), "kind": "refused"}
+    print(json.dumps(reply), file=replies, flush=True)
+    os._exit(0)  # some providers crash or hang on their way out
+
+
+if __name__ == "__main__":
+    main()
