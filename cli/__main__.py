@@ -1,0 +1,3 @@
+from ortcache.cli.main import main
+
+main()

@@ -1,0 +1,120 @@
+"""The arguments that several commands share, and the request that they make."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ortcache import environment, paths
+from ortcache.config.names import provider_name
+from ortcache.protocol import OrtcacheError
+
+T = TypeVar("T")
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file.")]
+Paths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Models, or folders to search for them.")
+]
+Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders.")]
+Providers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--provider",
+        "-p",
+        metavar="EP",
+        help="Such as cpu, cuda or openvino. Repeat it in order of preference.",
+    ),
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        "-o",
+        metavar="K=V",
+        help="An option of the first provider, or a session config entry.",
+    ),
+]
+Recipe = Annotated[
+    str | None, typer.Option("--recipe", "-r", metavar="NAME", help="A recipe from the settings.")
+]
+Python = Annotated[
+    str | None,
+    typer.Option(
+        "--python", metavar="EXE", help="The app's interpreter, whose onnxruntime builds."
+    ),
+]
+
+_CONFIG_ENTRIES = ("session.", "optimization.", "mlas.", "ep.")
+_REMOTE_VARIABLES = ("ORTCACHE_REMOTE", "AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
+
+
+def checked(parse: Callable[[str], T], written: str, flag: str) -> T:
+    try:
+        return parse(written)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def ask(
+    providers: list[str] | None, options: list[str] | None, recipe: str | None, python: str | None
+) -> dict[str, Any]:
+    pairs = dict(checked(_pair, option, "--option") for option in options or ())
+    names = (name for written in providers or () for name in written.split(","))
+    parts = {
+        "strict": True,
+        "env": environment.current(),
+        "providers": [{"name": checked(provider_name, name, "--provider")} for name in names],
+        "options": {k: v for k, v in pairs.items() if not k.startswith(_CONFIG_ENTRIES)},
+        "config_entries": {k: v for k, v in pairs.items() if k.startswith(_CONFIG_ENTRIES)},
+        "recipe": recipe,
+        "python": python and _interpreter(python),
+    }
+    return {name: value for name, value in parts.items() if value}
+
+
+def remote_env() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_REMOTE_VARIABLES)}
+
+
+def path(written: str) -> str:
+    return paths.absolute(os.path.expanduser(written))
+
+
+def models(written: list[str]) -> list[str]:
+    found: list[str] = []
+    for name in map(path, written):
+        if not os.path.isdir(name):
+            found.append(name)
+            continue
+        from ortcache.config import reading
+        from ortcache.daemon.tree import Tree
+
+        found += sorted(Tree(name, reading.load().watch).models())
+    if not found:
+        raise OrtcacheError(
+            f"there is no model in {', '.join(written)}",
+            "models are the files that match watch.include, by default *.onnx",
+        )
+    return list(dict.fromkeys(found))
+
+
+def _pair(written: str) -> tuple[str, str]:
+    key, equals, value = written.partition("=")
+    if not key or not equals:
+        raise ValueError(f"expected K=V, not {written!r}")
+    return key, value
+
+
+def _interpreter(written: str) -> str:
+    """Not resolved: a virtual environment's interpreter is a link out of it."""
+    import shutil
+
+    name = os.path.expanduser(written)
+    found = shutil.which(os.path.join(name, "bin/python") if os.path.isdir(name) else name)
+    if not found:
+        raise OrtcacheError(
+            f"there is no interpreter {written}",
+            "--python takes a Python program, or a virtual environment",
+        )
+    return paths.absolute(found)

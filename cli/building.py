@@ -1,0 +1,184 @@
+"""The commands that name models and a way to build them."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from ortcache import connection
+from ortcache.cli import arguments
+from ortcache.cli.arguments import Folders, Model, Options, Paths, Providers, Python, Recipe
+from ortcache.cli.output import Json, badge, complain, emit, progress, say, short_path
+from ortcache.config.units import format_duration, format_size, plural
+from ortcache.protocol import Unreachable
+
+
+def watch(
+    folders: Folders,
+    provider: Providers = None,
+    option: Options = None,
+    recipe: Recipe = None,
+    python: Python = None,
+    as_json: Json = False,
+) -> None:
+    """Build the models in these folders, now and whenever they change.
+
+    Example: ortcache watch ~/models --provider openvino --python app/.venv
+    """
+    ask = arguments.ask(provider, option, recipe, python)
+    reply = connection.call("watch", {"folders": list(map(arguments.path, folders)), "ask": ask})
+    if as_json:
+        emit(reply)
+        return
+    for root in reply["watched"]:
+        say(("watching ", "green"), f"{short_path(root['path'])} for {', '.join(root['recipes'])}")
+    say(("`ortcache status` shows the builds", "dim"))
+
+
+def unwatch(folders: Folders, as_json: Json = False) -> None:
+    """Stop watching these folders. Their artifacts stay until gc needs the room.
+
+    Example: ortcache unwatch ~/models
+    """
+    names = list(map(arguments.path, folders))
+    reply = connection.call("unwatch", {"folders": names})
+    if as_json:
+        emit(reply)
+        return
+    for name in names:
+        say(f"no longer watching {short_path(name)}")
+
+
+def build(
+    paths: Paths,
+    provider: Providers = None,
+    option: Options = None,
+    recipe: Recipe = None,
+    python: Python = None,
+    as_json: Json = False,
+) -> None:
+    """Build these models now, and try again those that failed. Exits with 1 if any fails.
+
+    Example: ortcache build model.onnx -p openvino -o device_type=NPU
+    """
+    _each("build", paths, {"ask": arguments.ask(provider, option, recipe, python)}, as_json)
+
+
+def push(
+    paths: Paths,
+    provider: Providers = None,
+    option: Options = None,
+    recipe: Recipe = None,
+    python: Python = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also send what is there already, to repair it.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Upload these models' artifacts to the shared cache, building them first if need be.
+
+    Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
+    """
+    _each(
+        "push",
+        paths,
+        {"ask": arguments.ask(provider, option, recipe, python), "force": force},
+        as_json,
+    )
+
+
+def pull(
+    paths: Paths,
+    provider: Providers = None,
+    option: Options = None,
+    recipe: Recipe = None,
+    python: Python = None,
+    as_json: Json = False,
+) -> None:
+    """Download these models' artifacts from the shared cache, and build nothing.
+
+    Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache pull models/
+    """
+    _each("pull", paths, {"ask": arguments.ask(provider, option, recipe, python)}, as_json)
+
+
+def lookup(
+    model: Model,
+    provider: Providers = None,
+    option: Options = None,
+    recipe: Recipe = None,
+    python: Python = None,
+    wait: Annotated[bool, typer.Option("--wait", help="On a miss, wait for the build.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print the path of a model's artifact. Exits with 1 unless it is a hit.
+
+    Example: ortcache lookup model.onnx --json
+    """
+    params: dict[str, Any] = {
+        "path": arguments.path(model),
+        "ask": arguments.ask(provider, option, recipe, python),
+        "wait": wait,
+    }
+    try:
+        with progress(short_path(params["path"])) if wait else contextlib.nullcontext() as report:
+            reply = connection.call("lookup", params, progress=report)
+    except Unreachable as error:
+        reply = {"state": "bypassed", "reason": str(error), "hint": error.hint}
+    if as_json:
+        emit({key: reply.get(key) for key in ("state", "artifact", "load_options", "reason")})
+    elif reply["state"] != "hit":
+        complain(f"{reply['state']}: {reply['reason']}", reply["hint"])
+    elif sys.stdout.isatty():
+        say(reply["artifact"])
+    else:
+        sys.stdout.buffer.write(os.fsencode(reply["artifact"]) + b"\n")
+    raise typer.Exit(reply["state"] != "hit")
+
+
+def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool) -> None:
+    models = arguments.models(written)
+    params = {**params, "remote_env": arguments.remote_env()}
+    together = method == "build" and len(models) > 1
+    if together:
+        # Queue them all, so that several are built at once while we wait for each in turn.
+        with progress("reading") as report:
+            for path in models:
+                report(short_path(path))
+                connection.call(method, {**params, "path": path, "retry": True})
+    failures = 0
+    for number, path in enumerate(models, 1):
+        started = time.monotonic()
+        with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
+            waiting = {**params, "path": path, "wait": True, "retry": not together}
+            reply = connection.call(method, waiting, progress=report)
+        failures += reply["state"] != "hit"
+        if as_json:
+            emit({"path": path, **{key: reply.get(key) for key in ("state", "artifact", "reason")}})
+        else:
+            _report(path, reply, time.monotonic() - started)
+    if failures and len(models) > 1 and not as_json:
+        complain(f"{failures:,} of {plural(len(models), 'model')} failed")
+    raise typer.Exit(bool(failures))
+
+
+def _report(path: str, reply: dict[str, Any], seconds: float) -> None:
+    if reply["state"] != "hit":
+        complain(f"{short_path(path)}: {reply['reason']}", reply.get("hint"))
+    elif sent := reply.get("sent_bytes"):
+        say(
+            (f"{'pushed':<9}", "green"),
+            short_path(path),
+            (f"  {format_size(sent)} in {format_duration(seconds)}", "dim"),
+        )
+    elif sent == 0:
+        say((f"{'present':<9}", "green"), short_path(path))
+    else:
+        say(
+            badge("ready"),
+            short_path(path),
+            (f"  {format_duration(seconds)}" if seconds > 0.1 else "", "dim"),
+        )

@@ -1,0 +1,101 @@
+"""`ortcache daemon ...`"""
+
+import os
+import time
+from typing import Annotated
+
+import typer
+
+from ortcache.cli.output import say
+from ortcache.daemon import control
+
+app = typer.Typer(help="Start, stop or install the daemon.", no_args_is_help=True)
+
+FOLLOW_SECONDS = 0.3
+
+
+@app.command()
+def start() -> None:
+    """Start the daemon, and return once it answers."""
+    say(f"the daemon is running as process {control.start()}")
+
+
+@app.command()
+def stop() -> None:
+    """Stop the daemon. The next lookup starts it again."""
+    pid = control.stop()
+    say(f"stopped process {pid}" if pid else "the daemon is not running")
+
+
+@app.command()
+def restart() -> None:
+    """Stop the daemon, and start it with this shell's variables."""
+    control.stop()
+    start()
+
+
+@app.command()
+def run(detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False) -> None:
+    """Run the daemon in the foreground, with its log on standard error."""
+    control.become_daemon(detach)
+
+
+@app.command()
+def logs(
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many lines.")] = 50,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines.")
+    ] = False,
+) -> None:
+    """Print the end of the daemon's log."""
+    from ortcache.store.layout import Layout
+
+    file, shown, first = Layout().log, 0, True
+    if not follow and not file.exists():
+        say(f"there is no log yet at {file}")
+    while first or follow:
+        size = os.path.getsize(file) if file.exists() else 0
+        if size != shown:
+            data = file.read_bytes() if size else b""
+            new = data[shown if size > shown else 0 :].decode(errors="replace").splitlines()
+            for text in new[max(0, len(new) - lines) if first else 0 :]:
+                say(text)
+            shown = len(data)
+        first = False
+        time.sleep(FOLLOW_SECONDS if follow else 0)
+
+
+@app.command()
+def install(
+    enable: Annotated[bool, typer.Option(help="Also enable and start the service.")] = True,
+) -> None:
+    """Keep the daemon running, as a systemd user unit or a launchd agent."""
+    from ortcache.config import service
+
+    unit = service.for_this_host()
+    unit.file.parent.mkdir(parents=True, exist_ok=True)
+    unit.file.write_text(unit.text)
+    say(f"wrote {unit.file}")
+    if not enable:
+        return
+    control.stop()  # it would keep the service's own daemon from starting
+    if problem := service.carry_out(unit.enable):
+        say(("not enabled: ", "yellow"), problem)
+        say(f"once you are logged in, run `{' '.join(unit.enable[-1])}`")
+    else:
+        say("the service is enabled and running")
+
+
+@app.command()
+def uninstall() -> None:
+    """Stop and remove the service. The cache stays."""
+    from ortcache.config import service
+
+    unit = service.for_this_host()
+    if not unit.file.exists():
+        say("the service is not installed")
+        return
+    if problem := service.carry_out(unit.disable):
+        say(("not stopped: ", "yellow"), problem)
+    unit.file.unlink()
+    say(f"removed {unit.file}")

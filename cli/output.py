@@ -1,0 +1,102 @@
+"""Writing to the terminal. All text passes ``printable``: it may come from a model's author."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, TextIO
+
+import typer
+
+from ortcache.protocol import printable
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# Text, and its colour or "bold" or "dim".
+Part = str | tuple[str, str]
+
+COLOURS = {
+    **dict.fromkeys(("ready", "hit", "ok", "built", "downloaded", "restamped"), "green"),
+    **dict.fromkeys(("pending", "building", "warning", "bypassed", "evicted", "remote"), "yellow"),
+    **dict.fromkeys(("failed", "invalid", "error", "damaged", "unloadable"), "red"),
+}
+# In a pipe, long work prints a line this often.
+PLAIN_PROGRESS_SECONDS = 10.0
+_HUB_PATH = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/(.+)")
+
+
+def _styled(part: Part, stream: TextIO) -> str:
+    text, style = (part, "") if isinstance(part, str) else part
+    if (
+        not style
+        or not stream.isatty()
+        or os.environ.get("NO_COLOR")
+        or os.environ.get("TERM") == "dumb"
+    ):
+        return printable(text)
+    if style in ("bold", "dim"):
+        return typer.style(
+            printable(text), bold=style == "bold" or None, dim=style == "dim" or None
+        )
+    return typer.style(printable(text), fg=style)
+
+
+def line(*parts: Part) -> str:
+    return "".join(_styled(part, sys.stdout) for part in parts)
+
+
+def say(*parts: Part) -> None:
+    print(line(*parts), flush=True)
+
+
+def complain(message: str, hint: str | None = None) -> None:
+    for label, style, text in (("error", "red", message), ("hint", "cyan", hint)):
+        if text:
+            print(f"{_styled((label + ':', style), sys.stderr)} {printable(text)}", file=sys.stderr)
+
+
+def emit(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def badge(state: str, width: int = 9) -> Part:
+    return f"{state:<{width}}", COLOURS.get(state, "")
+
+
+def label(name: str) -> Part:
+    return f"{name:<10}", "bold"
+
+
+def short_path(path: str) -> str:
+    """A file in a Hugging Face cache as ``repository/file``, and the home folder as ``~``."""
+    if hub := _HUB_PATH.fullmatch(path):
+        return f"{hub[1].replace('--', '/', 1)}/{hub[2]}"
+    home = os.path.expanduser("~")
+    return "~" + path[len(home) :] if f"{path}/".startswith(f"{home}/") else path
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal; elsewhere a plain line now and then, on standard error."""
+    started = printed = time.monotonic()
+
+    def text(doing: str) -> str:
+        return printable(f"{title}: {doing} ({time.monotonic() - started:.0f} s)")
+
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status(Text(printable(title))) as spinner:
+            yield lambda doing: spinner.update(Text(text(doing)))
+        return
+
+    def plainly(doing: str) -> None:
+        nonlocal printed
+        if time.monotonic() - printed > PLAIN_PROGRESS_SECONDS:
+            printed = time.monotonic()
+            print(text(doing), file=sys.stderr, flush=True)
+
+    yield plainly

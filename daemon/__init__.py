@@ -1,0 +1,1 @@
+"""The socket server, the watcher, the scheduler and the life cycle."""

@@ -1,0 +1,89 @@
+"""``python -m ortcache.daemon`` detaches, and exits once the daemon answers or has failed to start.
+
+With ``--foreground`` it is the daemon itself.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+
+from ortcache.daemon.lock import DaemonLock
+from ortcache.protocol import OrtcacheError, printable
+from ortcache.store.layout import Layout
+
+# A daemon that is stopping, or starting, holds the lock for a moment without listening.
+LOCK_SECONDS = 10.0
+READY = b"ready"
+
+
+def main() -> int:
+    os.umask(0o077)
+    problem = _run(lambda: None, foreground=True) if "--foreground" in sys.argv else _detach()
+    if problem:
+        print(printable(problem), file=sys.stderr, flush=True)
+    return 1 if problem else 0
+
+
+def _detach() -> str | None:
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        with open(reader, "rb") as answer:
+            said = answer.read()
+        return None if said == READY else os.fsdecode(said) or "it ended while starting"
+    os.setsid()
+    os.close(reader)
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    with open(writer, "wb", buffering=0) as pipe:
+
+        def tell(message: bytes = READY) -> None:
+            if not pipe.closed:
+                with contextlib.suppress(OSError):  # the app may have given up
+                    pipe.write(message)
+                pipe.close()
+
+        problem = _run(tell, foreground=False)
+        tell(os.fsencode(problem) if problem else READY)
+    return None
+
+
+def _run(ready: Callable[[], None], foreground: bool) -> str | None:
+    try:
+        layout = Layout()
+        layout.create()
+        lock = DaemonLock(layout.lock)
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not lock.acquire():
+            if _listens(layout):
+                return (
+                    f"the daemon is running already, as process {lock.holder()}"
+                    if foreground
+                    else None
+                )
+            if time.monotonic() > deadline:
+                return f"process {lock.holder()} holds {layout.lock}, but does not listen"
+            time.sleep(0.02)
+        from ortcache.daemon import lifecycle
+
+        lifecycle.serve(layout, lock, ready, foreground)
+    except (OrtcacheError, OSError) as error:
+        return str(error)
+    except Exception:
+        return traceback.format_exc().strip().splitlines()[-1]
+    return None
+
+
+def _listens(layout: Layout) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(str(layout.socket)) == 0
+
+
+if __name__ == "__main__":
+    os._exit(main())  # threads that are blocked in a call must not hold up the exit

@@ -1,0 +1,209 @@
+"""The checks of `ortcache doctor`. They change nothing, and start no daemon."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ortcache import host, paths
+from ortcache.compiler.process import Crew, Pool, WorkerError
+from ortcache.config import reading
+from ortcache.config.names import short_name
+from ortcache.config.settings import Settings
+from ortcache.config.units import format_size, plural
+from ortcache.daemon import control
+from ortcache.daemon.tree import Tree
+from ortcache.protocol import VERSION, OrtcacheError
+from ortcache.store.index import Index
+from ortcache.store.layout import Layout
+
+PROBE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "error"]
+    text: str
+    remedy: str | None = None
+
+
+def examine() -> Iterator[Finding]:
+    layout = Layout()
+    try:
+        settings, status = reading.load(), control.status(limit=0)
+    except OrtcacheError as error:
+        yield Finding("settings", "error", str(error), error.hint or "correct it")
+        return
+    file = paths.config_file()
+    yield Finding(
+        "settings", "ok", file if os.path.exists(file) else f"the defaults; there is no {file}"
+    )
+    yield from _daemon(status)
+    yield from _privacy(layout)
+    yield _disk(layout, settings, status["store"]["bytes"])
+    yield from _watching(status, settings)
+    index = control.stored_index([])
+    yield from _interpreters(index, settings)
+    yield from _unused_recipes(index)
+
+
+def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
+    daemon, restart = status["daemon"], "run `ortcache daemon restart`"
+    for problem in daemon["problems"]:
+        yield Finding("daemon", "error", problem, restart)
+    if not daemon["running"]:
+        if not daemon["problems"]:
+            remedy = "any lookup starts it; `ortcache daemon install` keeps it running"
+            yield Finding(
+                "daemon", "warning", "it is not running, so nothing is built ahead", remedy
+            )
+        return
+    yield Finding("daemon", "ok", f"process {daemon['pid']} answers on {daemon['socket']}")
+    if daemon["version"] != VERSION:
+        yield Finding(
+            "daemon", "warning", f"it is {daemon['version']}, and this is {VERSION}", restart
+        )
+    if daemon["settings"] != paths.config_file():
+        yield Finding(
+            "daemon", "warning", f"it reads other settings: {daemon['settings']}", restart
+        )
+    if (remote := status["remote"]) and remote["problem"]:
+        yield Finding(
+            "remote",
+            "warning",
+            remote["problem"],
+            "check the URL and the credentials, then try `ortcache pull`",
+        )
+
+
+def _privacy(layout: Layout) -> Iterator[Finding]:
+    parts = {
+        str(path)
+        for path in (layout.root.resolve(), layout.socket.parent, layout.socket)
+        if path.exists()
+    }
+    exposed = sorted(part for part in parts if not paths.is_private(part))
+    for part in exposed:
+        yield Finding(
+            "permissions",
+            "error",
+            f"{part} is not this user's alone",
+            f"run `chmod go= {part}`, or choose another ORTCACHE_DIR",
+        )
+    if not exposed:
+        yield Finding("permissions", "ok", "the store and the socket are this user's alone")
+
+
+def _disk(layout: Layout, settings: Settings, stored: int) -> Finding:
+    free = shutil.disk_usage(
+        next(p for p in (layout.root, *layout.root.parents) if p.exists())
+    ).free
+    text = f"{format_size(free)} free, {format_size(stored)} stored"
+    if free > settings.store.min_free:
+        return Finding("disk", "ok", text)
+    return Finding(
+        "disk",
+        "error",
+        f"{text}; below store.min_free nothing is built",
+        "free some space, or move ORTCACHE_DIR",
+    )
+
+
+def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
+    folders = 0
+    for root in status["watched"]:
+        if not os.path.isdir(root["path"]):
+            yield Finding(
+                "watching",
+                "warning",
+                f"{root['path']} does not exist",
+                f"run `ortcache unwatch {root['path']}` if it is gone for good",
+            )
+        elif root["problem"]:
+            yield Finding(
+                "watching",
+                "warning",
+                f"{root['path']}: {root['problem']}",
+                "lookups stay right; only building ahead comes later",
+            )
+        elif next(Tree(root["path"], settings.watch).models(), None) is None:
+            yield Finding(
+                "watching",
+                "warning",
+                f"{root['path']} holds no model",
+                "check watch.include and watch.exclude",
+            )
+        folders += sum(1 for _ in os.walk(root["path"]))
+    limit = host.watch_limit()
+    if limit is not None and folders:
+        text = f"{plural(folders, 'folder')} to watch, of at most {limit:,} for this user"
+        if folders > limit * 0.8:
+            yield Finding(
+                "watch limit",
+                "warning",
+                text,
+                "raise the sysctl fs.inotify.max_user_watches, or watch less",
+            )
+        else:
+            yield Finding("watch limit", "ok", text)
+
+
+def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
+    known: dict[str, dict[str, Any]] = {sys.executable: {}}
+    known |= {recipe.python: {} for recipe in settings.recipes.values() if recipe.python}
+    known |= {ask.body["python"]: ask.body for ask in index.asks if ask.body.get("python")}
+    for python, ask in known.items():
+        try:
+            job = {"site": ask.get("site")}
+            runtime = Crew(Pool(), urgent=True).ort(python, ask.get("env", {}), job, PROBE_SECONDS)[
+                "runtime"
+            ]
+        except WorkerError as error:
+            yield Finding(
+                "interpreter",
+                "warning",
+                f"{python}: {error}",
+                "install onnxruntime there, or stop naming it",
+            )
+            continue
+        providers = ", ".join(map(short_name, runtime["providers"]))
+        yield Finding(
+            "interpreter",
+            "ok",
+            f"{python}: {runtime['package']} {runtime['version']} with {providers}",
+        )
+        site = Path(runtime["folder"]).parent
+        installed = {path.name.partition("-")[0] for path in site.glob("*.dist-info")}
+        if {"ortcache", "ortcache_client"} <= installed:
+            yield Finding(
+                "interpreter",
+                "error",
+                f"{python} has both ortcache and ortcache-client, which share files",
+                "uninstall both, then install the one that it needs",
+            )
+        if len(flavours := [name for name in installed if name in _FLAVOURS]) > 1:
+            yield Finding(
+                "interpreter",
+                "error",
+                f"{python} has {' and '.join(sorted(flavours))}, which overwrite each other",
+                "keep one, and install ortcache-client there in place of ortcache",
+            )
+
+
+_FLAVOURS = {
+    f"onnxruntime{suffix}"
+    for suffix in ("", "_gpu", "_openvino", "_qnn", "_migraphx", "_rocm", "_directml")
+}
+
+
+def _unused_recipes(index: Index) -> Iterator[Finding]:
+    wants = (want for demand in index.demands for want in demand.wants.values())
+    for name in sorted({want.plan for want in wants if want.watched}):
+        if (plan := index.plans.get(name)) and not plan.body.get("hit"):
+            recipe = f"{plan.body['label']} under {plan.body['toolchain.onnxruntime']}"
+            remedy = "watch with the app's --python and --provider, which `ortcache explain` shows"
+            yield Finding("recipes", "warning", f"no app has hit the builds for {recipe}", remedy)

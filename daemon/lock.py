@@ -1,0 +1,44 @@
+"""The lock that makes a process the daemon. It ends with its holder, however that ends."""
+
+import contextlib
+import fcntl
+import os
+from pathlib import Path
+
+
+class DaemonLock:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd = -1
+
+    def acquire(self) -> bool:
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return False
+        self._fd = fd
+        with contextlib.suppress(OSError):  # a full disk is no reason not to serve hits
+            os.ftruncate(fd, 0)
+            os.write(fd, f"{os.getpid()}\n".encode())
+        return True
+
+    def is_ours(self) -> bool:
+        """False once somebody has deleted the file, after which another daemon can start."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), self._path.stat())
+        except OSError:
+            return False
+
+    def holder(self) -> int | None:
+        """The daemon's process id, 0 if it could not write that, or None if there is no daemon."""
+        try:
+            with self._path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return int(file.read() or 0)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return None

@@ -1,0 +1,52 @@
+"""What all parts of the daemon share: the folder, the index, the settings and the workers."""
+
+import logging
+import threading
+
+from ortcache import paths
+from ortcache.compiler.process import Crew, Pool
+from ortcache.config import reading
+from ortcache.store.index import Index
+from ortcache.store.layout import Layout
+from ortcache.store.signature import signature
+
+log = logging.getLogger(__name__)
+
+
+class Resources:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.settings_file = paths.config_file()
+        self._settings_seen = signature(self.settings_file)
+        self.settings = reading.load(self.settings_file)
+        self.settings_problem: str | None = None
+        self.index = Index(layout.index)
+        self.pool = Pool()
+        # Set to have the main thread write the index and see to gc now, not at its next tick.
+        self.attention = threading.Event()
+        self.stopping = threading.Event()
+
+    def crew(self, urgent: bool) -> Crew:
+        return Crew(self.pool, urgent)
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self.attention.set()
+
+    def record(self, path: str, kind: str, text: str) -> None:
+        """Put an event into the model's history and the log."""
+        self.index.record(path, kind, text)
+        log.info("%s: %s: %s", kind, path, text)
+        self.attention.set()
+
+    def reload_settings(self) -> None:
+        """Follow the file. While it is wrong, the last good settings stay in force."""
+        seen = signature(self.settings_file)
+        if seen != self._settings_seen:
+            try:
+                self.settings = reading.load(self.settings_file)
+                self.settings_problem = None
+            except reading.SettingsError as error:
+                log.warning("%s", error)
+                self.settings_problem = str(error)
+            self._settings_seen = seen

@@ -1,0 +1,170 @@
+"""Talking to the shared cache, so that its troubles cost a bounded wait and nothing else."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from ortcache.compiler.pipeline import Pipeline
+from ortcache.compiler.process import Crew, WorkerError
+from ortcache.config import reading
+from ortcache.config.settings import Remote
+from ortcache.config.units import format_duration, format_size
+from ortcache.daemon.flights import Flight
+from ortcache.daemon.resources import Resources
+from ortcache.store.artifacts import Manifest
+from ortcache.store.records import graph_file
+
+# After the remote has failed, builds leave it alone for this long.
+BACKOFF_SECONDS = 60.0
+# Below this rate a download that nobody asked for by name gives way to a local build.
+MIN_BYTES_PER_SECOND = 1_000_000
+# An upload reports progress only part by part, and uplinks are slow.
+UPLOAD_PATIENCE = 6
+# The start of a worker is no fault of the remote.
+START_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Access:
+    """A remote with the variables to reach it. It holds credentials, so it is never shown."""
+
+    remote: Remote
+    env: dict[str, str]
+
+    def __repr__(self) -> str:
+        return f"Access({self.remote.url})"
+
+
+class Sharing:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._problem: tuple[str | None, str] | None = None
+        self._rest_until = 0.0
+        self._uploading = threading.Lock()
+
+    def access(self, env: dict[str, str] | None = None) -> Access | None:
+        """The daemon's own, or that of a command that brings its variables along."""
+        remote = self._resources.settings.remote
+        merged = dict(os.environ)
+        if env:
+            remote = reading.with_url(remote, env.get("ORTCACHE_REMOTE"))
+            merged |= env
+        return Access(remote, merged) if remote.url else None
+
+    def describe(self) -> dict[str, Any] | None:
+        remote = self._resources.settings.remote
+        url, problem = self._problem or (remote.url, None)
+        return {"url": url, "upload": remote.upload, "problem": problem} if url else None
+
+    def download(self, access: Access, pipeline: Pipeline, insist: bool) -> Manifest | None:
+        """Stage the remote's artifact, checked and test-loaded. None if it has none."""
+        if not insist and self._problem and time.monotonic() < self._rest_until:
+            raise WorkerError(self._problem[1])
+        started = time.monotonic()
+
+        def progress(done: int, total: int) -> None:
+            pipeline.announce(f"downloading {format_size(done)} of {format_size(total)}")
+            allowed = START_SECONDS + access.remote.timeout + done / MIN_BYTES_PER_SECOND
+            if not insist and time.monotonic() - started > allowed:
+                raise WorkerError(f"it is slower than {format_size(MIN_BYTES_PER_SECOND)}/s")
+
+        def work() -> Manifest | None:
+            plan, room = pipeline.plan, self._resources.settings.store.max_size
+            for kind, key in zip(plan.description.kinds, plan.keys(pipeline.model), strict=True):
+                pipeline.clear()
+                pipeline.announce("asking the shared cache")
+                arguments = {"key": key, "folder": str(pipeline.folder), "room": room}
+                if found := self._transfer("pull", access, pipeline.crew, progress, 1, arguments):
+                    manifest = msgspec.convert(found[0], Manifest)
+                    try:
+                        if manifest.kind != kind:
+                            raise WorkerError("its manifest names another kind of artifact")
+                        return pipeline.adopt(manifest, found[1])
+                    except WorkerError as error:
+                        error.kind = "corrupt" if error.kind == "refused" else error.kind
+                        raise
+            return None
+
+        result: Manifest | None = self._watched(access, "download", work)
+        return result
+
+    def upload(
+        self,
+        access: Access,
+        folder: str,
+        metadata: str,
+        force: bool,
+        announce: Callable[[str], None],
+        urgent: bool,
+    ) -> int:
+        def progress(done: int, total: int) -> None:
+            announce(f"uploading {format_size(done)} of {format_size(total)}")
+
+        crew = self._resources.crew(urgent)
+        arguments = {"folder": folder, "graph": graph_file(metadata), "force": force}
+        sent: int = self._watched(
+            access,
+            "upload",
+            lambda: self._transfer("push", access, crew, progress, UPLOAD_PATIENCE, arguments),
+        )
+        if sent:
+            self._resources.index.count("uploads")
+        return sent
+
+    def upload_later(self, access: Access, folder: str, metadata: str, force: bool) -> None:
+        def work() -> None:
+            with self._uploading:
+                if Path(folder).exists() and time.monotonic() >= self._rest_until:
+                    self.upload(access, folder, metadata, force, lambda _: None, urgent=False)
+
+        Flight(work)
+
+    def _transfer(
+        self,
+        name: str,
+        access: Access,
+        crew: Crew,
+        progress: Callable[[int, int], None],
+        patience: int,
+        arguments: dict[str, Any],
+    ) -> Any:
+        seconds = access.remote.timeout * patience
+        try:
+            return crew.lone_chore(
+                name,
+                access.env,
+                START_SECONDS + seconds,
+                progress,
+                remote=asdict(access.remote),
+                **arguments,
+            )
+        except WorkerError as error:
+            if error.kind == "timeout":
+                raise WorkerError(f"it made no progress for {format_duration(seconds)}") from error
+            raise
+
+    def _watched(self, access: Access, what: str, work: Callable[[], Any]) -> Any:
+        """Keep the remote's last trouble for `status`."""
+        try:
+            result = work()
+        except WorkerError as error:
+            if error.kind in ("cancelled", "changed", "mismatch"):
+                raise
+            problem = f"the {what} from the shared cache failed: {error}"
+            problem = problem.replace("upload from", "upload to")
+            self._problem = (access.remote.url, problem)
+            # One bad entry, or a remote that is read-only to us, says nothing about the rest.
+            if what == "download" and error.kind != "corrupt":
+                self._rest_until = time.monotonic() + BACKOFF_SECONDS
+            raise WorkerError(
+                problem, "corrupt" if error.kind == "corrupt" else "refused"
+            ) from error
+        self._problem, self._rest_until = None, 0.0
+        return result

@@ -1,0 +1,102 @@
+"""The watched folders, from `ortcache watch` and from the settings, with what to build in each."""
+
+import os
+import threading
+from typing import Any
+
+from ortcache.config.names import short_name
+from ortcache.config.settings import Settings
+from ortcache.daemon.tree import Tree
+from ortcache.protocol import OrtcacheError
+from ortcache.store import watched
+from ortcache.store.layout import Layout
+
+Body = dict[str, Any]
+
+
+class WatchList:
+    def __init__(self, layout: Layout) -> None:
+        self._file = layout.watched
+        self._stored = watched.read(self._file)
+        self._lock = threading.Lock()
+        self._made: tuple[object, object, dict[str, tuple[Tree, list[Body]]]] = (None, None, {})
+
+    def folders(self, settings: Settings) -> dict[str, tuple[Tree, list[Body]]]:
+        """The same object for as long as nothing changes."""
+        stored = self._stored
+        if self._made[0] is not settings or self._made[1] is not stored:
+            asks = {folder: list(bodies) for folder, bodies in stored.items()}
+            for folder in settings.watch.folders:
+                named = [{"recipe": name, "strict": True} for name in folder.recipes]
+                asks.setdefault(folder.path, []).extend(named or [{"strict": True}])
+            made = {
+                folder: (
+                    Tree(folder, settings.watch),
+                    [b for body in bodies for b in expanded(body, settings)],
+                )
+                for folder, bodies in asks.items()
+            }
+            self._made = (settings, stored, made)
+        return self._made[2]
+
+    def asks_for(self, path: str, settings: Settings) -> list[Body]:
+        return [
+            body
+            for tree, bodies in self.folders(settings).values()
+            if tree.holds(path)
+            for body in bodies
+        ]
+
+    def add(self, folders: list[str], body: Body) -> None:
+        """A folder that is watched already gains this way to build, beside the others."""
+        for folder in folders:
+            if not os.path.isdir(folder):
+                what = "is not a folder" if os.path.exists(folder) else "does not exist"
+                raise OrtcacheError(f"{folder} {what}", "`ortcache build` takes single files")
+        with self._lock:
+            stored = dict(self._stored)
+            for folder in folders:
+                others = [b for b in stored.get(folder, ()) if b | {"env": 0} != body | {"env": 0}]
+                stored[folder] = [*others, body]
+            self._save(stored)
+
+    def remove(self, folders: list[str], settings: Settings) -> None:
+        with self._lock:
+            stored = dict(self._stored)
+            for folder in folders:
+                names = [
+                    name for name in stored if os.path.realpath(name) == os.path.realpath(folder)
+                ]
+                if not names:
+                    if folder in self.folders(settings):
+                        raise OrtcacheError(
+                            f"{folder} is watched by the settings",
+                            "remove it from watch.folders there",
+                        )
+                    raise OrtcacheError(
+                        f"{folder} is not watched", "`ortcache status` lists the watched folders"
+                    )
+                for name in [folder] if folder in names else names:
+                    del stored[name]
+            self._save(stored)
+
+    def _save(self, stored: watched.Watched) -> None:
+        try:
+            watched.write(self._file, stored)
+        except OSError as error:
+            raise OrtcacheError(f"{self._file} cannot be written: {error.strerror}") from error
+        self._stored = stored
+
+
+def expanded(body: Body, settings: Settings) -> list[Body]:
+    """A folder that names no recipe and no provider is built for the configured recipes."""
+    if settings.watch.recipes and not body.keys() & {"recipe", "providers", "options"}:
+        return [{**body, "recipe": name} for name in settings.watch.recipes]
+    return [body]
+
+
+def describe(body: Body) -> str:
+    providers = ",".join(short_name(provider["name"]) for provider in body.get("providers", ()))
+    options = [f"{name}={value}" for name, value in body.get("options", {}).items()]
+    python = [f"under {body['python']}"] if body.get("python") else []
+    return " ".join([body.get("recipe") or providers or "CPU", *options, *python])
