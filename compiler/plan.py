@@ -50,6 +50,9 @@ class Plan:
 
     def key(self, kind: Kind, model: Model) -> str:
         text = f"{self.id} {model.structure} {model.weights}"
+        if "unsorted" in model.traits:
+            # ORT is likely to refuse it, so it must share no key with its sorted twin.
+            text += f" {model.layout}"
         if kind == "folder":
             # The EP matches its cache to the source by names, so those must be the same too.
             text += f" {model.layout} {model.path if self.description.by_path else ''}"

@@ -1,5 +1,6 @@
 """A model in brief, with names: enough to say what changed once the old file is gone."""
 
+from array import array
 from typing import Any
 
 from msgspec import Struct
@@ -134,11 +135,17 @@ def _plain_attribute(attribute: pb.AttributeProto) -> tuple[str, str]:
         if field.name not in ("name", "type"):
             values += value if hasattr(value, "extend") else [value]
     words = [
-        f"{v:.9g}" if isinstance(v, float) else text(v) if isinstance(v, bytes) else str(v)
+        _float(v) if isinstance(v, float) else text(v) if isinstance(v, bytes) else str(v)
         for v in values
     ]
     shown = ",".join(words)
     return text(attribute.name), shown if len(shown) <= _MAX_SHOWN_CHARACTERS else _short(shown)
+
+
+def _float(value: float) -> str:
+    """With as few digits as tell it from any other 32-bit float."""
+    forms = (f"{value:.{digits}g}" for digits in (6, 7, 8))
+    return next((f for f in forms if array("f", [float(f)])[0] == value), f"{value:.9g}")
 
 
 def _short(value: object) -> str:

@@ -1,6 +1,6 @@
 """What each name means in one graph or function: an input, a constant, or a node's result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortcache.model.errors import ModelError
@@ -72,6 +72,8 @@ class Scope:
         self._check_shadowing()
         self._fold_aliases(identities)
         self._declare_types()
+        if (parent or isinstance(proto, pb.FunctionProto)) and not _is_sorted(proto.node):
+            reading.traits.add("unsorted")
 
     def constant(self, name: str) -> Constant | None:
         """The constant that this name stands for, here or in an enclosing scope."""
@@ -164,6 +166,26 @@ class Scope:
         dims = tuple(d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
         if (tensor.elem_type, dims) != constant.form[:2]:
             self.reading.irregular = True
+
+
+def _is_sorted(nodes: Sequence[pb.NodeProto]) -> bool:
+    """ORT sorts the main graph itself, but refuses a subgraph whose nodes are out of order."""
+    later = {name for node in nodes for name in node.output if name}
+    for node in nodes:
+        if not later.isdisjoint(_reads(node)):
+            return False
+        later.difference_update(node.output)
+    return True
+
+
+def _reads(node: pb.NodeProto) -> set[str]:
+    names = set(node.input)
+    for attribute in node.attribute:
+        if attribute.type == pb.AttributeProto.GRAPH:
+            inner = attribute.g.node
+            own = {name for one in inner for name in one.output}
+            names |= {name for one in inner for name in _reads(one)} - own
+    return names
 
 
 def _is_plain(node: pb.NodeProto, outputs: list[str]) -> bool:

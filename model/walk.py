@@ -95,7 +95,7 @@ class Body:
             scope.types.get(name) if scope.parent else ("undefined", name) for name in self.captures
         ]
         # What ORT may refuse must not equal what it accepts.
-        oddities = (scope.repeats_node_names, len(set(names)) != len(names), self._is_unsorted())
+        oddities = (scope.repeats_node_names, len(set(names)) != len(names))
         return [inputs, live, outputs, dead, captures, oddities]
 
     def _needs(self, node: Node) -> list[str]:
@@ -197,17 +197,6 @@ class Body:
             colours[node] = digest("dead", (node.op, self.attributes[node].records, sources, types))
         read.discard("")
         return sorted(dead, key=lambda node: (not read.isdisjoint(node.outputs), colours[node]))
-
-    def _is_unsorted(self) -> bool:
-        """ORT sorts a graph's nodes itself, but infers a function's types in file order."""
-        if isinstance(self.scope.proto, pb.GraphProto):
-            return False
-        later = {name for node in self.scope.proto.node for name in node.output if name}
-        for node in self.scope.proto.node:
-            if not later.isdisjoint(node.input):
-                return True
-            later.difference_update(node.output)
-        return False
 
     def subgraphs(self) -> Iterator[tuple[str, "Body"]]:
         """Each direct subgraph with its id, such as ``If[0].then_branch``."""

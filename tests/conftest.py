@@ -1,0 +1,74 @@
+import os
+import shutil
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import graphs
+from tests.support.harness import LONG, Cache, Gate
+
+onnxruntime.set_default_logger_severity(3)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=5000 if LONG else 120,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(tmp_path, monkeypatch):
+    """No test can reach the user's cache, settings or cloud."""
+    for name in list(os.environ):
+        if name.startswith(("ORTCACHE_", "AWS_", "GOOGLE_", "AZURE_")) and "_TEST_" not in name:
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ORTCACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("ORTCACHE_CONFIG", str(tmp_path / "cache.toml"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture
+def make_cache(tmp_path):
+    made = []
+
+    def make(name):
+        made.append(Cache(tmp_path / name, tmp_path / f"{name.partition('/')[0]}.toml"))
+        return made[-1]
+
+    yield make
+    for cache in made:
+        cache.close()
+        log = cache.root / "daemon.log"
+        text = log.read_text(errors="replace") if log.exists() else ""
+        shutil.rmtree(cache.root / "artifacts-v1", ignore_errors=True)
+        print(text[-6000:])
+        assert "Traceback" not in text
+
+
+@pytest.fixture
+def cache(make_cache):
+    return make_cache("cache")
+
+
+@pytest.fixture
+def models(tmp_path):
+    (tmp_path / "models").mkdir()
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def path(models):
+    return graphs.save(graphs.seeded(0), models / "model.onnx")
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    made = Gate(tmp_path / "gate")
+    monkeypatch.setenv("PYTHONPATH", str(made.folder))
+    return made

@@ -1,0 +1,82 @@
+import gc
+
+import ortcache
+from tests.support.graphs import observe, plain, save, seeded
+from tests.support.harness import cli, cli_json, until
+
+# The artifact of a seeded model is a little over 8 kB.
+CAP_OF_FIVE = "[store]\nmax_size = 46000"
+
+
+def stored(cache):
+    return cache.status()["store"]
+
+
+def test_twenty_revisions_through_a_store_capped_at_five(cache, path):
+    cache.configure(CAP_OF_FIVE)
+    in_use = ortcache.session(path, wait=True)
+    for seed in range(1, 20):
+        assert ortcache.lookup(save(seeded(seed), path), wait=True).state == "hit"
+        assert stored(cache)["bytes"] <= 46000
+    assert stored(cache)["artifacts"] == len(cache.folders()) == 5
+    assert in_use.ortcache.artifact.exists()
+    assert observe(in_use) == plain(seeded(0))
+
+
+def test_the_order_of_eviction_and_what_is_spared(cache, models):
+    old, used, replaced = (save(seeded(seed), models / f"{seed}.onnx") for seed in range(3))
+    artifacts = {p: cache.call("build", path=str(p), wait=True)["folder"] for p in (used, old, replaced)}
+    cache.call("peek", path=str(used))
+    cli("build", save(seeded(3), replaced))
+    size = stored(cache)["bytes"] // 4
+    cli("daemon", "restart")
+
+    def left():
+        return [path for path, folder in artifacts.items() if folder in map(str, cache.folders())]
+
+    assert len(cli_json("gc", "--max-size", 0, "--dry-run")["removed"]) == len(cache.folders()) == 4
+    assert not cli_json("gc", "--older-than", "1h")["removed"]
+    cli("gc", "--max-size", 3 * size)
+    assert left() == [used, old]
+    cli("gc", "--max-size", 2 * size)
+    assert left() == [used]
+
+    session = ortcache.session(used)
+    handed_out = ortcache.lookup(replaced).artifact
+    assert cache.call("gc", max_size=0)["spared"] == 2
+    until(lambda: cache.call("gc", older_than=0)["spared"] == 1)
+    assert (left(), handed_out.exists()) == ([used], False)
+    del session
+    gc.collect()
+    assert cache.call("gc", older_than=0)["bytes"] == 0
+    assert ortcache.lookup(old, wait=True).state == "hit"
+    assert cache.status()["miss_reasons"] == {"evicted": 1}
+
+
+def test_a_watched_tree_larger_than_the_cap_does_not_churn(cache, models, path):
+    cache.configure("[store]\nmax_size = 20000\n[watch]\nrescan = 0.1")
+    for seed in range(1, 5):
+        save(seeded(seed), models / f"{seed}.onnx")
+    cli("watch", models)
+    until(lambda: cache.counter("builds") == 5)
+    cli("daemon", "restart")
+    # A file that appears later is looked at after all the others.
+    (models / "last.onnx").touch()
+    until(lambda: cache.state(models / "last.onnx") == "invalid")
+    status = cache.status()
+    assert (status["counters"]["builds"], status["builds"]) == (5, {"running": [], "queued": 0})
+    assert sum("evicted" in (model["reason"] or "") for model in status["models"]) == 3
+
+
+def test_an_artifact_larger_than_the_cap_is_not_built_again_and_again(cache, path):
+    cache.configure("[store]\nmax_size = '1k'")
+    for _ in range(2):
+        assert "exceeds store.max_size" in ortcache.lookup(path, wait=True).reason
+    assert cache.counter("build_failures") == 1
+
+
+def test_the_floor_of_free_space(cache, path):
+    cli("build", path)
+    cache.configure("[store]\nmin_free = '9000T'")
+    cli("daemon", "restart")
+    until(lambda: not cache.folders())

@@ -1,0 +1,115 @@
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+import ortcache
+from ortcache.config.settings import Watch
+from ortcache.daemon.tree import Tree
+from tests.support.graphs import observe, plain, save, seeded
+from tests.support.harness import cli, until
+
+
+def root(cache):
+    return cache.status()["watched"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (Watch(), {"a.onnx", "B.ONNX", "old/c.onnx", "x/y/d.onnx", "linked/e.onnx"}),
+        (Watch(exclude=("old", "x/*/d.onnx", "b.*")), {"a.onnx", "linked/e.onnx"}),
+        (Watch(include=("*.bin", "x/**/*.onnx")), {"f.bin", "x/y/d.onnx"}),
+    ],
+)
+def test_what_a_scan_finds(settings, expected, models, tmp_path):
+    names = ["a.onnx", "B.ONNX", "old/c.onnx", "x/y/d.onnx", "../elsewhere/e.onnx", "f.bin", "._a.onnx"]
+    names += [f"{folder}/no.onnx" for folder in (".git", "x/node_modules", "env/lib", "store/staging")]
+    for name in [*names, "env/pyvenv.cfg", "store/artifacts-v1/x"]:
+        (models / name).parent.mkdir(parents=True, exist_ok=True)
+        (models / name).touch()
+    for link, target in {"linked": "../elsewhere", "x/up": "..", "self": "self", "x2": "x"}.items():
+        (models / link).symlink_to(target)
+    tree = Tree(str(models), settings)
+    assert sorted(os.path.relpath(path, models) for path in tree.models()) == sorted(expected)
+    held = {name for name in names if ".." not in name and tree.holds(str(models / name))}
+    assert held == expected - {"linked/e.onnx"}
+
+
+def test_the_store_may_lie_in_a_watched_folder(cache, tmp_path, path):
+    cli("watch", tmp_path)
+    cache.await_build(path, 1)
+    cache.await_build(shutil.copy(path, tmp_path / "later.onnx"), 1)
+    assert len(cache.status()["models"]) == 2
+
+
+def test_folders_that_are_moved_in_renamed_and_moved_out(cache, models, tmp_path, path):
+    link = tmp_path / "link"
+    link.symlink_to(models)
+    cli("watch", link)
+    shutil.copytree(models, tmp_path / "outside")
+    (tmp_path / "outside").rename(models / "in")
+    cache.await_build(link / "in/model.onnx", 1)
+    for number in range(5):
+        (models / "new").mkdir()
+        (models / "new").rename(models / str(number))
+        shutil.copy(path, models / str(number))
+        cache.await_build(link / str(number) / "model.onnx", 1)
+    (models / "in").rename(tmp_path / "outside")
+    until(lambda: not cache.model(link / "in/model.onnx"))
+
+
+def test_the_root_is_moved_deleted_and_made_again(cache, models, path):
+    cli("watch", models)
+    cache.await_build(path, 1)
+    models.rename(models.with_name("moved"))
+    until(lambda: root(cache)["problem"] == "the folder does not exist")
+    assert "degraded" in cli("status").stdout
+    until(lambda: not cache.model(path))
+    cli("daemon", "restart")
+    cache.await_build(save(seeded(1), path), 2)
+    shutil.rmtree(models)
+    cache.await_build(save(seeded(2), path), 3)
+    until(lambda: root(cache)["mode"] == "events")
+    cache.await_build(save(seeded(3), path), 4)
+
+
+def test_lost_events_call_for_a_scan(cache, models, path):
+    cli("watch", models)
+    cache.await_build(path, 1)
+    daemon = psutil.Process(cache.pid())
+    daemon.suspend()
+    limit = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    noise = [models / "a", models / "b"]
+    for number in range(limit + 10):
+        noise[number % 2].touch()
+    save(seeded(1), path)
+    daemon.resume()
+    cache.await_build(path, 2)
+
+
+@pytest.mark.parametrize("settings", ["poll = true", "rescan = '0.3s'"])
+def test_changes_that_raise_no_event(cache, models, tmp_path, settings):
+    cache.configure(f"[watch]\nfolders = ['models']\n{settings}")
+    target, link = save(seeded(0), tmp_path / "outside.bin"), models / "model.onnx"
+    link.symlink_to(target)
+    cli("daemon", "start")
+    cache.await_build(link, 1)
+    assert root(cache)["mode"] == ("polling" if "poll" in settings else "events")
+    save(seeded(1), target)
+    cache.await_build(link, 2)
+    save(seeded(2), target)
+    assert observe(ortcache.session(link)) == plain(seeded(2))
+
+
+def test_settings_are_followed_and_a_mistake_in_them_is_reported(cache, models, path):
+    cli("daemon", "start")
+    cache.configure("[watch]\nfolders = [{path = 'models', recipes = 'b'}]\n[recipes.b]\noptimization = 'basic'")
+    cache.await_build(path, 1)
+    assert ortcache.lookup(path, recipe="b").state == "hit"
+    assert "watched by the settings" in cli("unwatch", models, code=1).stderr
+    cache.configure("[watch]\nfolder = 'models'")
+    assert "did you mean 'folders'" in cache.status()["daemon"]["problems"][0]
+    assert root(cache)["recipes"] == ["b"]

@@ -1,0 +1,106 @@
+"""Watch, fingerprint, build, serve, load."""
+
+import os
+import shutil
+import signal
+import stat
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+import pytest
+
+import ortcache
+from tests.support.graphs import observe, plain, save, seeded
+from tests.support.harness import cli, cli_json, download, until
+from tests.support.pairs import PAIRS
+
+
+def test_the_whole_story(cache, models, path):
+    cli("watch", models)
+    assert [m["state"] for m in cli_json("status")["models"]] in (["pending"], ["ready"])
+    cache.await_build(path, 1)
+    session = ortcache.session(path)
+    assert type(session) is ort.InferenceSession
+    assert (session.ortcache.state, session.ortcache.reason) == ("hit", None)
+    assert observe(session) == plain(path)
+    assert stat.S_IMODE(session.ortcache.artifact.stat().st_mode) == 0o400
+
+    path.touch()
+    copy = shutil.copy(path, models / "copy.onnx")
+    cache.await_build(copy, 1)
+    save(seeded(1), path)
+    cache.await_build(path, 2)
+    assert observe(ortcache.session(path)) == plain(path)
+    counters = cli_json("status")["counters"]
+    assert (counters["hits"], counters["misses"], counters["build_failures"]) == (2, 0, 0)
+    assert sorted(os.listdir(models)) == ["copy.onnx", "model.onnx"]
+
+    cli("unwatch", models)
+    until(lambda: not cache.model(copy))
+    daemon = psutil.Process(cache.pid())
+    daemon.send_signal(signal.SIGTERM)
+    until(lambda: cache.pid() is None)
+    assert not (cache.root / "daemon.sock").exists()
+    stopped = cli_json("status")
+    assert stopped["daemon"]["running"] is False
+    assert (stopped["counters"], stopped["store"]["artifacts"]) == (counters, 2)
+
+
+def test_a_miss_does_not_wait_for_a_cpu_build(cache, path, gate):
+    session = ortcache.session(path)
+    assert session.ortcache.state == "building"
+    assert (session.ortcache.artifact, session.ortcache.load_options) == (None, None)
+    assert observe(session) == plain(path)
+    gate.open()
+    cache.await_build(path, 1)
+    assert cache.status()["miss_reasons"] == {"new": 1}
+
+
+def test_each_pair_builds_once_or_twice_and_gives_its_own_results(cache, models):
+    for name, (expected, make) in PAIRS.items():
+        found = []
+        for b in (False, True):
+            source = save(make(b), models / name / str(b) / "model.onnx")
+            session = ortcache.session(source, wait=True)
+            assert session.ortcache.state == "hit", (name, session.ortcache.reason)
+            results = slice(3 if "random" in name else None)
+            assert observe(session)[results] == plain(source)[results], name
+            found.append(session.ortcache.artifact.parent)
+        differs = bool(expected["structure"] or expected["weights"])
+        assert (found[0] != found[1]) == differs, name
+    assert cache.counter("builds") == len(cache.folders())
+
+
+@pytest.mark.parametrize(
+    ("repository", "file", "feed"),
+    [
+        (
+            "Xenova/all-MiniLM-L6-v2",
+            "onnx/model.onnx",
+            {
+                "input_ids": np.int64([[101, 7592, 2088, 102]]),
+                "attention_mask": np.ones((1, 4), np.int64),
+                "token_type_ids": np.zeros((1, 4), np.int64),
+            },
+        ),
+        (
+            "rhasspy/piper-voices",
+            "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+            {
+                "input": np.int64([[1, 20, 30, 40, 2]]),
+                "input_lengths": np.int64([5]),
+                "scales": np.float32([0, 1, 0]),
+            },
+        ),
+    ],
+    ids=["MiniLM", "Piper"],
+)
+def test_real_models_give_the_same_bits(cache, repository, file, feed):
+    source = download(repository, file)
+    cli("build", source)
+    session = ortcache.session(source)
+    assert session.ortcache.state == "hit"
+    expected = ort.InferenceSession(source).run(None, feed)
+    assert [out.tobytes() for out in session.run(None, feed)] == [o.tobytes() for o in expected]
+    assert f"{repository}/{file}" in cli("status").stdout

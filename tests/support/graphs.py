@@ -1,0 +1,99 @@
+"""Small ONNX models, and all that an app can see of a session."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import TensorProto as T
+from onnx import helper, numpy_helper
+from onnx.helper import make_node as node
+
+
+def rand(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape or (32, 32)).astype(np.float32)
+
+
+def tensor(name, array):
+    return numpy_helper.from_array(np.asarray(array), name)
+
+
+def value(name, shape=(2, 32), dtype=T.FLOAT):
+    return helper.make_tensor_value_info(name, dtype, shape)
+
+
+def model(nodes, weights=(), inputs=None, outputs=None, opset=17, **graph_fields):
+    graph = helper.make_graph(
+        nodes, "g", inputs or [value("x")], outputs or [value("y", None)], weights, **graph_fields
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def dense(w=None, x=None):
+    w = rand(0) if w is None else w
+    return model([node("MatMul", ["x", "w"], ["y"])], [tensor("w", w)], x and [x])
+
+
+def seeded(seed, width=32, **metadata):
+    """A model of one size, whose results tell the seed."""
+    made = dense(rand(seed, 32, width))
+    helper.set_model_props(made, metadata)
+    return made
+
+
+def branch(op, weight, own=()):
+    """Every branch has the same graph name and value names, as exporters write them."""
+    return helper.make_graph([node(op, ["x", weight], ["t"])], "sub", [], [value("t", None)], own)
+
+
+def if_model(then, otherwise, weights=(), condition=()):
+    choose = node("If", ["c"], ["y"], then_branch=then, else_branch=otherwise)
+    return model([choose], weights, [value("x"), value("c", condition, T.BOOL)])
+
+
+def external(m, location="model.data", padding=0):
+    """Return the model and its side files, with every initializer moved out."""
+    data = bytearray(padding)
+    for t in m.graph.initializer:
+        onnx.external_data_helper.set_external_data(t, location, len(data), len(t.raw_data))
+        data += t.raw_data
+        t.ClearField("raw_data")
+    return m, {location: bytes(data)}
+
+
+def outside(name, dims, location, dtype=T.FLOAT, **entries):
+    made = T(name=name, data_type=dtype, dims=dims, data_location=T.EXTERNAL)
+    for key, text in {"location": location, **entries}.items():
+        made.external_data.add(key=key, value=str(text))
+    return made
+
+
+def save(made, path):
+    m, side_files = made if isinstance(made, tuple) else (made, {})
+    for name, data in {**side_files, path.name: m.SerializeToString()}.items():
+        (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (path.parent / name).write_bytes(data)
+    return path
+
+
+def observe(session):
+    """A session's interface, metadata and results."""
+    groups = (session.get_inputs(), session.get_outputs(), session.get_overridable_initializers())
+    meta = session.get_modelmeta()
+    seen = [
+        [[[v.name, v.type, v.shape] for v in group] for group in groups],
+        [meta.producer_name, meta.graph_name, meta.description, meta.graph_description],
+        [meta.version, meta.domain, meta.custom_metadata_map],
+    ]
+    for flag in (True, False):
+        feed = {}
+        for i, v in enumerate(session.get_inputs()):
+            shape = [d if isinstance(d, int) else 2 for d in v.shape]
+            is_flag = v.type == "tensor(bool)"
+            feed[v.name] = np.full(shape, flag) if is_flag else rand(7 + i, *shape)
+        seen.append([out.tolist() for out in session.run(None, feed)])
+    return seen
+
+
+def plain(source, *args, **kwargs):
+    """The oracle, for a path or a model."""
+    data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    return observe(ort.InferenceSession(data, *args, **kwargs))

@@ -1,0 +1,210 @@
+"""A scratch cache with its real daemon, and ways to wait for it."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ortcache import connection, paths
+from ortcache.daemon import control
+from ortcache.daemon.lock import DaemonLock
+
+ROOT = Path(__file__).parents[2]
+ORTCACHE = str(Path(sys.executable).with_name("ortcache"))
+LONG = bool(os.environ.get("ORTCACHE_TEST_LONG"))
+PATIENCE = 90
+
+
+def missing(reason):
+    """Skip, unless the run is one in which everything must be there."""
+    if os.environ.get("ORTCACHE_TEST_NO_SKIPS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def tool(name, program="python"):
+    path = ROOT / ".tools" / name / "bin" / program
+    if name.startswith("openvino") and os.uname().machine != "x86_64":
+        pytest.skip("onnxruntime-openvino is for x86-64 only")
+    if not path.exists():
+        missing(f"{name} is not installed; run `make tools`")
+    return str(path)
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not on PATH")
+
+
+def download(repository, file):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:
+        missing(f"{repository} cannot be downloaded: {error}")
+
+
+def until(condition, seconds=PATIENCE):
+    """Wait for a true value, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return found
+
+
+def run(*command, code=0, env=None, **kwargs):
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        timeout=4 * PATIENCE,
+        env={**os.environ, **(env or {})},
+        **kwargs,
+    )
+    assert code in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli(*arguments, code=0, **kwargs):
+    done = run(ORTCACHE, *arguments, code=code, **kwargs)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(*arguments, **kwargs):
+    return json.loads(cli(*arguments, "--json", **kwargs).stdout)
+
+
+def app(python, code, *arguments, **kwargs):
+    """Run an app under some interpreter, and return the JSON on its last line."""
+    return json.loads(run(python, "-c", code, *arguments, **kwargs).stdout.splitlines()[-1])
+
+
+class Cache:
+    def __init__(self, root, config):
+        self.root, self.config = Path(root), Path(config)
+        self.env = {"ORTCACHE_DIR": str(root), "ORTCACHE_CONFIG": str(config)}
+
+    @contextlib.contextmanager
+    def current(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, text in self.env.items():
+                patch.setenv(name, text)
+            yield self
+
+    def configure(self, text):
+        self.config.write_text(text)
+
+    def call(self, method, **params):
+        with self.current():
+            return connection.call(method, params)
+
+    def status(self):
+        return self.call("status")
+
+    def counter(self, name):
+        return self.status()["counters"][name]
+
+    def model(self, path):
+        return next((m for m in self.status()["models"] if m["path"] == str(path)), {})
+
+    def state(self, path):
+        return self.model(path).get("state")
+
+    def await_build(self, path, count):
+        until(lambda: self.counter("builds") >= count and self.state(path) == "ready")
+        assert self.counter("builds") == count
+
+    def history(self, path):
+        events = self.call("explain", path=str(path))["history"]
+        return "\n".join(f"{event['kind']}: {event['text']}" for event in events)
+
+    def pid(self):
+        return DaemonLock(self.root / "daemon.lock").holder()
+
+    def stop(self):
+        with self.current():
+            control.stop()
+
+    def folders(self):
+        return sorted((self.root / "artifacts-v1").iterdir())
+
+    def staged(self):
+        return list((self.root / "staging").iterdir())
+
+    def connect(self):
+        client = socket.socket(socket.AF_UNIX)
+        client.settimeout(PATIENCE)
+        client.connect(paths.socket_path(str(self.root)))
+        return client
+
+    def processes(self):
+        """The daemons and workers of this cache alone."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                last = "".join(process.cmdline()[-2:])
+                is_ours = any(name in last for name in ("ortcache.daemon", ".chores", "/worker.py"))
+                if is_ours and process.environ().get("ORTCACHE_DIR") == str(self.root):
+                    found.append(process)
+        return found
+
+    def workers(self):
+        pid = self.pid()
+        return [process for process in self.processes() if process.pid != pid]
+
+    def close(self):
+        self.stop()
+        try:
+            until(lambda: not self.processes(), 15)
+        finally:
+            for process in self.processes():
+                process.kill()
+
+
+GATE = """
+import os, sys, time
+
+class Gated:
+    def readline(self):
+        line = sys.__stdin__.readline()
+        here = os.path.dirname(__file__)
+        if '"optimized_model_filepath"' in line:
+            open(f"{here}/{os.getpid()}.pid", "w").close()
+            while os.path.exists(here + "/closed"):
+                time.sleep(0.01)
+        return line
+
+if sys.orig_argv[-1].endswith("worker.py"):
+    sys.stdin = Gated()
+"""
+
+
+class Gate:
+    """Holds each compile at its start, so that a race can be repeated."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "sitecustomize.py").write_text(GATE)
+        (folder / "closed").touch()
+
+    def arrivals(self):
+        files = sorted(self.folder.glob("*.pid"), key=lambda file: file.stat().st_mtime_ns)
+        return [int(file.stem) for file in files]
+
+    def await_arrival(self, number=1):
+        return until(lambda: self.arrivals()[number - 1 :])[0]
+
+    def open(self):
+        (self.folder / "closed").unlink()
