@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 # A start takes a fraction of a second; this allows for a cold disk and a crowd of apps.
 START_SECONDS = 15.0
-# An app with many models should pay for a start that fails once.
-RETRY_SECONDS = 30.0
+# After a start that failed, an app waits this many times as long before it tries again.
+RETRY_FACTOR = 20
 
 # `ortcache run` names its own interpreter here, for apps that have no ortcache installed.
 DAEMON_PYTHON = "ORTCACHE_DAEMON_PYTHON"
@@ -35,13 +35,13 @@ def has_own_daemon() -> bool:
 def start_daemon(root: str, listens: Callable[[], bool]) -> None:
     """Return once a daemon listens. Of many apps that call at once, one starts it."""
     retry_at, reason = _failed.get(root, (0.0, ""))
-    if time.monotonic() >= retry_at:
+    if (started := time.monotonic()) >= retry_at:
         try:
             _start_in_turn(root, listens)
             return
         except OSError as error:
             reason = f"the daemon could not be started: {one_line(error)}"
-        _failed[root] = (time.monotonic() + RETRY_SECONDS, reason)
+        _failed[root] = (started + RETRY_FACTOR * (time.monotonic() - started), reason)
     raise Unreachable(reason, "run `ortcache doctor`")
 
 

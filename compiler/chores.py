@@ -20,6 +20,7 @@ from ortcache.model import metadata, rewrite
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files
 from ortcache.model.proto import pb
+from ortcache.model.repair import repair
 from ortcache.protocol import OrtcacheError
 from ortcache.store import artifacts
 from ortcache.store.records import StoredFile
@@ -54,7 +55,7 @@ def snapshot(files: list[Any], into: str) -> str:
 def stamp(graph: str, target: str, source: str, expected: str, data: str | None = None) -> Any:
     """Write the graph with the source's metadata, and return that as ORT will show it.
 
-    With ``data``, the graph is fresh from ORT: that file is checked and compacted too.
+    With ``data``, the graph is fresh from ORT: it is mended, and that file checked and compacted.
     """
     try:
         with Files(source) as files:
@@ -65,7 +66,9 @@ def stamp(graph: str, target: str, source: str, expected: str, data: str | None 
         raise Unfinished(CHANGED)
     model = pb.ModelProto.FromString(Path(graph).read_bytes())
     if data:
+        repair(model.graph)
         rewrite.check_self_contained(model, Path(data).parent)
+        rewrite.inline_shapes(model, Path(data).parent)
         rewrite.compact(model, Path(data))
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())

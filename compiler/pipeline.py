@@ -14,7 +14,7 @@ from ortcache.compiler.ask import Runtime
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import BUILT_GRAPH, DATA_FILE, LoadOptions, Plan, toolchain_facts
 from ortcache.compiler.process import Crew, WorkerError
-from ortcache.config.names import short_name
+from ortcache.config.names import CPU, short_name
 from ortcache.store import artifacts
 from ortcache.store.artifacts import EP_CACHE, Manifest
 from ortcache.store.records import Kind, Model, StoredFile, graph_file, is_graph_file
@@ -40,13 +40,17 @@ class Pipeline:
     def build(self) -> Manifest:
         """Leave a sealed artifact in ``folder``, of the first kind that works."""
         errors = []
-        for kind in self.plan.description.kinds:
+        ways = [(kind, False) for kind in self.plan.description.kinds]
+        if self.plan.lead == CPU:
+            # ORT cannot save the prepacked form of every weight, such as a sparse one.
+            ways.insert(0, ("graph", True))
+        for kind, prepack in ways:
             if kind == "folder" and self.plan.quantize:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
                 continue
             self.clear()
             try:
-                return self._build(kind)
+                return self._build(kind, prepack)
             except WorkerError as error:
                 if error.kind != "refused":
                     raise
@@ -70,20 +74,15 @@ class Pipeline:
         self._test_load(manifest.kind, manifest.interface, metadata)
         return replace(manifest, label=self.plan.label, files=self._seal(checksums))
 
-    def _build(self, kind: Kind) -> Manifest:
+    def _build(self, kind: Kind, prepack: bool) -> Manifest:
         source = self._stage_source()
         if kind == "folder":
             (self.folder / EP_CACHE).mkdir()
         self.announce("compiling")
-        built = self._open(source, self.plan.build_options(kind, str(self.folder)))
-        if not (
-            artifacts.listing(self.folder)
-            if kind == "folder"
-            else (self.folder / BUILT_GRAPH).exists()
-        ):
-            raise Bypass(
-                f"{self.plan.lead} takes no node of this model, so there is nothing to keep"
-            )
+        built = self._open(source, self.plan.build_options(kind, str(self.folder), prepack))
+        written = artifacts.listing(self.folder)
+        if not (written if kind == "folder" else BUILT_GRAPH in written):
+            raise Bypass(self._nothing_taken())
         # What the app is spared ends where the saving starts, which the folder's mtime tells.
         saved_at = self.folder.stat().st_mtime if kind == "graph" else built["ended"]
         seconds = max(0.0, min(saved_at - built["started"], built["cpu_seconds"]))
@@ -94,6 +93,12 @@ class Pipeline:
         self._test_load(kind, built["interface"], built["metadata"])
         key = self.plan.key(kind, self.model)
         return Manifest(key, kind, self.plan.label, built["interface"], seconds, self._seal({}))
+
+    def _nothing_taken(self) -> str:
+        """A device that does not exist looks the same, so the options are part of the reason."""
+        lead = next(p for p in self.plan.ask.providers if p.name == self.plan.lead)
+        given = ", ".join(f"{name}={value}" for name, value in lead.options.items())
+        return f"{lead.name} takes no node of this model{given and f' with {given}'}"
 
     def _stage_source(self) -> str:
         if self.plan.description.by_path:

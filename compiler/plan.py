@@ -97,7 +97,7 @@ class Plan:
         )
         return Plan(**{**vars(self), "ask": ask})
 
-    def build_options(self, kind: Kind, folder: str) -> LoadOptions:
+    def build_options(self, kind: Kind, folder: str, prepack: bool) -> LoadOptions:
         if kind == "folder":
             return self.load_options(kind, folder)
         found, graph = self.source_options(), f"{folder}/{BUILT_GRAPH}"
@@ -107,7 +107,7 @@ class Plan:
             found["config_entries"] |= {
                 f"{external}_file_name": DATA_FILE,
                 f"{external}_min_size_in_bytes": str(MIN_EXTERNAL_BYTES),
-                "session.save_external_prepacked_constant_initializers": str(int(self.lead == CPU)),
+                "session.save_external_prepacked_constant_initializers": str(int(prepack)),
             }
         else:
             found["config_entries"] |= {

@@ -1,5 +1,6 @@
 """Rewriting what ORT has built. Only staged files are ever changed."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ortcache.model.errors import ModelError
 from ortcache.model.files import File, Files
 from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES, digest_ranges
+from ortcache.model.tensors import INT32, INT64
 
 # ORT maps a large tensor by itself, and wants it to start on a page.
 PAGE_BYTES = 4096
@@ -18,6 +20,8 @@ LARGE_BYTES = 1 << 20
 SMALL_ALIGNMENT = 64
 # Writing the data file again is not worth less than this.
 MIN_SAVING_BYTES = 4096
+# Room for the sizes of a Split into 8,000 parts.
+MAX_SHAPE_BYTES = 64 << 10
 
 
 def read_metadata(file: File) -> pb.ModelProto:
@@ -48,6 +52,20 @@ def check_self_contained(model: pb.ModelProto, folder: Path) -> None:
                 raise ModelError(f"{data.name} was not written in full")
 
 
+def inline_shapes(model: pb.ModelProto, folder: Path) -> None:
+    """Bring back the tensors that shape inference may need, since it reads no external data."""
+    for tensor in tensors(model):
+        if tensor.data_location and tensor.data_type in (INT32, INT64) and len(tensor.dims) <= 1:
+            entry = {item.key: item for item in tensor.external_data}
+            (offset, length), *prepacked = _places(entry)
+            if length <= MAX_SHAPE_BYTES and not prepacked:
+                with (folder / entry["location"].value).open("rb") as data:
+                    data.seek(offset)
+                    tensor.raw_data = data.read(length)
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+
+
 def compact(model: pb.ModelProto, data: Path) -> None:
     """Keep each distinct range of the data file once, and point the model's tensors at it.
 
@@ -59,9 +77,7 @@ def compact(model: pb.ModelProto, data: Path) -> None:
         if any(e.key == "location" and e.value == data.name for e in tensor.external_data)
     ]
     places = sorted({place for entry in entries for place in _places(entry)})
-    lengths: dict[int, int] = {}
-    for _, length in places:
-        lengths[length] = lengths.get(length, 0) + 1
+    lengths = Counter(length for _, length in places)
     if len(lengths) == len(places):
         return
     with Files(data) as files:

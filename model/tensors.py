@@ -16,7 +16,7 @@ from ortcache.model.files import File, Files
 from ortcache.model.proto import pb
 from ortcache.model.ranges import Range, digest_bytes
 
-FLOAT, INT64, STRING, BOOL = 1, 7, 8, 9
+FLOAT, INT32, INT64, STRING, BOOL = 1, 6, 7, 8, 9
 
 # Type: bits of an element, the typed field that may hold it, and struct's code for its entries.
 ENCODINGS: dict[int, tuple[int, str, str]] = {
@@ -24,7 +24,7 @@ ENCODINGS: dict[int, tuple[int, str, str]] = {
     2: (8, "int32_data", "B"),
     3: (8, "int32_data", "b"),
     5: (16, "int32_data", "h"),
-    6: (32, "int32_data", "i"),
+    INT32: (32, "int32_data", "i"),
     INT64: (64, "int64_data", "q"),
     STRING: (0, "string_data", ""),
     BOOL: (8, "int32_data", "B"),

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs into .tools/ what some tests and benchmarks need. `make tools` runs it; it needs micromamba.
 #   older/             Python 3.10 with an older onnxruntime and ortcache-client
+#   newer/             the same Python with the next onnxruntime, to upgrade to
 #   piper/             the piper-tts package, and no ortcache
 #   seaweedfs/         an S3 server
 #   openvino-shipped/  onnxruntime-openvino as it comes (x86-64 only)
@@ -31,6 +32,7 @@ client=(--reinstall-package ortcache-client ./client)
 conda python3.10 python=3.10
 conda seaweedfs seaweedfs
 venv older "$tools/python3.10/bin/python" onnxruntime==1.22.1 "${client[@]}"
+venv newer "$tools/python3.10/bin/python" onnxruntime==1.23.2
 venv piper "$PYTHON" piper-tts
 
 if [ "$(uname -sm)" = "Linux x86_64" ]; then

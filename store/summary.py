@@ -70,10 +70,11 @@ def summarize(
                 "weights": weights,
             }
         )
+    totals = Counter(state for state, _ in verdicts.values())
     counts = {counter.name: counter.value for counter in index.counters}
     return {
         "models": models,
-        "totals": dict(Counter(state for state, _ in verdicts.values())),
+        "totals": {state: totals[state] for state in STATES if totals[state]},
         "counters": {name: int(counts.get(name, 0)) for name in COUNTERS + MORE_COUNTERS},
         "miss_reasons": {
             name.removeprefix(MISS): int(n) for name, n in counts.items() if name.startswith(MISS)

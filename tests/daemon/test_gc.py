@@ -25,10 +25,12 @@ def test_twenty_revisions_through_a_store_capped_at_five(cache, path):
 
 def test_the_order_of_eviction_and_what_is_spared(cache, models):
     old, used, replaced = (save(seeded(seed), models / f"{seed}.onnx") for seed in range(3))
-    artifacts = {p: cache.call("build", path=str(p), wait=True)["folder"] for p in (used, old, replaced)}
+    artifacts = {
+        p: cache.call("build", path=str(p), wait=True)["folder"] for p in (used, old, replaced)
+    }
     cache.call("peek", path=str(used))
     cli("build", save(seeded(3), replaced))
-    size = stored(cache)["bytes"] // 4
+    size = stored(cache)["bytes"] // 4 + 10
     cli("daemon", "restart")
 
     def left():

@@ -84,7 +84,13 @@ def test_demand_expires(cache, path):
 
 def test_demand_ends_with_its_interpreter(cache, path, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    run(tmp_path / "env/bin/python", "-c", LOOKUP, path, env={"PYTHONPATH": ":".join(sys.path), "ORTCACHE_DAEMON_PYTHON": sys.executable})
+    run(
+        tmp_path / "env/bin/python",
+        "-c",
+        LOOKUP,
+        path,
+        env={"PYTHONPATH": ":".join(sys.path), "ORTCACHE_DAEMON_PYTHON": sys.executable},
+    )
     shutil.rmtree(tmp_path / "env")
     save(seeded(1), path)
     until(lambda: not cache.model(path))

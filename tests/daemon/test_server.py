@@ -47,7 +47,9 @@ def test_bad_messages_hurt_nobody(cache, path):
         request("hello", protocol=0): 2,
     }
     assert {line: exchange(client, line)["error"]["code"] for line in codes} == codes
-    assert exchange(client, request("lookup", path=str(path), wait=True))["result"]["state"] == "hit"
+    assert (
+        exchange(client, request("lookup", path=str(path), wait=True))["result"]["state"] == "hit"
+    )
     with pytest.raises(ConnectionError):
         for _ in range(64):
             client.sendall(b"x" * (1 << 20))

@@ -25,8 +25,18 @@ def root(cache):
     ],
 )
 def test_what_a_scan_finds(settings, expected, models, tmp_path):
-    names = ["a.onnx", "B.ONNX", "old/c.onnx", "x/y/d.onnx", "../elsewhere/e.onnx", "f.bin", "._a.onnx"]
-    names += [f"{folder}/no.onnx" for folder in (".git", "x/node_modules", "env/lib", "store/staging")]
+    names = [
+        "a.onnx",
+        "B.ONNX",
+        "old/c.onnx",
+        "x/y/d.onnx",
+        "../elsewhere/e.onnx",
+        "f.bin",
+        "._a.onnx",
+    ]
+    names += [
+        f"{folder}/no.onnx" for folder in (".git", "x/node_modules", "env/lib", "store/staging")
+    ]
     for name in [*names, "env/pyvenv.cfg", "store/artifacts-v1/x"]:
         (models / name).parent.mkdir(parents=True, exist_ok=True)
         (models / name).touch()
@@ -106,7 +116,9 @@ def test_changes_that_raise_no_event(cache, models, tmp_path, settings):
 
 def test_settings_are_followed_and_a_mistake_in_them_is_reported(cache, models, path):
     cli("daemon", "start")
-    cache.configure("[watch]\nfolders = [{path = 'models', recipes = 'b'}]\n[recipes.b]\noptimization = 'basic'")
+    cache.configure(
+        "[watch]\nfolders = [{path = 'models', recipes = 'b'}]\n[recipes.b]\noptimization = 'basic'"
+    )
     cache.await_build(path, 1)
     assert ortcache.lookup(path, recipe="b").state == "hit"
     assert "watched by the settings" in cli("unwatch", models, code=1).stderr

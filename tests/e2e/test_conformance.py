@@ -34,7 +34,9 @@ def test_backend_cases(cache, tmp_path):
         for trouble in pool.map(lambda case: through_cache(case, paths[case.name]), chosen):
             runnable += trouble is not None
             troubles += [trouble] if trouble else []
-    print(f"\n{len(cases)} cases, {len(by_hash)} distinct; plain ORT runs {runnable} of those tried")
+    print(
+        f"\n{len(cases)} cases, {len(by_hash)} distinct; plain ORT runs {runnable} of those tried"
+    )
     print(f"{runnable - len(troubles)} hits with equal results", *troubles, sep="\n")
     assert runnable > len(chosen) / 2
     assert not troubles

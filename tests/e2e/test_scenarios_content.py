@@ -13,7 +13,17 @@ from onnx.helper import make_node as node
 
 import ortcache
 from tests.support import graphs
-from tests.support.graphs import external, model, observe, outside, plain, rand, save, seeded, tensor
+from tests.support.graphs import (
+    external,
+    model,
+    observe,
+    outside,
+    plain,
+    rand,
+    save,
+    seeded,
+    tensor,
+)
 from tests.support.harness import app, cli, until
 
 
@@ -143,7 +153,10 @@ def test_one_byte_in_one_of_several_data_files(cache, models):
         file.write(b"\1")
     cache.await_build(source, 2)
     after = cache.model(source)
-    assert (after["structure"], after["weights"] != before["weights"]) == (before["structure"], True)
+    assert (after["structure"], after["weights"] != before["weights"]) == (
+        before["structure"],
+        True,
+    )
     assert cache.counter("hashed_bytes") - read == source.stat().st_size + 4096
     assert served(source) == plain(source)
 
@@ -187,7 +200,12 @@ def test_a_model_that_ort_refuses_raises_orts_error_and_spoils_no_twin(cache, mo
 
 
 def test_awkward_paths(make_cache, models):
-    names = ["a b/é 模型.onnx", os.fsdecode(b"caf\xe9/\xff.onnx"), "LOUD.ONNX", "esc\x1b[31m\nx.onnx"]
+    names = [
+        "a b/é 模型.onnx",
+        os.fsdecode(b"caf\xe9/\xff.onnx"),
+        "LOUD.ONNX",
+        "esc\x1b[31m\nx.onnx",
+    ]
     paths = [save(external(seeded(0)), models / name) for name in names]
     for folder in {path.parent for path in paths}:
         folder.chmod(0o555)
@@ -197,7 +215,9 @@ def test_awkward_paths(make_cache, models):
         for path in paths:
             cache.await_build(path, 1)
             assert served(path) == plain(seeded(0))
-        shown = cli("status").stdout + cli("explain", paths[-1]).stdout + cli("daemon", "logs").stdout
+        shown = (
+            cli("status").stdout + cli("explain", paths[-1]).stdout + cli("daemon", "logs").stdout
+        )
         assert "\x1b" not in shown
         assert r"esc\x1b[31m\nx.onnx" in shown
         cache.stop()

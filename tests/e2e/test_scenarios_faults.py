@@ -99,7 +99,10 @@ def test_a_worker_that_always_dies_is_tried_three_times(cache, path, gate):
     for attempt in (1, 2, 3):
         os.kill(gate.await_arrival(attempt), signal.SIGKILL)
     found = ortcache.lookup(path, wait=True)
-    assert (found.state, found.reason) == ("failed", "the worker was ended by SIGKILL, in 3 attempts")
+    assert (found.state, found.reason) == (
+        "failed",
+        "the worker was ended by SIGKILL, in 3 attempts",
+    )
     gate.open()
     cache.stop()
     assert ortcache.lookup(path, wait=True).state == "failed"

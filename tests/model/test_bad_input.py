@@ -26,7 +26,10 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
         (b"PK\x03\x04" + bytes(50), "zip"),
         (b"Entry not found", "not an ONNX model"),
         (bytes(100), "not an ONNX model"),
-        (model([node("Relu", ["y"], ["h"]), node("Relu", ["h"], ["y"])]).SerializeToString(), "cycle"),
+        (
+            model([node("Relu", ["y"], ["h"]), node("Relu", ["h"], ["y"])]).SerializeToString(),
+            "cycle",
+        ),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )
@@ -48,7 +51,13 @@ def test_a_model_cut_at_any_byte(tmp_path):
 def test_what_is_no_file(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "loop").symlink_to("loop")
-    causes = {"fifo": "FIFO", "/dev/null": "device", ".": "folder", "no": "not exist", "loop": "links"}
+    causes = {
+        "fifo": "FIFO",
+        "/dev/null": "device",
+        ".": "folder",
+        "no": "not exist",
+        "loop": "links",
+    }
     for name, cause in causes.items():
         with pytest.raises(ModelError, match=cause):
             fingerprint(tmp_path / name)
@@ -96,23 +105,30 @@ def test_limits(tmp_path, monkeypatch):
             for number, before in ((6, b"\n\x01b\xa0\x01\x05"), (5, b""), (1, b"")):
                 data = before + wire._header(number, len(data)) + data
         head = onnx.ModelProto(ir_version=10, opset_import=[helper.make_opsetid("", 17)])
-        (tmp_path / "m.onnx").write_bytes(head.SerializeToString() + wire._header(7, len(data)) + data)
+        (tmp_path / "m.onnx").write_bytes(
+            head.SerializeToString() + wire._header(7, len(data)) + data
+        )
         return tmp_path / "m.onnx"
 
     assert fingerprint(nested(30)) != fingerprint(nested(29))
     with pytest.raises(ModelError, match="nest deeper"):
         fingerprint(nested(2000))
-    wide = save(model([node("Relu", ["x"], [f"v{i}"]) for i in range(999)], outputs=[value("v0")]), tmp_path / "w.onnx")
+    wide = save(
+        model([node("Relu", ["x"], [f"v{i}"]) for i in range(999)], outputs=[value("v0")]),
+        tmp_path / "w.onnx",
+    )
     for limit, cause in (("MAX_NODES", "nodes"), ("MAX_SKELETON_BYTES", "graph alone")):
         with monkeypatch.context() as patch, pytest.raises(ModelError, match=cause):
             patch.setattr(wire, limit, 500)
             fingerprint(wide)
 
 
-@pytest.mark.parametrize("change", [lambda p: os.truncate(p, 100), lambda p: p.write_bytes(p.read_bytes())])
+@pytest.mark.parametrize(
+    "change", [lambda p: os.truncate(p, 100), lambda p: p.write_bytes(p.read_bytes())]
+)
 def test_a_file_that_changes_while_it_is_read(change, path, monkeypatch):
     read = hashes.digest_ranges
-    monkeypatch.setattr(hashes, "digest_ranges", lambda ranges: change(path) and 0 or read(ranges))
+    monkeypatch.setattr(hashes, "digest_ranges", lambda ranges: (change(path) and 0) or read(ranges))
     with pytest.raises(ModelError, match="changed while"):
         fingerprint(path)
 

@@ -70,7 +70,9 @@ def reachable(descriptor, found):
 
 def test_onnx_has_no_field_that_is_not_classed():
     messages = reachable(onnx.ModelProto.DESCRIPTOR, {})
-    fields = {(n, f.name) for n, message in messages.items() if n not in WHOLE for f in message.fields}
+    fields = {
+        (n, f.name) for n, message in messages.items() if n not in WHOLE for f in message.fields
+    }
     assert fields == {(message, field) for message, field, _ in FIELDS}
 
 
@@ -100,7 +102,9 @@ def sample():
         node("LeakyRelu", ["h"], ["r"], alpha=0.1),
         node("F", ["r", "s"], ["y"], domain="local"),
     ]
-    made = model(nodes, [tensor("w", rand(0))], sparse_initializer=[sparse], value_info=[value("h")])
+    made = model(
+        nodes, [tensor("w", rand(0))], sparse_initializer=[sparse], value_info=[value("h")]
+    )
     body = [node("Add", ["a", "b"], ["c"])]
     function = helper.make_function("local", "F", ["a", "b"], ["c"], body, made.opset_import)
     function.value_info.append(value("c"))

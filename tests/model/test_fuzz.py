@@ -41,7 +41,9 @@ def check(data, path):
         if tensor.raw_data.startswith(wire.MARKER):
             at = skeleton.lifted[int.from_bytes(tensor.raw_data[-8:], "little")]
             tensor.ClearField("raw_data")
-            tensor.MergeFromString(wire._header(at.field, at.length) + data[at.offset : at.offset + at.length])
+            tensor.MergeFromString(
+                wire._header(at.field, at.length) + data[at.offset : at.offset + at.length]
+            )
     assert skeleton.model.SerializeToString() == expected.SerializeToString()
     try:
         inspect(path)
@@ -57,7 +59,9 @@ def damaged(data, rng, others):
         at = rng.randrange(len(data) or 1)
         how = rng.randrange(8)
         if how < 3:
-            data[at : at + 1] = bytes([rng.choice((rng.randrange(256), 0, 0x80, 0xFF, 0x4A, 0x22, 0x0B, 0x0C))])
+            data[at : at + 1] = bytes(
+                [rng.choice((rng.randrange(256), 0, 0x80, 0xFF, 0x4A, 0x22, 0x0B, 0x0C))]
+            )
         elif how < 5 and data:
             data[at] ^= 1 << rng.randrange(8)
         elif how == 5:
@@ -79,7 +83,9 @@ def test_scanner_agrees_with_protobuf(tmp_path, monkeypatch):
         for rewrite_ in rng.sample(generator.REWRITES[1:], 3):
             rewrite_(made, rng)
         seeds += [made.SerializeToString()] * (made.ByteSize() < 3000)
-    parsed = sum(check(damaged(rng.choice(seeds), rng, seeds), tmp_path / "m.onnx") for _ in range(ROUNDS))
+    parsed = sum(
+        check(damaged(rng.choice(seeds), rng, seeds), tmp_path / "m.onnx") for _ in range(ROUNDS)
+    )
     print(f"\n{ROUNDS} damaged models, of which {parsed} parse")
     assert ROUNDS / 10 < parsed < ROUNDS * 0.9
 

@@ -42,13 +42,21 @@ def golden():
 
 def test_golden_digests(hashes):
     """If this fails, raise HASH_VERSION and add its digests; never change those of a release."""
-    pinned = {1: Fingerprint("f8cb852e5859bb08268d4d8b33d3d54f", "1463c565c01ef07c46f7c399408ecbfd", "65a637b8e4db4e8977e6a50305572403")}
+    pinned = {
+        1: Fingerprint(
+            "f8cb852e5859bb08268d4d8b33d3d54f",
+            "1463c565c01ef07c46f7c399408ecbfd",
+            "65a637b8e4db4e8977e6a50305572403",
+        )
+    }
     assert hashes(golden()) == pinned[HASH_VERSION]
 
 
 def test_neither_the_hash_seed_nor_onnx_is_needed(tmp_path):
     path = save(golden(), tmp_path / "m.onnx")
-    code = "import sys, ortcache.model as m; print(m.fingerprint(sys.argv[1]), 'onnx' in sys.modules)"
+    code = (
+        "import sys, ortcache.model as m; print(m.fingerprint(sys.argv[1]), 'onnx' in sys.modules)"
+    )
     for seed in "12":
         done = run(sys.executable, "-c", code, path, env={"PYTHONHASHSEED": seed})
         assert done.stdout == f"{fingerprint(path)} False\n"
@@ -73,7 +81,10 @@ def test_every_encoding_of_every_type(hashes, kind, count):
     external = holding(outside("w", [count], "d", kind, offset=3))
     assert hashes((external, {"d": b"pad" + raw.raw_data + b"rest"})) == expected
     changed = hashes(holding(numpy_helper.from_array(other, "w")))
-    assert (changed.structure, changed.weights != expected.weights) == (expected.structure, count > 0)
+    assert (changed.structure, changed.weights != expected.weights) == (
+        expected.structure,
+        count > 0,
+    )
 
 
 def test_every_type_has_an_encoding():
@@ -134,7 +145,9 @@ def test_value_info(hashes):
         return hashes(model(nodes, [tensor("w", rand(0))], value_info=values))
 
     assert declared() == declared(value("w", (32, 32)), value("stale"))
-    others = [declared(value(name, shape)) for name, shape in (("h", (2, 32)), ("h", (3,)), ("w", (3,)))]
+    others = [
+        declared(value(name, shape)) for name, shape in (("h", (2, 32)), ("h", (3,)), ("w", (3,)))
+    ]
     assert len({declared(), *others}) == 4
 
 
@@ -159,7 +172,10 @@ def test_a_model_that_ort_refuses_differs_from_its_valid_twin(hashes):
         return if_model(arm, branch("Add", "x"), [tensor("w", rand(0, 2, 32))])
 
     alias = [node("Identity", ["w"], ["t"])]
-    for valid, refused in ((named("a", "b"), named("a", "a")), (returning(alias, "t"), returning([], "w"))):
+    for valid, refused in (
+        (named("a", "b"), named("a", "a")),
+        (returning(alias, "t"), returning([], "w")),
+    ):
         graphs.plain(valid)
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             graphs.plain(refused)
@@ -187,15 +203,25 @@ def test_a_long_chain_needs_no_recursion(hashes):
 
 def test_one_data_file_for_each_of_many_tensors(tmp_path, hashes):
     names = [f"w{i}" for i in range(300)]
-    made = model([node("Sum", ["x", *names], ["y"])], [tensor(n, rand(i, 32)) for i, n in enumerate(names)])
+    made = model(
+        [node("Sum", ["x", *names], ["y"])], [tensor(n, rand(i, 32)) for i, n in enumerate(names)]
+    )
     expected = hashes(made)
-    onnx.save(made, tmp_path / "split.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    onnx.save(
+        made,
+        tmp_path / "split.onnx",
+        save_as_external_data=True,
+        all_tensors_to_one_file=False,
+        size_threshold=0,
+    )
     limited = f"ulimit -n 128; exec {sys.executable} -m ortcache.cli hash {tmp_path}/split.onnx"
     assert expected.weights in run(shutil.which("sh"), "-c", limited).stdout
 
 
 def test_the_piper_voices_share_a_structure():
     name = "en/en_US/{0}/medium/en_US-{0}-medium.onnx"
-    a, b = (fingerprint(download("rhasspy/piper-voices", name.format(v))) for v in ("ljspeech", "john"))
+    a, b = (
+        fingerprint(download("rhasspy/piper-voices", name.format(v))) for v in ("ljspeech", "john")
+    )
     assert a.structure == b.structure
     assert a.weights != b.weights

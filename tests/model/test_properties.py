@@ -14,7 +14,11 @@ from tests.support.graphs import plain, save
 seeds = st.integers(0, 2**32)
 
 
-@given(seed=seeds, rewrites=st.lists(st.sampled_from(generator.REWRITES), min_size=1), outside=st.booleans())
+@given(
+    seed=seeds,
+    rewrites=st.lists(st.sampled_from(generator.REWRITES), min_size=1),
+    outside=st.booleans(),
+)
 def test_rewrites_keep_the_hashes(tmp_path, seed, rewrites, outside):
     rng = random.Random(seed)
     made = generator.Generator(rng).model()
@@ -22,7 +26,13 @@ def test_rewrites_keep_the_hashes(tmp_path, seed, rewrites, outside):
     for rewrite in rewrites:
         rewrite(made, rng)
     (tmp_path / "data").unlink(missing_ok=True)
-    onnx.save(made, tmp_path / "b.onnx", save_as_external_data=outside, location="data", size_threshold=100)
+    onnx.save(
+        made,
+        tmp_path / "b.onnx",
+        save_as_external_data=outside,
+        location="data",
+        size_threshold=100,
+    )
     assert fingerprint(before) == fingerprint(tmp_path / "b.onnx")
     assert not diff(before, tmp_path / "b.onnx").changes
 

@@ -13,19 +13,40 @@ from tests.support.pairs import PAIRS
 def test_same_named_branches_have_their_own_ids_and_hashes(tmp_path):
     def subgraphs(shared, own):
         otherwise = helper.make_graph(
-            [node("If", ["c"], ["u"], then_branch=branch("Mul", "w"), else_branch=branch("Mul", "v"))],
-            "sub", [], [helper.make_empty_tensor_value_info("u")], [tensor("v", rand(own, 32))],
+            [
+                node(
+                    "If",
+                    ["c"],
+                    ["u"],
+                    then_branch=branch("Mul", "w"),
+                    else_branch=branch("Mul", "v"),
+                )
+            ],
+            "sub",
+            [],
+            [helper.make_empty_tensor_value_info("u")],
+            [tensor("v", rand(own, 32))],
         )
         made = if_model(branch("Add", "w"), otherwise, [tensor("w", rand(shared, 32))])
         return {graph.id: graph for graph in inspect(save(made, tmp_path / "m.onnx")).subgraphs}
 
     base = subgraphs(0, 1)
     outer = "If[0].else_branch"
-    assert list(base) == [outer, f"{outer}/If[0].else_branch", f"{outer}/If[0].then_branch", "If[0].then_branch"]
+    assert list(base) == [
+        outer,
+        f"{outer}/If[0].else_branch",
+        f"{outer}/If[0].then_branch",
+        "If[0].then_branch",
+    ]
     assert {graph.name for graph in base.values()} == {"sub"}
     assert len({(graph.structure, graph.weights) for graph in base.values()}) == 4
     assert [base[id] != graph for id, graph in subgraphs(2, 1).items()] == [True, False, True, True]
-    assert [base[id] != graph for id, graph in subgraphs(0, 2).items()] == [True, True, False, False]
+    assert [base[id] != graph for id, graph in subgraphs(0, 2).items()] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_weight_that_both_branches_use_is_read_once(tmp_path):
@@ -67,7 +88,13 @@ def test_diff_names_the_change(name, first, tmp_path):
 def test_diff_stays_short(tmp_path):
     names = [f"w{i}" for i in range(50)]
     paths = [
-        save(model([node("Sum", names, ["y"])], [tensor(n, rand(i + s, 2)) for i, n in enumerate(names)]), tmp_path / f"{s}.onnx")
+        save(
+            model(
+                [node("Sum", names, ["y"])],
+                [tensor(n, rand(i + s, 2)) for i, n in enumerate(names)],
+            ),
+            tmp_path / f"{s}.onnx",
+        )
         for s in (0, 100)
     ]
     assert diff(*paths).changes[5:] == ["and 45 more tensors"]

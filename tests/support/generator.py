@@ -29,7 +29,9 @@ class Generator:
         return f"v{number}"
 
     def weight(self, weights, array=None):
-        weights.append(tensor(self.name(), rand(next(self.numbers), 2, 32) if array is None else array))
+        weights.append(
+            tensor(self.name(), rand(next(self.numbers), 2, 32) if array is None else array)
+        )
         return weights[-1].name
 
     def body(self, values, depth):
@@ -39,7 +41,9 @@ class Generator:
         made.append(values[-1])
         for _ in range(rng.randint(1, 4)):
             a, b, out = rng.choice(values), rng.choice(values), self.name()
-            kind = rng.choice(("binary", "function", *(("If", "Loop", "Scan") if depth < 2 else ())))
+            kind = rng.choice(
+                ("binary", "function", *(("If", "Loop", "Scan") if depth < 2 else ()))
+            )
             if kind == "binary":
                 nodes.append(node(rng.choice(BINARY), [a, b], [out]))
             elif kind == "function":
@@ -48,11 +52,17 @@ class Generator:
                 arms = {f"{arm}_branch": self.graph(values, depth, []) for arm in ("then", "else")}
                 nodes.append(node("If", ["c"], [out], **arms))
             elif kind == "Loop":
-                inputs = [value(self.name(), (), T.INT64), value(self.name(), (), T.BOOL), value(self.name())]
+                inputs = [
+                    value(self.name(), (), T.INT64),
+                    value(self.name(), (), T.BOOL),
+                    value(self.name()),
+                ]
                 body = self.graph([*values, inputs[2].name], depth, inputs)
                 body.node.append(node("Identity", [inputs[1].name], [again := self.name()]))
                 body.output.insert(0, value(again, (), T.BOOL))
-                nodes.append(node("Loop", [self.weight(weights, np.int64(2)), "", a], [out], body=body))
+                nodes.append(
+                    node("Loop", [self.weight(weights, np.int64(2)), "", a], [out], body=body)
+                )
             else:
                 inputs = [value(self.name()), value(self.name(), (32,))]
                 body = self.graph([*values, inputs[0].name], depth, inputs)
@@ -68,12 +78,20 @@ class Generator:
 
     def model(self):
         nodes, weights, result = self.body(["x"], 0)
-        sparse = helper.make_sparse_tensor(tensor("s", rand(0, 3)), tensor("", np.int64([1, 5, 9])), [2, 32])
+        sparse = helper.make_sparse_tensor(
+            tensor("s", rand(0, 3)), tensor("", np.int64([1, 5, 9])), [2, 32]
+        )
         nodes.append(node("Add", [result, "s"], ["y"]))
         inputs = [value("x"), value("c", (), T.BOOL)]
         made = model(nodes, weights, inputs, sparse_initializer=[sparse])
-        inner = [node("Constant", [], ["k"], value=tensor("", rand(0, 32))), node("Sub", ["a", "k"], ["d"]), node("Mul", ["d", "b"], ["r"])]
-        made.functions.append(helper.make_function("local", "F", ["a", "b"], ["r"], inner, made.opset_import))
+        inner = [
+            node("Constant", [], ["k"], value=tensor("", rand(0, 32))),
+            node("Sub", ["a", "k"], ["d"]),
+            node("Mul", ["d", "b"], ["r"]),
+        ]
+        made.functions.append(
+            helper.make_function("local", "F", ["a", "b"], ["r"], inner, made.opset_import)
+        )
         made.opset_import.append(helper.make_opsetid("local", 1))
         return made
 
@@ -111,7 +129,9 @@ def shuffle(made, rng):
         left, order = rng.sample(list(graph.node), len(graph.node)), []
         while left:
             unmade = set() if graph is made.graph else {n for one in left for n in one.output}
-            order.append(left.pop(next(i for i, one in enumerate(left) if not unmade & _reads(one))))
+            order.append(
+                left.pop(next(i for i, one in enumerate(left) if not unmade & _reads(one)))
+            )
         _replace(graph.node, order)
 
 
@@ -144,7 +164,9 @@ def make_typed(made, rng):
     _, weight = _pick(made, rng, "initializer")
     if weight and weight.raw_data:
         array = numpy_helper.to_array(weight)
-        weight.CopyFrom(helper.make_tensor(weight.name, weight.data_type, weight.dims, array.ravel()))
+        weight.CopyFrom(
+            helper.make_tensor(weight.name, weight.data_type, weight.dims, array.ravel())
+        )
 
 
 def make_constant_node(made, rng):
@@ -176,7 +198,15 @@ def duplicate_for_one_use(made, rng):
             return
 
 
-REWRITES = (rename, add_unused, make_typed, make_constant_node, alias_in_outer_scope, duplicate_for_one_use, shuffle)
+REWRITES = (
+    rename,
+    add_unused,
+    make_typed,
+    make_constant_node,
+    alias_in_outer_scope,
+    duplicate_for_one_use,
+    shuffle,
+)
 
 
 def _nodes(made, *ops):
@@ -207,7 +237,7 @@ def other_attribute(made, rng):
 def other_wiring(made, rng):
     one = rng.choice([n for n in _nodes(made, "Mean", "Scan", *BINARY) if n.input[0] != n.input[1]])
     one.input[0], one.input[1] = one.input[1], one.input[0]
-    return None  # two constants that trade places change only the weights
+    return  # two constants that trade places change only the weights
 
 
 def other_source(made, rng):
@@ -225,4 +255,12 @@ def other_declared_type(made, rng):
     return "structure"
 
 
-CHANGES = (other_value, other_operator, other_attribute, other_wiring, other_source, dead_node, other_declared_type)
+CHANGES = (
+    other_value,
+    other_operator,
+    other_attribute,
+    other_wiring,
+    other_source,
+    dead_node,
+    other_declared_type,
+)

@@ -205,5 +205,3 @@ def export_date_and_class_names(b):
     m = dense()
     helper.set_model_props(m, {"date": f"2026-01-0{1 + b}", "names": "dog" if b else "cat"})
     return m
-
-

@@ -1,0 +1,17 @@
+import importlib
+import sys
+
+from benchmarks import common
+
+SUITES = ("loading", "openvino", "hashing", "serving", "startup", "remote")
+
+for suite in sys.argv[1:] or SUITES:
+    if suite not in SUITES:
+        sys.exit(f"there is no benchmark {suite!r}; choose from {', '.join(SUITES)}")
+    print(f"\n## {suite}\n", flush=True)
+    try:
+        importlib.import_module(f"benchmarks.{suite}").main()
+    except common.Skipped as reason:
+        print(f"skipped: {reason}")
+print(f"\nmissed: {'; '.join(common.missed)}" if common.missed else "\nno target was missed")
+sys.exit(bool(common.missed))

@@ -1,0 +1,76 @@
+"""What the benchmarks share. Each compares its contenders side by side, in turns, in one run."""
+
+import contextlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from tests.support.harness import Cache, download, run
+
+Skipped = pytest.skip.Exception
+MODELS = {
+    "MiniLM": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "Piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "Whisper": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
+    "Kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+
+missed: list[str] = []
+
+
+def real_models(*names: str) -> Iterator[tuple[str, Path]]:
+    for name in names or MODELS:
+        try:
+            yield name, download(*MODELS[name])
+        except Skipped as reason:
+            print(f"left out: {reason}")
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[tuple[Cache, Path]]:
+    with tempfile.TemporaryDirectory(prefix="ortcache-bench-") as folder:
+        cache = Cache(Path(folder, "cache"), Path(folder, "config.toml"))
+        with contextlib.closing(cache), cache.current():
+            yield cache, Path(folder)
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def in_turns(rounds: int, **contenders: Callable[[], float]) -> dict[str, float]:
+    """The median of each, after one round that warms the page cache."""
+    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(r[name] for r in results[1:]) for name in contenders}
+
+
+def script(python: str, name: str, job: dict[str, Any]) -> Any:
+    """Run one of the scripts beside this file in a fresh process."""
+    done = run(python, "-P", Path(__file__).with_name(name), json.dumps(job))
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f}"
+
+
+def target(
+    name: str, measured: float, *, most: float | None = None, least: float | None = None
+) -> None:
+    met = measured <= most if most is not None else measured >= (least or 0)
+    bound = f"at most {most:.3g}" if most is not None else f"at least {least:.3g}"
+    print(f"{'met   ' if met else 'MISSED'} {name}: {measured:.3g} ({bound})", flush=True)
+    if not met:
+        missed.append(name)

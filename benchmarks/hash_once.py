@@ -1,0 +1,47 @@
+"""Reads one model in one way. Imports are not timed."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+
+import xxhash
+
+from ortcache.model import fingerprint
+
+
+def read_and_hash(paths: list[str]) -> None:
+    buffer, state = memoryview(bytearray(256 << 10)), xxhash.xxh3_128()
+    for path in paths:
+        fd, offset = os.open(path, os.O_RDONLY), 0
+        while count := os.preadv(fd, [buffer], offset):
+            state.update(buffer[:count])
+            offset += count
+
+
+def sha256(paths: list[str]) -> None:
+    for path in paths:
+        with open(path, "rb") as file:
+            hashlib.file_digest(file, "sha256")
+
+
+def load_and_sha256(paths: list[str]) -> None:
+    for tensor in onnx.load(paths[0]).graph.initializer:
+        hashlib.sha256(tensor.raw_data)
+
+
+job = json.loads(sys.argv[1])
+if job["way"] == "onnx":
+    import onnx
+ways = {
+    "ours": lambda paths: fingerprint(paths[0]),
+    "xxh3": read_and_hash,
+    "sha256": sha256,
+    "onnx": load_and_sha256,
+}
+started = time.perf_counter()
+ways[job["way"]](job["paths"])
+seconds = time.perf_counter() - started
+with open("/proc/self/status") as status:
+    print(json.dumps([seconds, next(int(line.split()[1]) for line in status if "VmHWM" in line)]))

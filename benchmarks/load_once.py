@@ -1,0 +1,56 @@
+"""Creates one session and runs it once. Imports are not timed; connecting and looking up are."""
+
+import hashlib
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+import ortcache
+
+
+def private_kilobytes() -> int:
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
+
+
+def feed(session: Any) -> dict[str, Any]:
+    tokens = np.int64([[1, 20, 30, 40, 50, 60, 70, 2]])
+    known = {
+        **dict.fromkeys(("input_ids", "input"), tokens),
+        "attention_mask": np.ones_like(tokens),
+        "token_type_ids": np.zeros_like(tokens),
+        "input_lengths": np.int64([8]),
+        "scales": np.float32([0, 1, 0]),
+        "style": np.full((1, 256), 0.1, np.float32),
+        "speed": np.float32([1]),
+        "encoder_hidden_states": np.full((1, 1500, 384), 0.1, np.float32),
+        "use_cache_branch": np.array([False]),
+    }
+    past = np.zeros((1, 6, 1, 64), np.float32)
+    return {value.name: known.get(value.name, past) for value in session.get_inputs()}
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    providers = [tuple(provider) for provider in job["providers"]]
+    memory, started = private_kilobytes(), time.perf_counter()
+    if job.get("cached"):
+        session = ortcache.session(job["path"], providers=providers)
+        assert session.ortcache.state == "hit", session.ortcache
+    elif job.get("load_options"):
+        options = ortcache.options.from_load_options(job["load_options"], None)
+        session = ort.InferenceSession(job["path"], options, providers)
+    else:
+        session = ort.InferenceSession(job["path"], providers=providers)
+    found = {"load": time.perf_counter() - started, "memory": private_kilobytes() - memory}
+    results = session.run(None, feed(session))
+    found["first"] = time.perf_counter() - started
+    digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+    print(json.dumps({**found, "digest": digest}))
+
+
+main()

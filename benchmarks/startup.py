@@ -1,0 +1,47 @@
+"""What importing the client and running `status` cost."""
+
+import os
+import subprocess
+import sys
+
+from benchmarks.common import in_turns, ms, scratch, target, timed
+from tests.support.graphs import save, seeded
+from tests.support.harness import ORTCACHE, app, cli, until
+
+ROUNDS = 31
+
+
+def importing(names: str) -> float:
+    clock = "time.perf_counter()"
+    return app(sys.executable, f"import time; t = {clock}; import {names}; print({clock} - t)")
+
+
+def whole(*command: str) -> float:
+    return timed(lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))
+
+
+def main() -> None:
+    found = in_turns(
+        ROUNDS, ours=lambda: importing("ortcache"), base=lambda: importing("socket, json, pathlib")
+    )
+    target(
+        f"import ortcache ({ms(found['ours'])} ms) over socket, json, pathlib",
+        found["ours"] / found["base"],
+        most=1.5,
+    )
+    with scratch() as (cache, folder):
+        first = save(seeded(0), folder / "models/0.onnx")
+        for made, count in ((1, 5), (5, 5000)):
+            for number in range(made, count):
+                os.link(first, first.with_name(f"{number}.onnx"))
+            cli("watch", first.parent)
+            until(lambda n=count: cache.call("status", limit=0)["totals"] == {"ready": n}, 600)
+            for state in ("running", "stopped"):
+                found = in_turns(
+                    ROUNDS,
+                    ours=lambda: whole(ORTCACHE, "status"),
+                    base=lambda: whole(sys.executable, "-c", "import typer"),
+                )
+                name = f"status of {count:,} models, {state} ({ms(found['ours'])} ms), over import typer"
+                target(name, found["ours"] / found["base"], most=2.5)
+                cache.stop()

@@ -1,0 +1,47 @@
+"""Writes tests/store/fixture/<version>, a small store that every later release must open.
+
+Run it from the checkout, as `python -m scripts.write-fixture`, when a stored format changes.
+"""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+from pathlib import Path
+
+import ortcache
+from tests.support.graphs import save, seeded
+from tests.support.harness import ROOT, Cache, cli, cli_json
+
+# A fixed place, since the index holds paths.
+SCRATCH = Path("/tmp/ortcache-fixture")
+SETTINGS = '[store]\nmax_size = "1G"\n\n[recipes.basic]\noptimization = "basic"\n'
+
+
+def main() -> None:
+    target = ROOT / "tests/store/fixture" / ortcache.__version__
+    SCRATCH.mkdir()
+    cache = Cache(SCRATCH / "cache", SCRATCH / "config.toml")
+    os.environ.update(cache.env)
+    try:
+        cache.configure(SETTINGS)
+        model = save(seeded(0), SCRATCH / "models/model.onnx")
+        cli("watch", model.parent, "--recipe", "basic")
+        cli("lookup", model, "--recipe", "basic", "--wait")
+        cache.stop()
+        db = sqlite3.connect(cache.root / "index.sqlite3", isolation_level=None)
+        db.execute("UPDATE probes SET body = replace(body, ?, '/opt/venv')", [sys.prefix])
+        db.execute("VACUUM")
+        db.close()
+        skipped = shutil.ignore_patterns("daemon.*", "staging", "CACHEDIR.TAG")
+        shutil.copytree(SCRATCH, target, ignore=skipped)
+        shutil.rmtree(target / "models")
+        (target / "status.json").write_text(json.dumps(cli_json("status"), indent=1) + "\n")
+    finally:
+        cache.stop()
+        shutil.rmtree(SCRATCH)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""With no daemon to be had, the app gets a plain session and the reason."""
+
+import ast
+import sys
+
+import pytest
+
+import ortcache
+from tests.support.graphs import observe, plain
+from tests.support.harness import ROOT, app
+
+
+def check(path, reason):
+    session = ortcache.session(path, wait=True)
+    assert (session.ortcache.state, observe(session)) == ("bypassed", plain(path))
+    assert reason in session.ortcache.reason
+
+
+def test_disabled(cache, path, monkeypatch):
+    monkeypatch.setenv("ORTCACHE_DISABLE", "1")
+    check(path, "ORTCACHE_DISABLE")
+    assert not cache.root.exists()
+
+
+def test_frozen(cache, path, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    check(path, "frozen")
+
+
+def test_the_cache_folder_cannot_be_made(path, monkeypatch):
+    monkeypatch.setenv("ORTCACHE_DIR", str(path / "cache"))
+    check(path, "Not a directory")
+
+
+def test_the_settings_are_wrong(cache, path):
+    cache.configure("[store]\nmax_size = 'lots'")
+    check(path, "cache.toml: store.max_size: expected a size")
+
+
+def test_an_artifact_that_does_not_load(cache, path, monkeypatch):
+    ortcache.lookup(path, wait=True)
+    call = ortcache.connection.call
+
+    def answer_and_then_lose_it(*arguments):
+        reply = call(*arguments)
+        next(cache.folders()[0].glob("*.onnx")).unlink()
+        return reply
+
+    monkeypatch.setattr(ortcache.connection, "call", answer_and_then_lose_it)
+    check(path, "the artifact did not load")
+
+
+def test_windows(path):
+    code = """import json, os, socket, sys, onnxruntime
+sys.platform = "win32"
+sys.modules["fcntl"] = None
+del socket.AF_UNIX, os.geteuid, os.register_at_fork
+import ortcache
+print(json.dumps(ortcache.session(sys.argv[1]).ortcache.reason))"""
+    assert "Linux and macOS only" in app(sys.executable, code, path)
+
+
+def test_importing_is_light():
+    code = """import sys, socket, json, pathlib
+before = set(sys.modules)
+import ortcache
+print(json.dumps(sorted(set(sys.modules) - before)))"""
+    added = {name.partition(".")[0] for name in app(sys.executable, code)}
+    assert added <= {"ortcache", "__future__", "weakref", "_weakrefset"}
+
+
+@pytest.mark.parametrize(
+    "file", [*sorted(ROOT.glob("client/*.py")), ROOT / "compiler/worker.py"], ids=lambda f: f.name
+)
+def test_only_the_standard_library_and_onnxruntime(file):
+    names = set()
+    for statement in ast.walk(ast.parse(file.read_text(), feature_version=(3, 10))):
+        if isinstance(statement, ast.Import):
+            names |= {alias.name for alias in statement.names}
+        elif isinstance(statement, ast.ImportFrom):
+            names.add(statement.module)
+    allowed = {"onnxruntime", *(["ortcache"] if file.parent.name == "client" else [])}
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names <= allowed

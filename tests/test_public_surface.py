@@ -1,0 +1,109 @@
+"""What programs rely on. This may grow; nothing in it may go or change."""
+
+import inspect
+
+import onnxruntime
+import typer
+
+import ortcache
+import ortcache.model
+from ortcache.cli.main import app
+from ortcache.daemon.methods import Methods
+from tests.support.harness import cli_json
+
+WAY = "--provider --option --recipe --python --json"
+COMMANDS = {
+    **dict.fromkeys(("build", "watch", "pull"), WAY),
+    **dict.fromkeys(
+        ("unwatch", "hash", "inspect", "diff", "explain", "verify", "doctor"), "--json"
+    ),
+    **dict.fromkeys(
+        ("run", "daemon start", "daemon stop", "daemon restart", "daemon uninstall"), ""
+    ),
+    "lookup": WAY + " --wait",
+    "push": WAY + " --force",
+    "status": "--all --watch --json",
+    "gc": "--max-size --older-than --dry-run --json",
+    "config": "--example --json",
+    "daemon run": "--detach",
+    "daemon logs": "--lines --follow",
+    "daemon install": "--enable",
+}
+
+
+def commands(group, prefix=""):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, name + " ")
+        else:
+            yield prefix + name, command
+
+
+def test_python():
+    assert set(ortcache.__all__) == {
+        "Lookup",
+        "SessionOptions",
+        "__version__",
+        "install",
+        "lookup",
+        "session",
+    }
+    assert issubclass(ortcache.SessionOptions, onnxruntime.SessionOptions)
+    orts = list(inspect.signature(onnxruntime.InferenceSession).parameters)
+    for function, wait in ((ortcache.session, None), (ortcache.lookup, False)):
+        parameters = inspect.signature(function).parameters
+        assert list(parameters) == [*orts[:-1], "wait", "recipe", "kwargs"]
+        assert parameters["wait"].default is wait
+    assert set(ortcache.model.__all__) == {
+        "HASH_VERSION",
+        "Difference",
+        "Fingerprint",
+        "ModelError",
+        "Report",
+        "diff",
+        "fingerprint",
+        "inspect",
+    }
+
+
+def test_commands():
+    found = dict(commands(typer.main.get_command(app)))
+    flags = {
+        name: {o for p in c.params for o in p.opts if o.startswith("--")}
+        for name, c in found.items()
+    }
+    assert flags == {name: set(written.split()) for name, written in COMMANDS.items()}
+    assert all("Example: " in c.help for name, c in found.items() if " " not in name)
+
+
+def test_protocol_methods():
+    assert set(Methods.table(Methods.__new__(Methods))) == {
+        *("hello", "lookup", "peek", "loaded", "build", "push", "pull", "watch", "unwatch"),
+        *("status", "explain", "gc", "verify", "shutdown"),
+    }
+
+
+def test_json_keys(cache, path):
+    found = cli_json("lookup", path, "--wait")
+    assert list(found) == ["state", "artifact", "load_options", "reason"]
+    assert set(found["load_options"]) == {
+        "session_options",
+        "config_entries",
+        "dimensions",
+        "denotations",
+        "providers",
+        "provider_options",
+    }
+    for _ in ("running", "stopped"):
+        status = cli_json("status")
+        assert set(status["daemon"]) >= {"running", "pid", "socket"}
+        assert set(status["models"][0]) == {"path", "state", "reason", "structure", "weights"}
+        assert set(status["counters"]) >= {
+            "hits",
+            "misses",
+            "builds",
+            "build_failures",
+            "hashed_bytes",
+        }
+        assert set(status["store"]) == {"artifacts", "bytes", "max_bytes"}
+        cache.stop()
