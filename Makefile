@@ -43,7 +43,7 @@ soak: env
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_soak.py
 
 conformance: env
-	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py tests/compiler/test_artifacts.py
 
 fuzz: env
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py

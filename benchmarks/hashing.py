@@ -22,7 +22,8 @@ def write_large(path: Path, count: int, inline: bool) -> list[Path]:
     """Without ever holding it in memory: protobuf merges a graph that comes in parts."""
     size, names = LARGE_BYTES // count, [f"w{i}" for i in range(count)]
     away = [
-        outside(n, [size], "data", TensorProto.UINT8, offset=i * size) for i, n in enumerate(names)
+        outside(n, [size], "data", TensorProto.UINT8, offset=i * size, length=size)
+        for i, n in enumerate(names)
     ]
     save(model([make_node("Concat", names, ["y"], axis=0)], [] if inline else away), path)
     target_file, block = path if inline else path.with_name("data"), os.urandom(1 << 20)
@@ -51,7 +52,8 @@ def compare(name: str, paths: list[Path], *ways: str) -> tuple[dict[str, float],
         return seconds
 
     found = in_turns(ROUNDS, **{way: partial(once, way) for way in ways if way in ("ours", "xxh3")})
-    found |= in_turns(3, **{way: partial(once, way) for way in ways if way not in found})
+    rounds = ROUNDS if paths[-1].stat().st_size < LARGE_BYTES else 1
+    found |= in_turns(rounds, **{way: partial(once, way) for way in ways if way not in found})
     row(
         name,
         *(ms(found[way]) if way in found else "" for way in WAYS),

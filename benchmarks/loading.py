@@ -77,9 +77,8 @@ def main() -> None:
         return statistics.geometric_mean(r[way][key] / r["hit"][key] for r in found.values())
 
     target("speed-up over plain", gain("plain", "load"), least=4)
-    print(
-        f"       over external data: {gain('external', 'load'):.3g}; to the first result: {gain('plain', 'first'):.3g}"
-    )
+    print(f"       speed-up over external data: {gain('external', 'load'):.3g}")
+    print(f"       speed-up to the first result: {gain('plain', 'first'):.3g}")
     worst = max(r["hit"]["memory"] / r["plain"]["memory"] for r in found.values())
     target("share of private memory, worst model", worst, most=0.4)
     for name, r in found.items():

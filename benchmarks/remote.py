@@ -19,7 +19,10 @@ from tests.support.graphs import model, outside, save, value
 from tests.support.harness import Cache, cli, cli_json, run, tool, until
 
 ROWS, WIDTH = 2000, 250_000
-LOAD = "import sys, onnxruntime as o; s = o.SessionOptions(); s.graph_optimization_level = o.GraphOptimizationLevel(0); o.InferenceSession(sys.argv[1], s)"
+LOAD = """import sys, onnxruntime as ort
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+ort.InferenceSession(sys.argv[1], options)"""
 
 
 def peak_of_chores(cache: Cache, *command: object) -> float:

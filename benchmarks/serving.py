@@ -29,7 +29,10 @@ from tests.support.harness import Cache, cli, until
 
 IDLE_SECONDS = 60
 ECHO = """import json, socket, sys
-listener = socket.socket(socket.AF_UNIX); listener.bind(sys.argv[1]); listener.listen(); print(flush=True)
+listener = socket.socket(socket.AF_UNIX)
+listener.bind(sys.argv[1])
+listener.listen()
+print(flush=True)
 client, _ = listener.accept()
 for line in client.makefile("rb"):
     client.sendall(json.dumps({"id": 1, "result": json.loads(line)}).encode() + b"\\n")"""
@@ -91,9 +94,8 @@ def large_tree(cache: Cache, tree: Path) -> list[Path]:
         until(partial(settled, cache, count), 900)
         runs = [restart(cache, tree, paths[0]) for _ in range(5)]
         answered, scans[count], walked = map(statistics.median, zip(*runs, strict=True))
-        print(
-            f"restart over {count:,}: first hit {ms(answered)} ms, scan over {ms(scans[count])} ms, walk {ms(walked)} ms"
-        )
+        times = " / ".join(map(ms, (answered, scans[count], walked)))
+        print(f"restart over {count:,}, ms to a hit / to the scan's end / of a walk: {times}")
     target("seconds from a restart to a hit", answered, most=1)
     target("seconds to the end of the scan", scans[10_000], most=3 * walked + 1)
     target("scan of 10,000 over that of 1,000", scans[10_000] / scans[1000], most=10)
@@ -172,6 +174,7 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
     shutil.copy(source, path)
     cli("watch", path.parent)
     cli("build", path)
+    os.sync()
     runtime = Runtime(**request.describe(None, None, None, {})["runtime"])
     plan = make_plan(Ask(python=sys.executable), runtime, quantize=False)
 
@@ -184,18 +187,22 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
         return timed(lambda: until(lambda: cache.counter("builds") > builds))
 
     def by_hand() -> float:
-        pipeline = Pipeline(plan, None, Crew(Pool(), urgent=True), folder / "hand", 600, print)
+        crew = Crew(Pool(), urgent=True)
+        pipeline = Pipeline(plan, None, crew, folder / "hand", 600, print)
         pipeline.scratch.mkdir(exist_ok=True)
         pipeline.clear()
-        built = str(pipeline.folder)
-        compiling = timed(
-            lambda: pipeline._open(str(path), plan.build_options("graph", built, True))
-        )
-        return compiling + timed(
-            lambda: pipeline._open(f"{built}/model.onnx", plan.load_options("graph", built))
-        )
+        built, started = str(pipeline.folder), time.perf_counter()
+        for model, options in (
+            (str(path), plan.build_options("graph", built, prepack=True)),
+            (f"{built}/model.onnx", plan.load_options("graph", built)),
+        ):
+            with crew.ort(sys.executable, {}, None) as worker:
+                pipeline._open(worker, model, options)
+        seconds = time.perf_counter() - started
+        pipeline.clear()  # or the next turn's fsync would pay for writing this out
+        return seconds
 
-    found = in_turns(3, ours=after_a_write, hand=by_hand)
+    found = in_turns(5, ours=after_a_write, hand=by_hand)
     target(
         f"{name}: seconds from a write to ready, beyond the build's {found['hand']:.2f}",
         found["ours"] - found["hand"],
@@ -207,7 +214,8 @@ def miss(cache: Cache, folder: Path) -> None:
     """A miss while the build goes on, which is held up here so that it takes no core."""
     path = save(seeded(99), folder / "miss.onnx")
     assert ortcache.lookup(path).state == "building"
-    until(lambda: [w for w in cache.workers() if "worker.py" in w.cmdline()[-1]])[0].suspend()
+    for worker in until(lambda: [w for w in cache.workers() if "worker.py" in w.cmdline()[-1]]):
+        worker.suspend()
     found = in_turns(
         101,
         plain=lambda: timed(lambda: onnxruntime.InferenceSession(path)),

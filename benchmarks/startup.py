@@ -42,6 +42,6 @@ def main() -> None:
                     ours=lambda: whole(ORTCACHE, "status"),
                     base=lambda: whole(sys.executable, "-c", "import typer"),
                 )
-                name = f"status of {count:,} models, {state} ({ms(found['ours'])} ms), over import typer"
+                name = f"status of {count:,}, {state} ({ms(found['ours'])} ms), over import typer"
                 target(name, found["ours"] / found["base"], most=2.5)
                 cache.stop()

@@ -12,6 +12,7 @@ from ortcache.protocol import OrtcacheError
 
 T = TypeVar("T")
 
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file.")]
 Paths = Annotated[
     list[str], typer.Argument(metavar="PATH...", help="Models, or folders to search for them.")
@@ -46,7 +47,7 @@ Python = Annotated[
 ]
 
 _CONFIG_ENTRIES = ("session.", "optimization.", "mlas.", "ep.")
-_REMOTE_VARIABLES = ("ORTCACHE_REMOTE", "AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
+_REMOTE_VARIABLES = ("ORTCACHE_REMOTE", *environment.CLOUDS)
 
 
 def checked(parse: Callable[[str], T], written: str, flag: str) -> T:

@@ -10,8 +10,8 @@ import typer
 
 from ortcache import connection
 from ortcache.cli import arguments
-from ortcache.cli.arguments import Folders, Model, Options, Paths, Providers, Python, Recipe
-from ortcache.cli.output import Json, badge, complain, emit, progress, say, short_path
+from ortcache.cli.arguments import Folders, Json, Model, Options, Paths, Providers, Python, Recipe
+from ortcache.cli.output import badge, complain, emit, progress, say, short_path
 from ortcache.config.units import format_duration, format_size, plural
 from ortcache.protocol import Unreachable
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ortcache import connection, paths
-from ortcache.cli.arguments import checked
-from ortcache.cli.output import Json, badge, emit, progress, say
+from ortcache.cli.arguments import Json, checked
+from ortcache.cli.output import badge, emit, progress, say
 from ortcache.config import units
 from ortcache.config.units import format_size, plural
 

@@ -1,65 +1,30 @@
-"""The `ortcache` command. Each command imports what it needs itself, so that all start quickly."""
+"""The entry point, where an expected failure becomes one line and a hint."""
 
 import os
 import sys
-from typing import Annotated
 
-import typer
-
-from ortcache.cli import building, checking, lifecycle, models, running, status
 from ortcache.cli.output import complain
-from ortcache.protocol import VERSION, OrtcacheError
-
-app = typer.Typer(
-    name="ortcache",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 success, 1 failure or a negative answer, 2 wrong usage, 130 interrupted.",
-)
-
-_PANELS = {
-    "Cache": (building.watch, building.unwatch, building.build, building.lookup, running.run),
-    "Report": (status.status, status.explain, checking.doctor, checking.config),
-    "Models": (models.hash_models, models.inspect, models.diff),
-    "Store": (checking.gc, checking.verify, building.push, building.pull),
-}
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(
-            _command.__name__.partition("_")[0],
-            rich_help_panel=_panel,
-            # Whatever follows the command that `run` starts belongs to that command.
-            context_settings={"allow_interspersed_args": _command is not running.run},
-        )(_command)
-app.add_typer(lifecycle.app, name="daemon", rich_help_panel="Cache")
+from ortcache.protocol import OrtcacheError
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ortcache {VERSION}")
-        raise typer.Exit
+def _dispatch(words: list[str]) -> None:
+    # People and scripts poll `status`, and typer takes several times as long to start as that.
+    if words[:1] == ["status"] and set(words[1:]) <= {"--all", "--json"}:
+        from ortcache.cli import screen
 
+        screen.show("--all" in words, "--json" in words)
+    else:
+        from ortcache.cli.app import app
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", "-V", callback=_show_version, is_eager=True, help="Show the version."
-        ),
-    ] = False,
-) -> None:
-    """ccache for ONNX Runtime: compile each model once, by its content.
-
-    Example: ortcache watch ~/models && ortcache run -- python app.py
-    """
+        app(words, prog_name="ortcache")
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app()
+        _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except OrtcacheError as error:
         complain(str(error), error.hint)
         sys.exit(1)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ortcache.cli.arguments import Model
-from ortcache.cli.output import Json, complain, emit, label, say, short_path
+from ortcache.cli.arguments import Json, Model
+from ortcache.cli.output import complain, emit, label, say, short_path
 from ortcache.config.units import format_size, plural
 from ortcache.protocol import OrtcacheError
 

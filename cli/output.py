@@ -7,13 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, TextIO
-
-import typer
+from typing import TextIO
 
 from ortcache.protocol import printable
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # Text, and its colour or "bold" or "dim".
 Part = str | tuple[str, str]
 
@@ -24,23 +21,16 @@ COLOURS = {
 }
 # In a pipe, long work prints a line this often.
 PLAIN_PROGRESS_SECONDS = 10.0
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _HUB_PATH = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/(.+)")
 
 
 def _styled(part: Part, stream: TextIO) -> str:
     text, style = (part, "") if isinstance(part, str) else part
-    if (
-        not style
-        or not stream.isatty()
-        or os.environ.get("NO_COLOR")
-        or os.environ.get("TERM") == "dumb"
-    ):
-        return printable(text)
-    if style in ("bold", "dim"):
-        return typer.style(
-            printable(text), bold=style == "bold" or None, dim=style == "dim" or None
-        )
-    return typer.style(printable(text), fg=style)
+    plain = not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return (
+        f"\x1b[{_CODES[style]}m{printable(text)}\x1b[0m" if style and not plain else printable(text)
+    )
 
 
 def line(*parts: Part) -> str:

@@ -12,6 +12,8 @@ PREFIXES = (
     *("CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_TF32_", "TRT_", "MIGRAPHX_", "HIP_", "ROCR_", "HSA_"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE"),
 )
+# What a command brings along to reach the shared cache.
+CLOUDS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 
 
 def current() -> dict[str, str]:

@@ -32,8 +32,9 @@ def describe(
     sess_options: Any, providers: Any, provider_options: Any, kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     """The protocol's ``ask`` for these ``InferenceSession`` arguments."""
-    if getattr(sys, "frozen", False) or "__compiled__" in globals() or not sys.executable:
-        raise OrtcacheError("a frozen app has no interpreter that could build for it")
+    is_python = os.path.basename(sys.executable or "").lower().startswith("py")
+    if getattr(sys, "frozen", False) or "__compiled__" in globals() or not is_python:
+        raise OrtcacheError("a frozen or embedded app has no interpreter that could build for it")
     import onnxruntime
 
     ask: dict[str, Any] = {

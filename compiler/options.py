@@ -62,9 +62,6 @@ def check(ask: Ask) -> None:
             raise Bypass(f"the config entry {name} is not known to be safe with a cached session")
     if ask.env.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
         raise Bypass("ORT_LOAD_CONFIG_FROM_MODEL lets the model choose its own options")
-    for name in ask.env:
-        if name.startswith("ORT_") and "CACHE" in name:
-            raise Bypass(f"{name} sets up the provider's own cache; unset it")
 
 
 def shaping_attributes(ask: Ask) -> dict[str, bool | int | str]:

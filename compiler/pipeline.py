@@ -1,8 +1,9 @@
 """One build: copy, compile, stamp, test-load and seal, each step in a worker."""
 
 import os
-import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from msgspec.structs import replace
 from ortcache.compiler.ask import Runtime
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import BUILT_GRAPH, DATA_FILE, LoadOptions, Plan, toolchain_facts
-from ortcache.compiler.process import Crew, WorkerError
+from ortcache.compiler.process import Crew, Worker, WorkerError
 from ortcache.config.names import CPU, short_name
 from ortcache.store import artifacts
 from ortcache.store.artifacts import EP_CACHE, Manifest
 from ortcache.store.records import Kind, Model, StoredFile, graph_file, is_graph_file
 from ortcache.store.signature import signature, unchanged
 
+_ROLES = ("inputs", "outputs", "overridable initializers")
 _OPENVINO_FRONTEND = "libopenvino_ir_frontend"
 
 
@@ -50,7 +52,9 @@ class Pipeline:
                 continue
             self.clear()
             try:
-                return self._build(kind, prepack)
+                # Both import onnxruntime while the steps before theirs are under way.
+                with self._worker() as compiler, self._worker() as tester:
+                    return self._build(kind, prepack, compiler, tester)
             except WorkerError as error:
                 if error.kind != "refused":
                     raise
@@ -63,23 +67,30 @@ class Pipeline:
 
     def adopt(self, manifest: Manifest, checksums: dict[str, str]) -> Manifest:
         """Give a download the checks of a build, and this model's metadata."""
-        metadata = None
-        if manifest.kind != "folder":
-            graphs = [name for name in checksums if is_graph_file(name)]
-            if len(graphs) != 1:
-                raise WorkerError("it has no graph file", "corrupt")
-            del checksums[graphs[0]]
-            (self.folder / graphs[0]).rename(self.folder / BUILT_GRAPH)
-            metadata = self._stamp(self.model.path, None)
-        self._test_load(manifest.kind, manifest.interface, metadata)
-        return replace(manifest, label=self.plan.label, files=self._seal(checksums))
+        with self._worker() as tester:
+            metadata = None
+            if manifest.kind != "folder":
+                graphs = [name for name in checksums if is_graph_file(name)]
+                if len(graphs) != 1:
+                    raise WorkerError("it has no graph file", "corrupt")
+                del checksums[graphs[0]]
+                (self.folder / graphs[0]).rename(self.folder / BUILT_GRAPH)
+                metadata = self._stamp(self.model.path, None)
+            return self._finish(tester, manifest, metadata, checksums)
 
-    def _build(self, kind: Kind, prepack: bool) -> Manifest:
+    def _worker(self) -> closing[Worker]:
+        ask = self.plan.ask
+        assert ask.python
+        return self.crew.ort(ask.python, ask.env, os.path.dirname(self.plan.runtime.folder))
+
+    def _build(self, kind: Kind, prepack: bool, compiler: Worker, tester: Worker) -> Manifest:
         source = self._stage_source()
         if kind == "folder":
             (self.folder / EP_CACHE).mkdir()
         self.announce("compiling")
-        built = self._open(source, self.plan.build_options(kind, str(self.folder), prepack))
+        built = self._open(
+            compiler, source, self.plan.build_options(kind, str(self.folder), prepack)
+        )
         written = artifacts.listing(self.folder)
         if not (written if kind == "folder" else BUILT_GRAPH in written):
             raise Bypass(self._nothing_taken())
@@ -89,10 +100,24 @@ class Pipeline:
         if kind != "folder":
             self._stamp(source, str(self.folder / DATA_FILE))
         # With the copy gone, the test-load also proves that the artifact needs nothing of it.
-        shutil.rmtree(self.scratch / "source", ignore_errors=True)
-        self._test_load(kind, built["interface"], built["metadata"])
+        if source != self.model.path:
+            (self.scratch / "source").rename(self.scratch / "spent")
         key = self.plan.key(kind, self.model)
-        return Manifest(key, kind, self.plan.label, built["interface"], seconds, self._seal({}))
+        manifest = Manifest(key, kind, self.plan.label, built["interface"], seconds)
+        return self._finish(tester, manifest, built["metadata"], {})
+
+    def _finish(
+        self, tester: Worker, manifest: Manifest, metadata: Any, known: dict[str, str]
+    ) -> Manifest:
+        """Test-load and seal at once, as one needs a core and the other mostly the disk."""
+        self.announce("test-loading")
+        with ThreadPoolExecutor(1) as pool:
+            seal = self.crew.beside().chore
+            sealed = pool.submit(seal, "seal", folder=str(self.folder), known=known)
+            self._test_load(tester, manifest.kind, manifest.interface, metadata)
+            self.announce("sealing")
+        files = msgspec.convert(sealed.result(), dict[str, StoredFile])
+        return replace(manifest, label=self.plan.label, files=files)
 
     def _nothing_taken(self) -> str:
         """A device that does not exist looks the same, so the options are part of the reason."""
@@ -127,13 +152,12 @@ class Pipeline:
         built.unlink()
         return shown
 
-    def _test_load(self, kind: Kind, interface: list[Any], metadata: Any) -> None:
-        self.announce("test-loading")
+    def _test_load(self, tester: Worker, kind: Kind, interface: list[Any], metadata: Any) -> None:
         graph = str(self.folder / graph_file(self.model.metadata))
-        before = self._contents()
+        before = self._own_cache()
         try:
             options = self.plan.load_options(kind, str(self.folder))
-            loaded = self._open(self.model.path if kind == "folder" else graph, options)
+            loaded = self._open(tester, self.model.path if kind == "folder" else graph, options)
         except WorkerError as error:
             if error.kind != "refused":
                 raise
@@ -141,7 +165,7 @@ class Pipeline:
         finally:
             if kind == "folder" and not unchanged(self.model.files):
                 raise WorkerError("the model changed meanwhile", "changed")
-        if self._contents() != before:
+        if self._own_cache() != before:
             raise WorkerError(f"{self._remedy()}{self.plan.lead} compiles again despite its cache")
         for role, ours, theirs in zip(_ROLES, loaded["interface"], interface, strict=True):
             if ours != theirs:
@@ -150,8 +174,9 @@ class Pipeline:
         if metadata and loaded["metadata"] != metadata:
             raise WorkerError("the artifact's metadata differs from the model's")
 
-    def _contents(self) -> list[Any]:
-        return [(name, signature(self.folder / name)) for name in artifacts.listing(self.folder)]
+    def _own_cache(self) -> list[Any]:
+        folder = self.folder / EP_CACHE
+        return [(name, signature(folder / name)) for name in artifacts.listing(folder)]
 
     def _remedy(self) -> str:
         if short_name(self.plan.lead) != "OpenVINO" or any(
@@ -163,10 +188,9 @@ class Pipeline:
             f"into {self.plan.runtime.folder}/capi as docs/providers.md shows; without them "
         )
 
-    def _open(self, model: str, options: LoadOptions) -> Any:
+    def _open(self, worker: Worker, model: str, options: LoadOptions) -> Any:
         plan, ask = self.plan, self.plan.ask
         job = {
-            "site": os.path.dirname(plan.runtime.folder),
             "model": model,
             "options": options,
             "disabled_optimizers": ask.disabled_optimizers,
@@ -174,9 +198,8 @@ class Pipeline:
             "devices": {p.name: p.devices for p in ask.providers if p.devices},
             "accelerated": plan.description.accelerated,
         }
-        assert ask.python
         try:
-            opened = self.crew.ort(ask.python, ask.env, job, self.timeout)
+            opened = self.crew.run(worker, job, self.timeout)
         except WorkerError as error:
             error.args = (self._about_source(str(error), model),)
             raise
@@ -189,7 +212,7 @@ class Pipeline:
             )
         for name in options["providers"]:
             if name not in opened["providers"]:
-                words = opened["last_words"]
+                words = worker.last_words()
                 raise WorkerError(
                     f"{name} did not start, and ORT fell back{words and ': ' + words}"
                 )
@@ -198,11 +221,3 @@ class Pipeline:
     def _about_source(self, message: str, opened: str) -> str:
         is_copy = opened.startswith(str(self.scratch / "source"))
         return message.replace(opened, self.model.path) if is_copy else message
-
-    def _seal(self, known: dict[str, str]) -> dict[str, StoredFile]:
-        self.announce("sealing")
-        files = self.crew.chore("seal", folder=str(self.folder), known=known)
-        return msgspec.convert(files, dict[str, StoredFile])
-
-
-_ROLES = ("inputs", "outputs", "overridable initializers")

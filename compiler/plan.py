@@ -139,6 +139,9 @@ def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
     compiling = [provider for provider in active if "graph" not in _described(provider).kinds]
     if len(compiling) > 1:
         raise Bypass(f"{compiling[0].name} and {compiling[1].name} cannot share one artifact")
+    for name in ask.env if compiling else ():
+        if name.startswith("ORT_") and "CACHE" in name:
+            raise Bypass(f"{name} sets up the provider's own cache; unset it")
     lead = next(iter(compiling or [p for p in active if p.name != CPU] or active))
     if not compiling and not quantize and ask.session_options.get(LEVEL) == 0:
         raise Bypass("with ORT_DISABLE_ALL there is no optimization to cache")

@@ -22,6 +22,7 @@ BACKGROUND_NICENESS = 10
 IDLE_SECONDS = 3.0
 # For work with no limit of its own, such as reading a file from a disk that has hung.
 CHORE_SECONDS = 3600.0
+PROBE_SECONDS = 120.0
 _OUTPUT_KEPT_BYTES = 4000
 
 # refused: trying again gives the same. changed: the source is not what it was.
@@ -186,7 +187,7 @@ class Crew:
     def chore(self, name: str, /, **arguments: object) -> Any:
         worker = self._pool.take(self.urgent)
         try:
-            result = self._run(worker, {"chore": name, **arguments}, CHORE_SECONDS)
+            result = self.run(worker, {"chore": name, **arguments}, CHORE_SECONDS)
         except BaseException:
             worker.close()
             raise
@@ -204,22 +205,34 @@ class Crew:
     ) -> Any:
         """A chore in a process of its own, for its environment or for the size of its imports."""
         with contextlib.closing(chore_worker(env, self.urgent)) as worker:
-            return self._run(worker, {"chore": name, **arguments}, patience, progress)
+            return self.run(worker, {"chore": name, **arguments}, patience, progress)
 
-    def ort(self, python: str, env: dict[str, str], job: dict[str, Any], patience: float) -> Any:
-        """Run ``worker.py``, with the app's variables in place of those the daemon inherited."""
+    def ort(self, python: str, env: dict[str, str], site: str | None) -> contextlib.closing[Worker]:
+        """Start ``worker.py``, with the app's variables in place of those the daemon inherited."""
         base = {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)}
         command = [python, str(Path(__file__).with_name("worker.py"))]
-        with contextlib.closing(Worker(command, base | env, self.urgent)) as worker:
-            return {**self._run(worker, job, patience), "last_words": worker.last_words()}
+        return contextlib.closing(
+            Worker(command, base | env | {"ORTCACHE_SITE": site or ""}, self.urgent)
+        )
 
-    def _run(
+    def probe(self, python: str, env: dict[str, str], site: str | None) -> Any:
+        """What an interpreter says about its onnxruntime."""
+        with self.ort(python, env, site) as worker:
+            return self.run(worker, {}, PROBE_SECONDS)["runtime"]
+
+    def beside(self) -> "Crew":
+        """For a short step that runs at the same time as one of this crew's."""
+        return Crew(self._pool, self.urgent)
+
+    def run(
         self, worker: Worker, job: object, patience: float, progress: Progress | None = None
     ) -> Any:
         with self._lock:
             self._current = worker
             if self.cancelled:
                 worker.kill()
+            elif self.urgent and not worker.urgent:
+                worker.renice(0)
         try:
             return worker.call(job, patience, progress)
         except WorkerError as error:

@@ -35,9 +35,10 @@ class BytesPath:
         return os.fsencode(self.name)
 
 
-def import_runtime(site: str | None) -> Any:
+def import_runtime() -> Any:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    site = os.environ.get("ORTCACHE_SITE")
     if site and site not in sys.path:
         sys.path.insert(0, site)
     import onnxruntime
@@ -86,8 +87,11 @@ def create_session(ort: Any, job: dict[str, Any]) -> Any:
     )
 
 
-def run(job: dict[str, Any]) -> dict[str, Any]:
-    ort = import_runtime(job["site"])
+def run() -> dict[str, Any]:
+    # Before the job arrives: the daemon starts a worker while the step before is still under way.
+    ort = import_runtime()
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=exit_with_daemon, daemon=True).start()
     result: dict[str, Any] = {"runtime": describe_runtime(ort)}
     if "model" in job:
         result["started"], cpu_before = time.time(), time.process_time()
@@ -109,10 +113,8 @@ def main() -> None:
     # ORT and its providers print to standard output.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    job = json.loads(sys.stdin.readline())
-    threading.Thread(target=exit_with_daemon, daemon=True).start()
     try:
-        reply: dict[str, Any] = {"result": run(job)}
+        reply: dict[str, Any] = {"result": run()}
     except MemoryError:
         raise
     except Exception as error:

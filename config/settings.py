@@ -11,6 +11,7 @@ from ortcache.protocol import OrtcacheError
 Scalar = str | int | float | bool
 Level = Literal["disable", "basic", "extended", "layout", "all"]
 LEVELS: dict[str, int] = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}
+DEFAULT_MIN_FREE = Size(500 * 10**6)
 
 
 class Table(Struct, frozen=True, kw_only=True):
@@ -19,7 +20,12 @@ class Table(Struct, frozen=True, kw_only=True):
 
 class Store(Table, frozen=True):
     max_size: Size = field(default_factory=lambda: Size(20 * 10**9))
-    min_free: Size = field(default_factory=lambda: Size(500 * 10**6))
+    min_free: Size = field(default_factory=lambda: DEFAULT_MIN_FREE)
+
+    def floor(self, disk_bytes: int) -> int:
+        """The default gives way on a small disk, where it would leave no room to build."""
+        is_default = self.min_free is DEFAULT_MIN_FREE
+        return min(self.min_free, disk_bytes // 20) if is_default else self.min_free
 
 
 class Build(Table, frozen=True):

@@ -112,7 +112,7 @@ class Builder:
 
     def _make_room(self, model: Model) -> None:
         needed = SPACE_FACTOR * sum(seen[SIZE] for _, seen in model.files if seen)
-        floor = self._resources.settings.store.min_free
+        floor = self._collector.floor()
         short = floor + needed - self._collector.free_bytes()
         # Emptying the store for a build that cannot fit anyway would help nobody.
         if 0 < short <= sum(artifact.size for artifact in self._resources.index.artifacts):

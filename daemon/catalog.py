@@ -1,6 +1,7 @@
 """What each model file holds now: from the index if stat agrees, else read by a worker."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from ortcache import host
 from ortcache.compiler.process import WorkerError
 from ortcache.daemon.flights import Flight, Flights
 from ortcache.daemon.resources import Resources
+from ortcache.store import artifacts
 from ortcache.store.layout import HASH_VERSION
 from ortcache.store.records import Model
 from ortcache.store.signature import Signature, signature, unchanged
@@ -52,6 +54,13 @@ class Catalog:
             self._models.drop(path)
             with contextlib.suppress(OSError):
                 self._resources.layout.outline(path).unlink()
+
+    def sweep(self) -> None:
+        """Delete the outlines of models that a lost index knew."""
+        layout = self._resources.layout
+        known = {layout.outline_name(model.path) for model in self._models}
+        strays = set(os.listdir(layout.outlines)) - known
+        artifacts.delete(layout.outlines / name for name in strays)
 
     def _read(self, path: str, urgent: bool) -> Model:
         seen = signature(path)

@@ -33,6 +33,7 @@ class Collector:
         self._shelf = shelf
         self._demands = demands
         self._promised: dict[str, float] = {}
+        self._disk_bytes = shutil.disk_usage(resources.layout.root).total
         self._due = 0.0
         self._retry = RETRY_SECONDS
 
@@ -43,6 +44,9 @@ class Collector:
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._resources.layout.root).free
+
+    def floor(self) -> int:
+        return self._resources.settings.store.floor(self._disk_bytes)
 
     def tick(self) -> None:
         if time.monotonic() >= self._due:
@@ -59,7 +63,7 @@ class Collector:
         settings, index = self._resources.settings.store, self._resources.index
         limits = eviction.Limits(
             settings.max_size if max_size is None else max_size,
-            settings.min_free + room - self.free_bytes(),
+            self.floor() + room - self.free_bytes(),
             -math.inf if older_than is None else time.time() - older_than,
         )
         taken: list[Artifact] = []

@@ -31,21 +31,28 @@ def stop() -> int | None:
     from ortcache.store.layout import Layout
 
     lock = DaemonLock(Layout().lock)
-    pid = lock.holder()
-    if pid == 0:
-        pid = connection.call("hello", HELLO, start=False)["pid"]
-    if pid is None:
-        return None
-    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
-        with contextlib.suppress(ProcessLookupError):
-            for number in signals:
-                os.kill(pid, number)
+    try:
+        pid: int = connection.call("shutdown", start=False)["pid"]
+    except Unreachable:
+        # One that is frozen, still starting, or speaks another protocol.
+        time.sleep(0.05 if lock.holder() else 0)  # a new holder has written its id by then
+        if not (pid := lock.holder() or 0):
+            return None
+        _signal(pid, signal.SIGTERM, signal.SIGCONT)
+    for last_resort in (signal.SIGKILL, 0):
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
             if lock.holder() not in (pid, 0):
                 return pid
             time.sleep(0.01)
+        _signal(pid, last_resort)
     raise OrtcacheError(f"the daemon, process {pid}, does not end")
+
+
+def _signal(pid: int, *numbers: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        for number in numbers:
+            os.kill(pid, number)
 
 
 def become_daemon(detach: bool) -> NoReturn:

@@ -20,8 +20,6 @@ from ortcache.protocol import VERSION, OrtcacheError
 from ortcache.store.index import Index
 from ortcache.store.layout import Layout
 
-PROBE_SECONDS = 60.0
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -99,11 +97,11 @@ def _privacy(layout: Layout) -> Iterator[Finding]:
 
 
 def _disk(layout: Layout, settings: Settings, stored: int) -> Finding:
-    free = shutil.disk_usage(
+    total, _, free = shutil.disk_usage(
         next(p for p in (layout.root, *layout.root.parents) if p.exists())
-    ).free
+    )
     text = f"{format_size(free)} free, {format_size(stored)} stored"
-    if free > settings.store.min_free:
+    if free > settings.store.floor(total):
         return Finding("disk", "ok", text)
     return Finding(
         "disk",
@@ -158,10 +156,7 @@ def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
     known |= {ask.body["python"]: ask.body for ask in index.asks if ask.body.get("python")}
     for python, ask in known.items():
         try:
-            job = {"site": ask.get("site")}
-            runtime = Crew(Pool(), urgent=True).ort(python, ask.get("env", {}), job, PROBE_SECONDS)[
-                "runtime"
-            ]
+            runtime = Crew(Pool(), urgent=True).probe(python, ask.get("env", {}), ask.get("site"))
         except WorkerError as error:
             yield Finding(
                 "interpreter",

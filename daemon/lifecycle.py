@@ -48,7 +48,7 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
     _prepare_process()
     _start_log(layout, to_terminal)
     resources = Resources(layout)
-    artifacts.delete([*layout.staging.iterdir(), *layout.outlines.glob(".*")])
+    artifacts.delete(list(layout.staging.iterdir()))
     resources.index.open()
 
     demands = Demands(resources)
@@ -58,6 +58,7 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
     sharing = Sharing(resources)
     scheduler = Scheduler(resources, Builder(resources, shelf, collector, sharing).run)
     catalog = Catalog(resources, on_change=scheduler.supersede)
+    catalog.sweep()
     planner = Planner(resources)
     warmer = Warmer(resources, catalog, planner, demands, shelf, scheduler, WatchList(layout))
     scheduler.after = warmer.notice_all

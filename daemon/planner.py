@@ -20,7 +20,6 @@ from ortcache.protocol import OrtcacheError
 from ortcache.store.records import Document
 from ortcache.store.signature import Signature
 
-PROBE_SECONDS = 120.0
 # A broken interpreter is tried again after this long, and not once for each model.
 REFUSAL_SECONDS = 30.0
 # Drivers and libraries outside onnxruntime change without a sign, so look again at times.
@@ -117,8 +116,7 @@ class Planner:
     def _probe(self, name: str, ask: Ask, urgent: bool) -> Runtime:
         assert ask.python
         try:
-            crew = self._resources.crew(urgent)
-            found = crew.ort(ask.python, ask.env, {"site": ask.site}, PROBE_SECONDS)["runtime"]
+            found = self._resources.crew(urgent).probe(ask.python, ask.env, ask.site)
         except WorkerError as error:
             cause = (
                 str(error)

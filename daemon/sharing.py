@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from ortcache import environment
 from ortcache.compiler.pipeline import Pipeline
 from ortcache.compiler.process import Crew, WorkerError
 from ortcache.config import reading
@@ -55,7 +56,9 @@ class Sharing:
         merged = dict(os.environ)
         if env:
             remote = reading.with_url(remote, env.get("ORTCACHE_REMOTE"))
-            merged |= env
+            # A stale token of the daemon's must not join the command's own key.
+            replaced = tuple(c for c in environment.CLOUDS if any(n.startswith(c) for n in env))
+            merged = {k: v for k, v in merged.items() if not k.startswith(replaced)} | env
         return Access(remote, merged) if remote.url else None
 
     def describe(self) -> dict[str, Any] | None:

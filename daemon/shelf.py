@@ -58,7 +58,7 @@ class Shelf:
             ):
                 self._restamp(artifact, model, urgent)
 
-        return self._flights.join(artifact.key, work)
+        return self._flights.join((artifact.folder, model.metadata), work)
 
     def verify(self, artifact: Artifact, urgent: bool, *, everything: bool) -> bool:
         folder = self.folder(artifact)

@@ -1,6 +1,7 @@
 """Which files below a folder are models."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -49,10 +50,10 @@ class Tree:
         self._include = _Globs(settings.include)
         self._exclude = _Globs((*settings.exclude, "._*"))  # macOS's resource forks
 
-    def models(self) -> Iterator[str]:
+    def models(self, within: Iterable[str] = ("",)) -> Iterator[str]:
         """Follows links to folders, after the real ones, and visits no folder twice."""
         visited = set()
-        folders, links = [""], list[str]()
+        folders, links = list(within), list[str]()
         while folders or links:
             below = (folders or links).pop()
             try:
@@ -72,19 +73,18 @@ class Tree:
                 elif self._enters(below, entry.name):
                     (links if entry.is_symlink() else folders).append(f"{below}{entry.name}/")
 
-    def holds(self, path: str, *, folder: bool = False, on_disk: bool = True) -> bool:
-        """Whether a scan would find it. Without ``on_disk``, only the names are judged."""
+    def holds(self, path: str, *, folder: bool = False) -> bool:
+        """Whether a scan would find it. Names come first, since each event asks this."""
         if not path.startswith(self.prefix):
             return False
-        *parents, name = path.removeprefix(self.prefix).split("/")
-        below = ""
-        for parent in [*parents, name] if folder else parents:
-            if not self._enters(below, parent):
-                return False
-            below += parent + "/"
-            if on_disk and any(os.path.exists(self.prefix + below + marker) for marker in MARKERS):
-                return False
-        return folder or self._takes(below, name)
+        parents = path.removeprefix(self.prefix).split("/")
+        name = "" if folder else parents.pop()
+        belows = list(itertools.accumulate((parent + "/" for parent in parents), initial=""))
+        return (
+            (folder or self._takes(belows[-1], name))
+            and all(map(self._enters, belows, parents))
+            and not any(os.path.exists(self.prefix + b + m) for b in belows[1:] for m in MARKERS)
+        )
 
     def _takes(self, below: str, name: str) -> bool:
         return self._include.match(below, name) and not self._exclude.match(below, name)

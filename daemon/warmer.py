@@ -24,7 +24,7 @@ from ortcache.store.signature import COARSE_TICK_SECONDS, signature, unchanged
 log = logging.getLogger(__name__)
 
 # Lets an exporter finish the model and its data file; open writers are detected in any case.
-SETTLE_SECONDS = 0.15
+SETTLE_SECONDS = 0.1
 # A file that stays open for writing is looked at less and less often, down to this.
 MAX_RECHECK_SECONDS = 600.0
 # Polling what apps asked for takes at most this share of a core, however much that is.

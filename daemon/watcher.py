@@ -51,6 +51,8 @@ class Root:
     polled: bool = False
     scan_at: float = 0.0
     rested_at: float = 0.0
+    # Folders below it that have come or gone, each as its relative path with a slash.
+    changed: set[str] = field(default_factory=set)
     scanned: threading.Event = field(default_factory=threading.Event)
 
 
@@ -99,9 +101,9 @@ class Watcher:
     def run(self) -> None:
         while True:
             self._wakeup.clear()
-            roots = self.sync()
             while self._retired:
                 _unschedule(self._retired.pop())
+            roots = self.sync()
             for root in roots:
                 try:
                     self._supervise(root)
@@ -120,11 +122,14 @@ class Watcher:
         if identity != root.identity or died or (due and (root.stale or not root.scanned.is_set())):
             self._schedule(root, identity)
         elif not due:
+            if changed := [root.changed.pop() for _ in range(len(root.changed))]:
+                self._scan(root, changed)
             return
         started = time.monotonic()
         root.scan_at = float("inf")
         before = time.thread_time()
-        self._scan(root)
+        root.changed.clear()
+        self._scan(root, [""])
         cost = time.thread_time() - before
         pause: float = self._resources.settings.watch.rescan
         if root.polled:
@@ -151,20 +156,21 @@ class Watcher:
                 _unschedule(root)
                 self.degrade(root, error.strerror or str(error))
 
-    def _scan(self, root: Root) -> None:
+    def _scan(self, root: Root, folders: list[str]) -> None:
         warmer = self._warmer
         wanted = list({p.ask.id: p for p in map(warmer.planner.get, root.asks)}.values())
         names = {planned.ask.id for planned in wanted}
         found = set()
-        for path in root.tree.models():
+        for path in root.tree.models(folders):
             found.add(path)
             others = any(
                 w.watched and n not in names for n, w in warmer.demands.wants(path).items()
             )
             if others or not warmer.is_warm(path, wanted):
                 warmer.notice(path)
+        prefixes = tuple(root.tree.prefix + below for below in folders)
         for model in self._resources.index.models:
-            if model.path not in found and model.path.startswith(root.tree.prefix):
+            if model.path not in found and model.path.startswith(prefixes):
                 warmer.notice(model.path)
 
     def rescan_soon(self, root: Root) -> None:
@@ -188,15 +194,23 @@ class Watcher:
             return
         for path in paths:
             if event.is_directory or (os.path.islink(path) and os.path.isdir(path)):
-                if path == root.tree.root or root.tree.holds(path, folder=True, on_disk=False):
-                    root.stale |= isinstance(event, events.DirMovedEvent) or path == root.tree.root
-                    self.rescan_soon(root)
+                self._on_folder(root, path, moved=isinstance(event, events.DirMovedEvent))
                 continue
             affected = self._catalog.users_of(path)
-            if root.tree.holds(path, on_disk=False) and root.tree.holds(path):
+            if root.tree.holds(path):
                 affected.append(path)
             for model in affected:
                 self._warmer.notice(model, SETTLE_SECONDS)
+
+    def _on_folder(self, root: Root, path: str, moved: bool) -> None:
+        if path != root.tree.root and not root.tree.holds(path, folder=True):
+            return
+        if moved or path == root.tree.root or os.path.islink(path):
+            root.stale = True
+            self.rescan_soon(root)
+        else:
+            root.changed.add(path.removeprefix(root.tree.prefix) + "/")
+            self._wakeup.set()
 
 
 class _Handler(events.FileSystemEventHandler):

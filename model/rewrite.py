@@ -14,12 +14,9 @@ from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES, digest_ranges
 from ortcache.model.tensors import INT32, INT64
 
-# ORT maps a large tensor by itself, and wants it to start on a page.
 PAGE_BYTES = 4096
-LARGE_BYTES = 1 << 20
-SMALL_ALIGNMENT = 64
-# Writing the data file again is not worth less than this.
-MIN_SAVING_BYTES = 4096
+# Moving the rest of the data file is not worth a smaller saving than this share of it.
+MIN_SAVING = 0.01
 # Room for the sizes of a Split into 8,000 parts.
 MAX_SHAPE_BYTES = 64 << 10
 
@@ -85,9 +82,9 @@ def compact(model: pb.ModelProto, data: Path) -> None:
         digests = digest_ranges((file, *place) for place in places if lengths[place[1]] > 1)
         first: dict[Any, tuple[int, int]] = {}
         twin = {p: first.setdefault(digests.get((file, *p), p), p) for p in places}
-        if sum(p[1] for p in places if twin[p] != p) < max(MIN_SAVING_BYTES, file.size // 100):
+        if sum(p[1] for p in places if twin[p] != p) < max(PAGE_BYTES, file.size * MIN_SAVING):
             return
-        moved = _copy(file, list(first.values()), data)
+        moved = _close_gaps(file, list(first.values()))
     for entry in entries:
         _repoint(entry, {place[0]: moved[twin[place]] for place in _places(entry)})
 
@@ -114,15 +111,16 @@ def _repoint(entry: dict[str, pb.StringStringEntryProto], offsets: dict[int, int
             item.value = "|".join([key, *moved])
 
 
-def _copy(file: File, places: list[tuple[int, int]], target: Path) -> dict[tuple[int, int], int]:
-    moved = {}
-    target.unlink()  # the open file lives on
-    with target.open("xb") as out:
+def _close_gaps(file: File, places: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """Slide each range down by whole pages, which keeps the alignment that ORT gave it."""
+    moved, end = {}, 0
+    with open(file.path, "r+b") as out:
         for offset, length in places:
-            out.write(
-                bytes(-out.tell() % (PAGE_BYTES if length >= LARGE_BYTES else SMALL_ALIGNMENT))
-            )
-            moved[offset, length] = out.tell()
-            for at in range(0, length, BLOCK_BYTES):
-                out.write(file.read(offset + at, min(BLOCK_BYTES, length - at)))
+            moved[offset, length] = start = offset - (offset - end) // PAGE_BYTES * PAGE_BYTES
+            if start != offset:
+                out.seek(start)
+                for at in range(0, length, BLOCK_BYTES):
+                    out.write(file.read(offset + at, min(BLOCK_BYTES, length - at)))
+            end = start + length
+        out.truncate(end)
     return moved

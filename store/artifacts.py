@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -70,13 +71,15 @@ def checksum(path: Path) -> str:
 
 def seal(folder: Path, known: dict[str, str] | None = None) -> dict[str, StoredFile]:
     """Make staged files read-only and durable, and take the checksums not yet known."""
-    files = {}
-    for name in listing(folder):
-        path = folder / name
-        if not name.startswith(EP_CACHE + "/"):
-            path.chmod(0o400)
-        files[name] = StoredFile(path.stat().st_size, (known or {}).get(name) or checksum(path))
-        sync(path)
+    files, names = {}, listing(folder)
+    with ThreadPoolExecutor(1) as pool:
+        synced = pool.map(sync, [folder / name for name in names])
+        for name in names:
+            path = folder / name
+            if not name.startswith(EP_CACHE + "/"):
+                path.chmod(0o400)
+            files[name] = StoredFile(path.stat().st_size, (known or {}).get(name) or checksum(path))
+        list(synced)
     return files
 
 

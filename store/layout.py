@@ -41,7 +41,10 @@ class Layout:
             tag.write_text(_TAG)
 
     def outline(self, model: str) -> Path:
-        return self.outlines / xxhash.xxh3_128_hexdigest(os.fsencode(model))
+        return self.outlines / self.outline_name(model)
+
+    def outline_name(self, model: str) -> str:
+        return xxhash.xxh3_128_hexdigest(os.fsencode(model))
 
 
 def _make_private(folder: Path) -> None:

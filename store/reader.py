@@ -7,6 +7,7 @@ rest of `ortcache status`, or of a daemon's start, and an app may be waiting for
 import json
 import os
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -18,6 +19,9 @@ from ortcache.store.records import REVISION, TABLES, Event
 
 # Everything in the index can be worked out again, so nobody waits long for it.
 BUSY_SECONDS = 1.0
+
+# Python keeps the memory that it once needed, so rows are decoded a few at a time.
+_BATCH = 200
 
 Row = TypeVar("Row", bound=msgspec.Struct)
 
@@ -74,16 +78,18 @@ def _connection(file: Path) -> Iterator[sqlite3.Connection | None]:
 def _rows(db: sqlite3.Connection, kind: type[Row], source: str, *values: object) -> list[Row]:
     table = source.split()[0]
     types = {row[1]: row[2] for row in db.execute(f"PRAGMA table_info({table})")}
-    rows = db.execute(f"SELECT * FROM {source}", values).fetchall()
-    columns = [_decoded(t, [row[i] for row in rows]) for i, t in enumerate(types.values())]
-    named = (dict(zip(types, row, strict=True)) for row in zip(*columns, strict=True))
-    return [msgspec.convert(row, kind) for row in named]
+    cursor, found = db.execute(f"SELECT * FROM {source}", values), []
+    while rows := cursor.fetchmany(_BATCH):
+        columns = map(_decoded, types.values(), zip(*rows, strict=True))
+        named = (dict(zip(types, row, strict=True)) for row in zip(*columns, strict=True))
+        found += [msgspec.convert(row, kind) for row in named]
+    return found
 
 
-def _decoded(kind: str, column: list[Any]) -> list[Any]:
+def _decoded(kind: str, column: tuple[Any, ...]) -> list[Any]:
     if kind == "JSON":
         together: list[Any] = json.loads(f"[{','.join(column)}]")  # far faster than one by one
         return together
     if kind == "BLOB":
-        return list(map(os.fsdecode, column))
-    return list(map(bool, column)) if kind == "BOOLEAN" else column
+        return [sys.intern(os.fsdecode(path)) for path in column]
+    return list(map(bool, column) if kind == "BOOLEAN" else column)

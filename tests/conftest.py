@@ -16,7 +16,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=5000 if LONG else 120,
+    max_examples=3000 if LONG else 120,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -7,7 +7,7 @@ import typer
 
 import ortcache
 import ortcache.model
-from ortcache.cli.main import app
+from ortcache.cli.app import app
 from ortcache.daemon.methods import Methods
 from tests.support.harness import cli_json
 

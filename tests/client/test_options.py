@@ -107,7 +107,8 @@ def test_an_object_of_unknown_history_bypasses_with_one_warning(cache, path):
     code = """import json, sys, warnings, onnxruntime, ortcache
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    states = [ortcache.session(sys.argv[1], onnxruntime.SessionOptions()).ortcache.state for _ in "ab"]
+    unknown = onnxruntime.SessionOptions()
+    states = [ortcache.session(sys.argv[1], unknown).ortcache.state for _ in "ab"]
 print(json.dumps([states, [(str(w.message), w.filename) for w in caught]]))"""
     states, ((message, filename),) = app(sys.executable, code, path)
     assert (states, filename) == (["bypassed"] * 2, "<string>")

@@ -53,7 +53,8 @@ def test_a_hit_loads_the_compiled_model_with_the_current_metadata(cache, openvin
     for date in ("monday", "tuesday"):
         made = seeded(0, date=date)
         made.producer_name, made.doc_string, made.model_version = "exporter", date, 3
-        assert operators(found := check_hit(openvino(save(made, path)))) == ["EPContext"]
+        found = check_hit(openvino(save(made, path)))
+        assert operators(found) == ["EPContext"]
     assert cache.counter("builds") == 1
     moved = path.parent / "compiled"
     Path(found["artifact"]).parent.rename(moved)
@@ -104,6 +105,22 @@ def test_what_epcontext_cannot_hold_gets_a_cache_folder_of_its_own(cache, openvi
     assert len(before) == len(cache.folders()) == 2
     check_hit(openvino(save(with_scalar_input(0), path.with_name("other.onnx"))))
     assert (blobs(), cache.counter("builds")) == (before, 2)
+
+
+def test_a_source_that_changes_between_the_answer_and_the_load(cache, openvino, path):
+    """Beside the old content's folder, the provider would give the old results."""
+    check_hit(openvino(save(with_scalar_input(0), path)))
+    newer = save(with_scalar_input(1), path.with_name("newer.bin"))
+    swap = f"""import os, ortcache.connection as c
+call = c.call
+def swapping(*arguments):
+    c.call = call
+    return call(*arguments), os.replace({str(newer)!r}, {str(path)!r})
+c.call = lambda *arguments: swapping(*arguments)[0]
+"""
+    found = session_under(tool("openvino"), path, [[EP, {"device_type": "CPU"}]], prelude=swap)
+    assert "changed meanwhile" in found["reason"]
+    assert found["cached"] == found["plain"]
 
 
 def test_overridable_initializers_survive(openvino, path):

@@ -20,8 +20,9 @@ from tests.support.graphs import observe, plain, save, seeded
 from tests.support.harness import Cache, app, cli, cli_json, missing, run, until
 
 ASK = """import sys, json
-from ortcache import connection
-reply = connection.call("lookup", {"path": sys.argv[1], "wait": True})
+from ortcache import connection, environment
+ask = {"env": environment.current()}
+reply = connection.call("lookup", {"path": sys.argv[1], "ask": ask, "wait": True})
 print(json.dumps([reply["state"], connection.call("status")["daemon"]["pid"]]))"""
 
 
@@ -40,9 +41,7 @@ def waiters(cache):
 
 
 @pytest.mark.parametrize("kill", [False, True])
-def test_sixteen_processes_ask_for_one_cold_model(cache, path, gate, kill, monkeypatch):
-    code = ASK.replace('"wait"', f'"ask": {{"env": {{"PYTHONPATH": "{gate.folder}"}}}}, "wait"')
-    monkeypatch.setattr(sys.modules[__name__], "ASK", code)
+def test_sixteen_processes_ask_for_one_cold_model(cache, path, gate, kill):
     processes = crowd(16, path)
     worker = gate.await_arrival()
     until(lambda: waiters(cache) == 16)
@@ -70,7 +69,8 @@ def test_thirty_two_apps_start_one_daemon(cache, path, leftover):
 @contextlib.contextmanager
 def daemon_of(cache, **constants):
     lines = "".join(f"p.{name} = {value!r}; " for name, value in constants.items())
-    code = f"import ortcache.protocol as p, runpy; {lines}runpy.run_module('ortcache.daemon', run_name='__main__')"
+    code = f"import ortcache.protocol as p, runpy; {lines}"
+    code += "runpy.run_module('ortcache.daemon', run_name='__main__')"
     with subprocess.Popen([sys.executable, "-c", code, "--foreground"]) as process:
         try:
             until((cache.root / "daemon.sock").exists)
@@ -223,9 +223,9 @@ def small_disk(tmp_path):
 
 def test_the_disk_fills_during_a_build(small_disk, models, gate):
     cache, path = small_disk, save(seeded(0, width=4000), models / "model.onnx")
-    session = ortcache.session(path, wait=True)
-    assert "on top of store.min_free" in session.ortcache.reason
-    cache.configure("[store]\nmin_free = 0")
+    cache.configure("[store]\nmin_free = '1G'")
+    assert "on top of store.min_free" in ortcache.lookup(path, wait=True).reason
+    cache.configure("")
     until(lambda: ortcache.lookup(path).state == "building")
     gate.await_arrival()
     filler = cache.root.parent / "filler"

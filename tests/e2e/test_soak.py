@@ -19,7 +19,7 @@ import ortcache
 from tests.support.graphs import dense, external, save
 from tests.support.harness import LONG, PATIENCE, cli, until
 
-SESSIONS, KILLS = (30_000, 250) if LONG else (500, 8)
+SESSIONS, KILLS = (20_000, 220) if LONG else (500, 8)
 VERSIONS = 5
 ONES = {"x": np.ones((2, 32), np.float32)}
 

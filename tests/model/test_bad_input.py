@@ -128,7 +128,9 @@ def test_limits(tmp_path, monkeypatch):
 )
 def test_a_file_that_changes_while_it_is_read(change, path, monkeypatch):
     read = hashes.digest_ranges
-    monkeypatch.setattr(hashes, "digest_ranges", lambda ranges: (change(path) and 0) or read(ranges))
+    monkeypatch.setattr(
+        hashes, "digest_ranges", lambda ranges: (change(path) and 0) or read(ranges)
+    )
     with pytest.raises(ModelError, match="changed while"):
         fingerprint(path)
 

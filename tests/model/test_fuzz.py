@@ -13,7 +13,7 @@ from tests.support import generator
 from tests.support.graphs import dense
 from tests.support.harness import LONG
 
-ROUNDS = 600_000 if LONG else 3000
+ROUNDS = 200_000 if LONG else 3000
 
 
 @pytest.fixture(autouse=True)

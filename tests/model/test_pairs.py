@@ -1,5 +1,6 @@
 """The rules of the fingerprint, by example."""
 
+import itertools
 import shutil
 import sys
 
@@ -197,7 +198,7 @@ def test_the_side_file_of_a_compiled_model_is_content(hashes):
 
 def test_a_long_chain_needs_no_recursion(hashes):
     names = ["x", *map(str, range(20_000)), "y"]
-    chain = [node("Relu", [a], [b]) for a, b in zip(names, names[1:], strict=False)]
+    chain = [node("Relu", [a], [b]) for a, b in itertools.pairwise(names)]
     assert hashes(model(chain)) == hashes(model(chain[::-1]))
 
 

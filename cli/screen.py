@@ -1,0 +1,147 @@
+"""The screen of `ortcache status`."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ortcache.cli.output import Part, badge, emit, label, line, short_path
+from ortcache.config.units import format_duration, format_size, plural
+from ortcache.daemon import control
+from ortcache.protocol import printable
+
+FOLDERS_SHOWN = 3
+MIN_MODELS_SHOWN = 3
+REFRESH_SECONDS = 1.0
+
+Row = list[Part]
+
+
+def show(everything: bool, as_json: bool, live: bool = False) -> None:
+    while True:
+        columns, height = shutil.get_terminal_size()
+        found = control.status(None if everything or as_json else height)
+        if as_json:
+            emit(found)
+        else:
+            rows = _rows(found, None if everything else height - 2)
+            if sys.stdout.isatty() and not everything:
+                rows = [_cut(row, columns) for row in rows]
+            clear = "\x1b[H\x1b[J" if live and sys.stdout.isatty() else ""
+            print(clear + "\n".join(line(*row) for row in rows), flush=True)
+        if not live:
+            return
+        time.sleep(REFRESH_SECONDS)
+
+
+def _rows(found: dict[str, Any], height: int | None) -> list[Row]:
+    rows = [*_daemon(found), *_watched(found["watched"], height), *_figures(found)]
+    running = {build["path"] for build in found["builds"]["running"]}
+    listed: list[Row] = [
+        [
+            badge("building"),
+            short_path(b["path"]),
+            (f"  {b['recipe']}, {b['doing']}, {format_duration(b['seconds'])}", "dim"),
+        ]
+        for b in found["builds"]["running"]
+    ]
+    listed += [
+        [
+            badge(model["state"]),
+            short_path(model["path"]),
+            (f"  {model['reason']}" if model["reason"] else "", "dim"),
+        ]
+        for model in found["models"]
+        if model["path"] not in running
+    ]
+    total = max(sum(found["totals"].values()), len(listed))
+    room = total if height is None else max(MIN_MODELS_SHOWN, height - len(rows) - 1)
+    if total > room:
+        listed[room - 1 :] = [
+            [(f"and {total - room + 1:,} more; `ortcache status --all` lists them", "dim")]
+        ]
+    return [*rows, [], *listed] if listed else rows
+
+
+def _daemon(found: dict[str, Any]) -> Iterator[Row]:
+    daemon = found["daemon"]
+    if daemon["running"]:
+        uptime = format_duration(round(time.time() - daemon["started"]))
+        yield [label("daemon"), ("running", "green"), f" for {uptime}, process {daemon['pid']}"]
+    else:
+        yield [
+            label("daemon"),
+            ("not running", "yellow"),
+            "; any lookup or `ortcache daemon start` starts it",
+        ]
+    for problem in daemon["problems"]:
+        yield [label(""), (problem, "red")]
+    if remote := found["remote"]:
+        yield [label("remote"), remote["url"], "" if remote["upload"] else " (read-only)"]
+        if remote["problem"]:
+            yield [label(""), (remote["problem"], "red")]
+
+
+def _watched(roots: list[dict[str, Any]], height: int | None) -> Iterator[Row]:
+    if not roots:
+        yield [label("watching"), "nothing; `ortcache watch DIR` builds a folder's models ahead"]
+    shown = sorted(roots, key=lambda root: not root["problem"])[: height and FOLDERS_SHOWN]
+    for i, root in enumerate(shown):
+        trouble = f"  degraded: {root['problem']}" if root["problem"] else ""
+        yield [
+            label("" if i else "watching"),
+            short_path(root["path"]),
+            (trouble, "yellow"),
+            (f"  {', '.join(root['recipes'])}", "dim"),
+        ]
+    if len(roots) > len(shown):
+        yield [label(""), (f"and {len(roots) - len(shown)} more", "dim")]
+
+
+def _figures(found: dict[str, Any]) -> Iterator[Row]:
+    counters, store = found["counters"], found["store"]
+    hits, misses = counters["hits"], counters["misses"]
+    share = f"{store['bytes'] / store['max_bytes']:.0%}"
+    used = f"{format_size(store['bytes'])} of {format_size(store['max_bytes'])} ({share})"
+    yield [label("store"), f"{used} in {plural(store['artifacts'], 'artifact')}"]
+    if hits or misses:
+        saved = format_duration(found["seconds_saved"])
+        yield [
+            label("hits"),
+            f"{hits:,} of {plural(hits + misses, 'lookup')} ({hits / (hits + misses):.0%})",
+            f", {saved} saved",
+        ]
+    if misses:
+        reasons = sorted(found["miss_reasons"].items(), key=lambda item: -item[1])
+        yield [label("misses"), ", ".join(f"{count:,} {reason}" for reason, count in reasons)]
+    work = {
+        "built": "builds",
+        "failed": "build_failures",
+        "restamped": "restamps",
+        "downloaded": "downloads",
+        "uploaded": "uploads",
+        "evicted": "evictions",
+    }
+    done = {word: counters[name] for word, name in work.items()} | {
+        "queued": found["builds"]["queued"]
+    }
+    for name, counts in (("builds", done), ("models", found["totals"])):
+        if any(counts.values()):
+            yield [label(name), ", ".join(f"{n:,} {word}" for word, n in counts.items() if n)]
+
+
+def _cut(row: Row, columns: int) -> Row:
+    """Fit one line. A long path loses its start, and anything else its end."""
+    cut: Row = []
+    for i, part in enumerate(row):
+        text, style = (part, "") if isinstance(part, str) else part
+        text = printable(text)
+        if i == 1 and "/" in text and not style:
+            room = columns * 3 // 5 if len(row) > 2 and row[2][0] else columns
+            text = text if len(text) <= room else "…" + text[1 - room :]
+        cut.append(
+            (text if len(text) <= columns else text[: max(0, columns - 1)] + "…"[:columns], style)
+        )
+        columns = max(0, columns - len(text))
+    return cut
