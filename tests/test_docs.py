@@ -17,7 +17,7 @@ def blocks(page):
     return re.findall(r"^```(console|python|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, cache, make_cache, tmp_path):
     make_cache("another-machine")
     save(seeded(0), tmp_path / "model.onnx")

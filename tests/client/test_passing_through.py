@@ -42,6 +42,7 @@ def test_an_artifact_that_does_not_load(cache, path, monkeypatch):
     call = ortcache.connection.call
 
     def answer_and_then_lose_it(*arguments):
+        monkeypatch.setattr(ortcache.connection, "call", call)
         reply = call(*arguments)
         next(cache.folders()[0].glob("*.onnx")).unlink()
         return reply

@@ -9,7 +9,7 @@ import ortcache
 from ortcache.config.settings import Watch
 from ortcache.daemon.tree import Tree
 from tests.support.graphs import observe, plain, save, seeded
-from tests.support.harness import cli, until
+from tests.support.harness import cli, freeze, until
 
 
 def root(cache):
@@ -90,7 +90,7 @@ def test_lost_events_call_for_a_scan(cache, models, path):
     cli("watch", models)
     cache.await_build(path, 1)
     daemon = psutil.Process(cache.pid())
-    daemon.suspend()
+    freeze(daemon)
     limit = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     noise = [models / "a", models / "b"]
     for number in range(limit + 10):

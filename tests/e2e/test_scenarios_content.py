@@ -24,7 +24,7 @@ from tests.support.graphs import (
     seeded,
     tensor,
 )
-from tests.support.harness import app, cli, until
+from tests.support.harness import app, cli, freeze, until
 
 
 def served(path):
@@ -288,7 +288,7 @@ def test_the_model_changes_during_its_build(cache, models, gate, how):
     become(0)
     assert ortcache.lookup(source).state == "building"
     worker = psutil.Process(gate.await_arrival())
-    psutil.Process(cache.pid()).suspend()  # or it would notice, and cancel
+    freeze(psutil.Process(cache.pid()))  # or it would notice, and cancel
     become(1)
     gate.open()
     until(lambda: worker.status() == psutil.STATUS_ZOMBIE)

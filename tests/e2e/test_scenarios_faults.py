@@ -17,7 +17,7 @@ import pytest
 import ortcache
 from ortcache import protocol
 from tests.support.graphs import observe, plain, save, seeded
-from tests.support.harness import Cache, app, cli, cli_json, missing, run, until
+from tests.support.harness import Cache, app, cli, cli_json, freeze, missing, run, until
 
 ASK = """import sys, json
 from ortcache import connection, environment
@@ -144,7 +144,7 @@ def test_stopping_answers_the_waiters(cache, path, gate):
 def test_a_frozen_daemon_costs_one_deadline(cache, path, monkeypatch):
     ortcache.lookup(path, wait=True)
     daemon = psutil.Process(cache.pid())
-    daemon.suspend()
+    freeze(daemon)
     sent, send = [], socket.socket.sendall
     with monkeypatch.context() as patch:
         patch.setattr(socket.socket, "sendall", lambda *a: sent.append(a) or send(*a))
@@ -154,7 +154,7 @@ def test_a_frozen_daemon_costs_one_deadline(cache, path, monkeypatch):
     assert observe(sessions[0]) == plain(path)
     daemon.resume()
     until(lambda: ortcache.lookup(path).state == "hit")
-    daemon.suspend()
+    freeze(daemon)
     cli("daemon", "stop")
 
 

@@ -61,6 +61,18 @@ def until(condition, seconds=PATIENCE):
     return found
 
 
+def freeze(process):
+    """SIGSTOP reaches the threads one by one."""
+    process.suspend()
+
+    def stopped():
+        with contextlib.suppress(OSError):
+            tasks = Path(f"/proc/{process.pid}/task").glob("*/stat")
+            return all(task.read_text().rpartition(")")[2].split()[0] in "TZ" for task in tasks)
+
+    until(stopped)
+
+
 def run(*command, code=0, env=None, **kwargs):
     done = subprocess.run(
         list(map(str, command)),
