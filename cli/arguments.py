@@ -15,9 +15,9 @@ T = TypeVar("T")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file.")]
 Paths = Annotated[
-    list[str], typer.Argument(metavar="PATH...", help="Models, or folders to search for them.")
+    list[str], typer.Argument(metavar="PATH", help="Models, or folders to search for them.")
 ]
-Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders.")]
+Folders = Annotated[list[str], typer.Argument(metavar="DIR", help="Folders.")]
 Providers = Annotated[
     list[str] | None,
     typer.Option(

@@ -142,18 +142,20 @@ def lookup(
 def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool) -> None:
     models = arguments.models(written)
     params = {**params, "remote_env": arguments.remote_env()}
-    together = method == "build" and len(models) > 1
-    if together:
+    retried = set()
+    if method == "build" and len(models) > 1:
         # Queue them all, so that several are built at once while we wait for each in turn.
         with progress("reading") as report:
             for path in models:
                 report(short_path(path))
-                connection.call(method, {**params, "path": path, "retry": True})
+                reply = connection.call(method, {**params, "path": path, "retry": True})
+                if reply.get("miss") != "reading":
+                    retried.add(path)
     failures = 0
     for number, path in enumerate(models, 1):
         started = time.monotonic()
         with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
-            waiting = {**params, "path": path, "wait": True, "retry": not together}
+            waiting = {**params, "path": path, "wait": True, "retry": path not in retried}
             reply = connection.call(method, waiting, progress=report)
         failures += reply["state"] != "hit"
         if as_json:

@@ -100,7 +100,7 @@ def config(
 ) -> None:
     """Show each setting in force, and where it comes from.
 
-    Example: ortcache config --example > ~/.config/ortcache/config.toml
+    Example: ortcache config --example
     """
     from importlib.resources import files
 

@@ -15,7 +15,7 @@ SHORT_HASH = 8
 
 
 def hash_models(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=".onnx files.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help=".onnx files.")],
     as_json: Json = False,
 ) -> None:
     """Print each model's structure, weights and metadata hashes.

@@ -13,7 +13,7 @@ from ortcache.cli.output import complain
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND...", help="The app and its arguments.")
+        list[str], typer.Argument(metavar="COMMAND", help="The app and its arguments.")
     ],
 ) -> None:
     """Run an unmodified Python app, and all that it starts, through the cache.

@@ -24,6 +24,7 @@ from ortcache.protocol import (
     OrtcacheError,
     Unreachable,
     frame,
+    let_through,
 )
 
 TYPE_CHECKING = False
@@ -115,10 +116,11 @@ def call(
             if not kept:
                 _connect(connection, root, start)
             result = connection.call(method, params or {}, progress)
-        except (TimeoutError, BlockingIOError):
-            _stalled[root] = connection
-            raise Unreachable(_SILENT, _RESTART) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
+            let_through(error)
+            if isinstance(error, (TimeoutError, BlockingIOError)):
+                _stalled[root] = connection
+                raise Unreachable(_SILENT, _RESTART) from None
             problem = error
             idle.clear()
         else:

@@ -7,7 +7,7 @@ import sys
 import time
 
 from ortcache import paths
-from ortcache.protocol import Unreachable, one_line
+from ortcache.protocol import Unreachable, let_through, one_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def start_daemon(root: str, listens: Callable[[], bool]) -> None:
             _start_in_turn(root, listens)
             return
         except OSError as error:
+            let_through(error)
             reason = f"the daemon could not be started: {one_line(error)}"
         _failed[root] = (started + RETRY_FACTOR * (time.monotonic() - started), reason)
     raise Unreachable(reason, "run `ortcache doctor`")

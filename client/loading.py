@@ -7,7 +7,7 @@ import time
 import weakref
 
 from ortcache import connection, options, paths, request
-from ortcache.protocol import OrtcacheError, one_line
+from ortcache.protocol import OrtcacheError, let_through, one_line
 from ortcache.result import Lookup
 
 TYPE_CHECKING = False
@@ -96,9 +96,8 @@ class Wanted:
                 ask["recipe"] = self.recipe
             params = {"path": path, "ask": ask, "wait": wait, "hold": hold}
             reply: Reply = connection.call(method, params)
-        except Warning:
-            raise  # the app asked for warnings to be errors
         except Exception as error:  # nothing of ours may stop an app from loading its model
+            let_through(error)
             return _bypassed(one_line(error))
         return reply
 
@@ -108,6 +107,8 @@ class Wanted:
         if not isinstance(self.model, (str, os.PathLike)):
             raise OrtcacheError("the model was passed as bytes, not as a file")
         path = paths.absolute(self.model)
+        if not os.path.exists(self.model) and os.path.exists(path):
+            raise OrtcacheError("the path does not lead to the file as it is written")
         if path.lower().endswith(".ort"):
             raise OrtcacheError("a .ort file is already optimized")
         return path
@@ -120,6 +121,7 @@ class Wanted:
             try:
                 served = self._load_artifact(made, reply)
             except Exception as error:
+                let_through(error)
                 problem = one_line(error)
                 connection.notify("loaded", {**report, "error": problem})
                 reason = f"the artifact did not load: {problem}"
@@ -130,7 +132,12 @@ class Wanted:
                     connection.notify("loaded", report)
                 made.ortcache = served
                 return
-        self._load(made, self.model, reply.get("source_options"), self.kwargs)
+        source_options = reply.get("source_options")
+        if self.recipe and not source_options:
+            request.warn(f"the recipe {self.recipe!r} is not applied: {reply['reason']}", depth=3)
+        self._load(made, self.model, source_options, self.kwargs)
+        if not source_options:
+            options.inherit(made._sess_options, self.sess_options)
         made.ortcache = _result(reply)
 
     def _load_artifact(self, made: InferenceSession, reply: Reply) -> Lookup:

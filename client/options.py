@@ -16,12 +16,20 @@ if TYPE_CHECKING:
 
     Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 
-_histories: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+# By id, since a subclass need not be hashable.
+_histories: dict[int, list[Call]] = {}
 
 
 def history(options: Any) -> list[Call] | None:
     """The calls made on the object, or None if nobody was recording."""
-    return [] if options is None else _histories.get(options)
+    return [] if options is None else _histories.get(id(options))
+
+
+def inherit(twin: Any, original: Any) -> None:
+    """Start a record for ORT's own copy of an object, or with None for a new one."""
+    if (calls := history(original)) is not None:
+        _histories[id(twin)] = list(calls)
+        weakref.finalize(twin, _histories.pop, id(twin), None)
 
 
 def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -35,11 +43,11 @@ def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
 def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def record(self: Any, *args: Any, **kwargs: Any) -> Any:
-        calls = _histories.get(self)
+        calls = history(self)
         count = len(calls or ())
         result = method(self, *args, **kwargs)
         if name == "__init__":
-            _histories[self] = []
+            inherit(self, None)
         elif calls is not None and len(calls) == count:
             calls.append((name, args, kwargs))
         return result

@@ -7,6 +7,7 @@ stand for non-UTF-8 bytes in file names.
 from __future__ import annotations
 
 import json
+import sys
 
 VERSION = "0.1.0"
 PROTOCOL = 1
@@ -44,6 +45,18 @@ class Unreachable(OrtcacheError):
 
 class NotRunning(Unreachable):
     """Nothing listens on the socket."""
+
+
+def let_through(error: BaseException) -> None:
+    """Raise what the app's own code raised while we ran, such as a signal handler's deadline."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    package = (
+        trace.tb_frame.f_globals.get("__name__", "").partition(".")[0] if trace else "ortcache"
+    )
+    if package not in ("ortcache", "onnxruntime") and package not in sys.stdlib_module_names:
+        raise error
 
 
 def frame(**members: object) -> bytes:

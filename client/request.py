@@ -28,6 +28,14 @@ seeded = False  # set by the patched `set_seed`
 _warned = False
 
 
+def warn(message: str, depth: int) -> None:
+    """Where warnings are errors, ours must not stop an app that would run without us."""
+    try:
+        warnings.warn(message, stacklevel=depth + 1)
+    except UserWarning:
+        print(f"ortcache: {message}", file=sys.stderr)
+
+
 def describe(
     sess_options: Any, providers: Any, provider_options: Any, kwargs: dict[str, Any]
 ) -> dict[str, Any]:
@@ -99,7 +107,7 @@ def _session_options(sess_options: Any) -> dict[str, Any]:
     if calls is None:
         if not _warned:
             _warned = True
-            warnings.warn(_UNKNOWN_HISTORY, stacklevel=6)
+            warn(_UNKNOWN_HISTORY, depth=6)
         return {"unrecorded": True}
     told: dict[str, Any] = {"session_options": options.attributes(sess_options)}
     for name, args, kwargs in calls:

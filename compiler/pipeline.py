@@ -208,7 +208,7 @@ class Pipeline:
             raise WorkerError(
                 f"the app runs onnxruntime {plan.runtime.version}, but {ask.python} now has "
                 f"another build ({runtime.version}); restart the app",
-                "mismatch",
+                "setup",
             )
         for name in options["providers"]:
             if name not in opened["providers"]:

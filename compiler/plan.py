@@ -136,6 +136,8 @@ def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
     chosen = tuple(map(_without_own_cache, given))
     ask = replace(ask, providers=chosen)
     active = [provider for provider in chosen if provider.name != _AZURE]
+    if all(provider.name != CPU for provider in active):
+        active.append(Provider(CPU))
     compiling = [provider for provider in active if "graph" not in _described(provider).kinds]
     if len(compiling) > 1:
         raise Bypass(f"{compiling[0].name} and {compiling[1].name} cannot share one artifact")
@@ -169,7 +171,7 @@ def toolchain_facts(ask: Ask, runtime: Runtime) -> dict[str, str]:
 
 
 def _usable(ask: Ask, runtime: Runtime) -> tuple[Provider, ...]:
-    """The providers that ORT would really use: those that are there, and the CPU at the end."""
+    """The providers that are there. ORT adds the CPU itself, which some options must find so."""
     usable: dict[str, Provider] = {}
     for provider in ask.providers:
         if provider.name in runtime.providers or provider.library:
@@ -184,8 +186,7 @@ def _usable(ask: Ask, runtime: Runtime) -> tuple[Provider, ...]:
             f"which has {', '.join(map(short_name, runtime.providers))}",
             "name the app's own interpreter with --python",
         )
-    usable.setdefault(CPU, Provider(CPU))
-    return tuple(usable.values())
+    return tuple(usable.values()) or (Provider(CPU),)
 
 
 def _described(provider: Provider) -> Description:

@@ -26,9 +26,10 @@ PROBE_SECONDS = 120.0
 _OUTPUT_KEPT_BYTES = 4000
 
 # refused: trying again gives the same. changed: the source is not what it was.
-# disk: it is full or failing. mismatch: another toolchain. corrupt: the remote's content is wrong.
+# disk: it is full or failing. corrupt: the remote's content is wrong.
+# setup: the fault of one interpreter or of the moment, which says nothing about the key.
 Trouble = Literal[
-    "refused", "changed", "disk", "mismatch", "corrupt", "crashed", "timeout", "cancelled"
+    "refused", "changed", "disk", "setup", "corrupt", "crashed", "timeout", "oversize", "cancelled"
 ]
 Progress = Callable[[int, int], None]
 
@@ -58,7 +59,7 @@ class Worker:
         except (OSError, ValueError) as error:
             os.close(self._lifeline)
             cause = getattr(error, "strerror", error)
-            raise WorkerError(f"{command[0]} cannot be run: {cause}") from error
+            raise WorkerError(f"{command[0]} cannot be run: {cause}", "setup") from error
         finally:
             os.close(lifeline)
         self.urgent = urgent

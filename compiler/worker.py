@@ -118,7 +118,8 @@ def main() -> None:
     except MemoryError:
         raise
     except Exception as error:
-        reply = {"error": str(error) or repr(error), "kind": "refused"}
+        passing = isinstance(error, ImportError) or "bad_alloc" in str(error)
+        reply = {"error": str(error) or repr(error), "kind": "setup" if passing else "refused"}
     print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)  # some providers crash or hang on their way out
 

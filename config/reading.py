@@ -75,7 +75,11 @@ def _written(file: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from error
-    return tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
+    try:
+        return tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
+    except tomllib.TOMLDecodeError as error:
+        unseen = "; it has a no-break space, as text from a web page may" * ("\xa0" in text)
+        raise ValueError(f"{error}{unseen}") from error
 
 
 def _convert(kind: Any, written: object, prefix: str, folder: str) -> Any:

@@ -50,17 +50,18 @@ class Builder:
                     if error.kind not in ("crashed", "timeout"):
                         raise
                     if attempt == MAX_ATTEMPTS:
-                        raise WorkerError(f"{error}, in {attempt} attempts") from error
+                        raise WorkerError(f"{error}, in {attempt} attempts", error.kind) from error
                     log.warning("build %s, attempt %d: %s", job.key, attempt, error)
         except Bypass as error:
             self._fail(job, Failure(job.key, str(error), time.time(), "bypassed"))
         except WorkerError as error:
-            if error.kind in ("disk", "mismatch"):
+            if error.kind in ("disk", "setup"):
                 self._fail_for_now(job, str(error))
             elif error.kind == "changed":
                 self._distrust(job)
             elif error.kind != "cancelled":
-                self._fail(job, Failure(job.key, str(error), time.time()))
+                limits = self._resources.limits() if error.kind in ("timeout", "oversize") else ""
+                self._fail(job, Failure(job.key, str(error), time.time(), limits=limits))
         except OSError as error:
             self._fail_for_now(job, f"the store cannot be written: {error.strerror}")
         except Exception as error:
@@ -143,7 +144,8 @@ class Builder:
         )
         if size > cap:
             raise WorkerError(
-                f"its artifact of {format_size(size)} exceeds store.max_size ({format_size(cap)})"
+                f"its artifact of {format_size(size)} exceeds store.max_size ({format_size(cap)})",
+                "oversize",
             )
         if job.waiters:
             self._collector.promise(manifest.key, HOLDER_GRACE_SECONDS)

@@ -31,6 +31,8 @@ from ortcache.store.summary import MISS
 # Even a caller that will not wait for a build waits this long for hashing, a checksum or a
 # restamp, each of which is far cheaper than a plain load.
 SHORT_WAIT_SECONDS = 2.0
+# An app that waits by default does so to save work, which a long queue would not.
+QUEUE_SECONDS = 5.0
 # A cold lookup takes two rounds. Only a file that keeps changing uses them all.
 MAX_ROUNDS = 8
 
@@ -100,7 +102,7 @@ class Lookups:
                 "reason": miss.reason,
                 "hint": miss.hint,
             }
-            missed = request.missed or miss.kind
+            missed = reply["miss"] = request.missed or miss.kind
         if request.plan and request.plan.alters_source:
             reply["source_options"] = request.plan.source_options()
         if count:
@@ -117,16 +119,22 @@ class Lookups:
                 request, self.planner.make(request.ask, True), "asking the interpreter"
             )
         request.plan = planned.plan
+        if planned.refusal:
+            self._want_unread(request.path, planned)
+            raise Miss(*planned.refusal, hint=planned.hint)
         for _ in range(MAX_ROUNDS):
             model = self.catalog.current(request.path) or self._read(request, planned)
-            want = self.demands.note(model, planned, asked=True)
+            # A `pull` that finds nothing must leave no demand, or that would be built later.
+            want = self.demands.note(model, planned, asked=request.may_compile)
             if want.refusal:
-                raise Miss(*want.refusal, hint=planned.hint)
+                raise Miss(*want.refusal)
             if model.problem:
                 self._explain_problem(model)
             elif not (artifact := self.shelf.find(want.keys)):
                 self._build(request, model, want)
             elif self.shelf.is_ready(artifact, model.metadata):
+                if not request.may_compile:
+                    self.demands.note(model, planned, asked=True)
                 return model, artifact
             else:
                 self._prepare(request, artifact, model)
@@ -173,12 +181,16 @@ class Lookups:
                     break
         except Exception:
             # The caller is gone or goes on without us, but the model is wanted all the same.
-            self.demands.note(Model(path, (), False, problem="unread"), planned, asked=True)
-            self.warmer.notice(path)
+            self._want_unread(path, planned)
             raise
         if not model.trusted:
             self.warmer.notice(path, COARSE_TICK_SECONDS)
         return model
+
+    def _want_unread(self, path: str, planned: Planned) -> None:
+        if signature(path):
+            self.demands.note(Model(path, (), False, problem="unread"), planned, asked=True)
+            self.warmer.notice(path)
 
     def _explain_problem(self, model: Model) -> None:
         """Returns only if the file has changed since, so that another round may do better."""
@@ -204,7 +216,9 @@ class Lookups:
         if request.retry:
             request.retry = False
             failures.drop(want.keys[0])
-        if (failure := failures.get(want.keys[0])) and failure.stands(time.time()):
+        if (failure := failures.get(want.keys[0])) and failure.stands(
+            time.time(), self.resources.limits()
+        ):
             raise Miss(failure.state, failure.reason)
         deadline = request.deadline(short=False)
         if not model.trusted:
@@ -217,11 +231,19 @@ class Lookups:
             request.plan, model, want.cause, priority, request.access, request.may_compile
         )
         with self.scheduler.waiting(job):
+            patience = time.monotonic() + QUEUE_SECONDS
+            if (
+                waits
+                and request.wait is None
+                and not request.caller.wait(job.begun, patience, lambda: job.doing)
+            ):
+                raise Miss("building", "its build is queued behind others")
             if not (waits and request.caller.wait(job.done, deadline, lambda: job.doing)):
                 raise Miss("building", f"it is being built, because {want.cause[1]}")
         if self.resources.stopping.is_set():
             raise Miss("bypassed", "the daemon was stopped")
         if not request.may_compile and not self.shelf.find(want.keys):
+            self.warmer.notice(model.path)
             raise Miss(
                 "failed", job.remote_note or "the shared cache does not have it for this toolchain"
             )

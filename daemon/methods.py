@@ -184,9 +184,7 @@ class Methods:
                 "version": protocol.VERSION,
                 "started": self.started,
                 "settings": resources.settings_file,
-                "problems": list(
-                    filter(None, (resources.settings_problem, resources.index.problem))
-                ),
+                "problems": resources.problems(),
             },
             "watched": self.watcher.describe(),
             "builds": self.lookups.scheduler.describe(),
@@ -196,7 +194,7 @@ class Methods:
 
     def explain(self, params: Params, caller: Caller) -> Reply:
         path = _path(parse(params, Lookup).path)
-        if self.resources.index.models.get(path) and os.path.exists(path):
+        if self.resources.index.demands.get(path) and os.path.exists(path):
             _attended(caller, self.lookups.catalog.read(path, urgent=True).result)
         return explanation.explain(self.resources.index, path)
 

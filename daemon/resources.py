@@ -1,6 +1,7 @@
 """What all parts of the daemon share: the folder, the index, the settings and the workers."""
 
 import logging
+import resource
 import threading
 
 from ortcache import paths
@@ -28,6 +29,23 @@ class Resources:
 
     def crew(self, urgent: bool) -> Crew:
         return Crew(self.pool, urgent)
+
+    def problems(self) -> list[str]:
+        limits = {
+            "file size": resource.RLIMIT_FSIZE,
+            "memory": resource.RLIMIT_AS,
+            "CPU time": resource.RLIMIT_CPU,
+        }
+        inherited = [
+            f"it was started under a limit on {name}, which its builds share"
+            for name, limit in limits.items()
+            if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY
+        ]
+        return [*filter(None, (self.settings_problem, self.index.problem)), *inherited]
+
+    def limits(self) -> str:
+        """The settings that can make a build fail."""
+        return f"{self.settings.store.max_size} {self.settings.build.timeout}"
 
     def stop(self) -> None:
         self.stopping.set()

@@ -47,6 +47,7 @@ class Job:
     started: float | None = None
     # What the shared cache had to say, if it gave no artifact.
     remote_note: str | None = None
+    begun: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -148,6 +149,7 @@ class Scheduler:
                     return
                 _, job = queue.popitem(last=False)
                 job.started = time.monotonic()
+                job.begun.set()
                 self._running.add(job)
                 threading.Thread(target=self._work, args=(job,), daemon=True).start()
 
@@ -174,6 +176,7 @@ class Scheduler:
         job.crew.cancel()
         self._retire(job)
         if job not in self._running:
+            job.begun.set()
             job.done.set()
 
     def _retire(self, job: Job) -> None:

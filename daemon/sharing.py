@@ -158,7 +158,7 @@ class Sharing:
         try:
             result = work()
         except WorkerError as error:
-            if error.kind in ("cancelled", "changed", "mismatch"):
+            if error.kind in ("cancelled", "changed", "setup"):
                 raise
             problem = f"the {what} from the shared cache failed: {error}"
             problem = problem.replace("upload from", "upload to")

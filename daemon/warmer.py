@@ -161,6 +161,8 @@ class Warmer:
         if artifact := self.shelf.find(want.keys):
             return not artifact.serves(model.metadata)
         failure = self.resources.index.failures.get(want.keys[0])
-        if want.evicted or (failure and failure.stands(time.time() - RETRY_SECONDS)):
+        if want.evicted or (
+            failure and failure.stands(time.time() - RETRY_SECONDS, self.resources.limits())
+        ):
             return False
         return not self.scheduler.is_busy_with(want.keys[0], model.path)

@@ -42,6 +42,7 @@ class Manifest(msgspec.Struct, frozen=True):
 @contextmanager
 def staging(layout: Layout) -> Iterator[Path]:
     """A scratch folder on the store's file system. A crash leaves it to the next start."""
+    layout.staging.mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=layout.staging))
     try:
         yield folder
@@ -112,6 +113,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def publish(layout: Layout, staged: Path, manifest: Manifest, now: float) -> Artifact:
     write_manifest(staged, manifest)
     folder = layout.artifacts / f"{manifest.key}-{os.urandom(4).hex()}"
+    layout.artifacts.mkdir(exist_ok=True)
     staged.rename(folder)
     sync(layout.artifacts)
     return described(folder.name, replace(manifest, files=signed(folder, manifest.files)), now)

@@ -13,6 +13,7 @@ from ortcache.protocol import OrtcacheError
 # Goes into every hash. Raise it when any digest changes; each model is then read again.
 HASH_VERSION = 1
 
+_HINT = "set ORTCACHE_DIR to a folder for ortcache alone"
 _TAG = (
     "Signature: 8a477f597d28d172789f06886806bc55\n"
     "# ortcache can rebuild what this folder holds. See https://bford.info/cachedir/\n"
@@ -25,7 +26,7 @@ class Layout:
         self.index = self.root / "index.sqlite3"
         self.artifacts = self.root / "artifacts-v1"
         self.outlines = self.root / f"outlines-v{HASH_VERSION}"
-        self.staging = self.root / "staging"
+        self.staging = self.root / "staging-v1"
         # Not in the index: it is the one thing here that cannot be worked out again.
         self.watched = self.root / "watched-v1.json"
         self.lock = self.root / "daemon.lock"
@@ -33,12 +34,20 @@ class Layout:
         self.socket = Path(paths.socket_path(str(self.root)))
 
     def create(self) -> None:
+        emptied = (self.artifacts, self.outlines, self.staging)
+        tag = self.root / "CACHEDIR.TAG"
+        # In this order, since another daemon that is just starting writes its tag first.
+        taken = [folder for folder in emptied if folder.exists()]
+        if taken and not any(mark.exists() for mark in (tag, self.lock, self.index)):
+            raise OrtcacheError(
+                f"{taken[0]} is not ortcache's, so {self.root} cannot be the cache", _HINT
+            )
         for folder in (self.root.resolve(), self.socket.parent):
             _make_private(folder)
-        for folder in (self.artifacts, self.outlines, self.staging):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        if not (tag := self.root / "CACHEDIR.TAG").exists():
+        if not tag.exists():
             tag.write_text(_TAG)
+        for folder in emptied:
+            folder.mkdir(mode=0o700, exist_ok=True)
 
     def outline(self, model: str) -> Path:
         return self.outlines / self.outline_name(model)
@@ -50,11 +59,10 @@ class Layout:
 def _make_private(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
-    hint = "set ORTCACHE_DIR to a folder for ortcache alone"
     if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
-        raise OrtcacheError(f"{folder} is not a folder that this user owns", hint)
+        raise OrtcacheError(f"{folder} is not a folder that this user owns", _HINT)
     if found.st_mode & stat.S_ISVTX or folder == Path.home():
-        raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", hint)
+        raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", _HINT)
     if found.st_mode & 0o077:
         folder.chmod(0o700)
 

@@ -97,9 +97,11 @@ class Failure(Struct, frozen=True, gc=False):
     state: Literal["failed", "bypassed"] = "failed"
     # When to try again, if the cause lies in the machine and may pass; else 0.
     retry_at: float = 0.0
+    # The settings that it ran into, if any. It ends when they change.
+    limits: str = ""
 
-    def stands(self, now: float) -> bool:
-        return not 0 < self.retry_at <= now
+    def stands(self, now: float, limits: str) -> bool:
+        return not 0 < self.retry_at <= now and self.limits in ("", limits)
 
 
 class Counter(Struct, gc=False):

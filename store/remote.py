@@ -60,6 +60,10 @@ class SharedCache:
     def __init__(self, settings: Remote) -> None:
         self._settings = settings
         self._store: Any = None
+        self._folder = None
+        if settings.url and settings.url.startswith("file://"):
+            folder = settings.url.removeprefix("file://")
+            self._folder = folder if os.path.isdir(folder) else unquote(folder)
 
     def push(self, folder: Path, graph: str, force: bool, progress: Progress) -> int:
         """Upload an artifact with one of its graph files. Return how many bytes were sent."""
@@ -67,6 +71,10 @@ class SharedCache:
         if manifest is None:
             raise Corrupt("the artifact was removed meanwhile")
         names = [name for name in manifest.files if name == graph or not is_graph_file(name)]
+        if self._folder:
+            # The daemon's own umask would shut the team out. Follow the folder's mode instead.
+            mode = os.stat(self._folder).st_mode if os.path.isdir(self._folder) else 0o755
+            os.umask(~mode & 0o777 | 0o002)
         with self._errors():
             if not force and self._is_whole(manifest.key):
                 return 0
@@ -92,6 +100,8 @@ class SharedCache:
         self, key: str, folder: Path, room: int, progress: Progress
     ) -> tuple[Manifest, dict[str, str]] | None:
         """Download an artifact if the remote has it. Return its manifest and checksums."""
+        if self._folder and not os.path.isdir(self._folder):
+            return None
         with self._errors():
             entry = self._entry(key)
             if entry is None:
@@ -176,7 +186,7 @@ class SharedCache:
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
-            self._store = self._store or _open(self._settings)
+            self._store = self._store or _open(self._settings, self._folder)
             yield
         except OrtcacheError:
             raise
@@ -211,11 +221,10 @@ class _Digests:
         return Blob(self.sha256.hexdigest(), self.size)
 
 
-def _open(settings: Remote) -> Any:
+def _open(settings: Remote, folder: str | None) -> Any:
     assert settings.url
-    if settings.url.startswith("file://"):
-        folder = settings.url.removeprefix("file://")
-        return LocalStore(folder if os.path.isdir(folder) else unquote(folder), mkdir=True)
+    if folder:
+        return LocalStore(folder, mkdir=True)
     options: dict[str, Any] = dict(settings.options)
     patience = timedelta(seconds=settings.timeout)
     # The daemon watches progress; obstore's own limit of 30 s a request would cut large files off.

@@ -44,6 +44,7 @@ Table(
     Column("at", Float),
     Column("state", Text),
     Column("retry_at", Float),
+    Column("limits", Text),
 )
 Table("counters", metadata, Column("name", Text, primary_key=True), Column("value", Float))
 events = Table(

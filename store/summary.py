@@ -46,7 +46,7 @@ def model_state(index: Index, path: str) -> Verdict:
         if state in found:
             return state, found[state]
     if "bypassed" in found:
-        return "failed", found["bypassed"]
+        return "failed", f"bypassed: {found['bypassed']}"
     return "pending", found.get("evicted")
 
 

@@ -83,3 +83,16 @@ def test_the_unmodified_piper_package(cache, tmp_path):
     status = cache.status()
     assert (status["counters"]["hits"], status["counters"]["builds"]) == (1, 1)
     assert status["seconds_saved"] > 0
+
+
+def test_options_that_are_unhashable_or_come_from_a_session(cache, path):
+    code = """import dataclasses, json, sys, ortcache, onnxruntime as ort
+ortcache.install()
+@dataclasses.dataclass
+class Mine(ort.SessionOptions):
+    def __post_init__(self):
+        super().__init__()
+first = ort.InferenceSession(sys.argv[1], Mine())
+second = ort.InferenceSession(sys.argv[1], first.get_session_options(), wait=True)
+print(json.dumps([first.ortcache.state, second.ortcache.state]))"""
+    assert app(sys.executable, code, path) == ["building", "hit"]

@@ -154,8 +154,9 @@ def test_wrong_arguments_raise_what_ort_raises(cache, path):
         warnings.simplefilter("error")
         with pytest.raises(TypeError, match="Unable to load from type"):
             ortcache.session(5)
-    with pytest.raises(Exception, match="NO_SUCHFILE"):
-        ortcache.session(path.with_name("absent.onnx"))
+    for absent in (path.with_name("absent.onnx"), f"{path.parent}/absent/../{path.name}"):
+        with pytest.raises(Exception, match="NO_SUCHFILE"):
+            ortcache.session(absent, wait=True)
     with pytest.raises(ValueError, match="same length"):
         ortcache.session(path, None, [CPU], [], enable_fallback=0)
     with pytest.raises(ValueError, match="wait must be"):

@@ -82,3 +82,10 @@ def test_only_the_standard_library_and_onnxruntime(file):
             names.add(statement.module)
     allowed = {"onnxruntime", *(["ortcache"] if file.parent.name == "client" else [])}
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names <= allowed
+
+
+def test_a_recipe_that_cannot_be_applied_is_not_dropped_silently(path, monkeypatch):
+    monkeypatch.setenv("ORTCACHE_DISABLE", "1")
+    with pytest.warns(UserWarning, match="recipe 'small' is not applied") as caught:
+        ortcache.session(path, recipe="small")
+    assert caught[0].filename == __file__

@@ -20,7 +20,7 @@ from tests.support.graphs import (
     tensor,
     value,
 )
-from tests.support.harness import cli, tool
+from tests.support.harness import app, cli, tool
 
 EP = "OpenVINOExecutionProvider"
 
@@ -153,3 +153,21 @@ def test_a_bad_option_is_tried_once(cache, path, option, word):
     assert word in cli("build", *way, code=1).stderr
     assert word in cli("lookup", *way, "--wait", code=1).stderr
     assert (cache.folders(), cache.history(path).count(word)) == ([], 1)
+
+
+def test_with_the_cpu_fallback_disabled(cache, openvino, path, tmp_path):
+    code = f"""import json, sys, ortcache
+options = ortcache.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+providers = [("{EP}", dict(device_type="CPU", cache_dir=sys.argv[2]))]
+sessions = [ortcache.session(sys.argv[1], options, providers, wait=w) for w in (False, True)]
+print(json.dumps([session.ortcache.state for session in sessions]))"""
+    assert app(tool("openvino"), code, path, tmp_path / "own") == ["building", "hit"]
+
+
+def test_an_app_does_not_wait_in_a_long_queue_by_default(cache, openvino, path, gate):
+    cache.configure("build.jobs = 1")
+    ortcache.lookup(save(seeded(1), path.with_name("other.onnx")))
+    gate.await_arrival()
+    found = openvino(path)
+    assert (found["state"], "queued" in found["reason"]) == ("building", True)

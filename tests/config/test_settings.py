@@ -92,6 +92,7 @@ config_entries = { session.disable_prepacking = true }""")
         ("remote.url = 's3://me:hunter2@bucket'", "not in the URL"),
         ("remote.url = 'ftp://x'", "starts with s3://"),
         ("[store\n", "line 1"),
+        ("build.jobs =\xa02", "no-break space"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
     ],
 )

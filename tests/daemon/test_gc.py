@@ -75,6 +75,8 @@ def test_an_artifact_larger_than_the_cap_is_not_built_again_and_again(cache, pat
     for _ in range(2):
         assert "exceeds store.max_size" in ortcache.lookup(path, wait=True).reason
     assert cache.counter("build_failures") == 1
+    cache.configure("")
+    until(lambda: ortcache.lookup(path).state == "hit")
 
 
 def test_the_floor_of_free_space(cache, path):

@@ -9,7 +9,7 @@ import ortcache
 from ortcache.config.settings import Watch
 from ortcache.daemon.tree import Tree
 from tests.support.graphs import observe, plain, save, seeded
-from tests.support.harness import cli, freeze, until
+from tests.support.harness import ORTCACHE, cli, freeze, missing, program, run, until
 
 
 def root(cache):
@@ -112,6 +112,21 @@ def test_changes_that_raise_no_event(cache, models, tmp_path, settings):
     cache.await_build(link, 2)
     save(seeded(2), target)
     assert observe(ortcache.session(link)) == plain(seeded(2))
+
+
+def test_running_out_of_watches(cache, models, path):
+    """The daemon gets a user namespace of its own, with a limit of its own."""
+    for number in range(10):
+        (models / str(number)).mkdir()
+    start = f"echo 5 > /proc/sys/user/max_inotify_watches && {ORTCACHE} daemon start"
+    if run(program("unshare"), "--map-root-user", "sh", "-c", start, code=None).returncode:
+        missing("there are no user namespaces")
+    cli("watch", models)
+    until(lambda: root(cache)["mode"] == "polling")
+    assert "degraded: it is polled" in cli("status").stdout
+    for number in range(10):
+        shutil.copy(path, models / str(number))
+    until(lambda: cache.status()["totals"] == {"ready": 11})
 
 
 def test_settings_are_followed_and_a_mistake_in_them_is_reported(cache, models, path):

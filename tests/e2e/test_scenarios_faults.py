@@ -17,7 +17,7 @@ import pytest
 import ortcache
 from ortcache import protocol
 from tests.support.graphs import observe, plain, save, seeded
-from tests.support.harness import Cache, app, cli, cli_json, freeze, missing, run, until
+from tests.support.harness import ORTCACHE, Cache, app, cli, cli_json, freeze, missing, run, until
 
 ASK = """import sys, json
 from ortcache import connection, environment
@@ -297,3 +297,41 @@ threads = [threading.Thread(target=ask, args=[i % 2]) for i in range(8)]
 os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
     run(sys.executable, "-W", "ignore", "-c", code, *paths, *expected)
     assert cache.counter("hits") == 200 * 17
+
+
+def test_a_folder_with_somebody_elses_files_is_left_alone(cache):
+    mine = save(seeded(0), cache.root / "artifacts-v1/mine.onnx")
+    assert "is not ortcache's" in cli("daemon", "start", code=1).stderr
+    assert list(cache.root.rglob("*")) == [mine.parent, mine]
+
+
+def test_parts_of_the_store_are_deleted_under_the_daemon(cache, path):
+    ortcache.lookup(path, wait=True)
+    until(lambda: not cache.staged())
+    for name in ("artifacts-v1", "staging-v1", "outlines-v1"):
+        shutil.rmtree(cache.root / name)
+    assert ortcache.lookup(path, wait=True).state == "hit"
+
+
+def test_a_vanished_interpreter_spoils_the_key_for_nobody(cache, path):
+    ask = ortcache.request.describe(None, None, None, {}) | {"python": "/gone/python"}
+    assert "cannot be run" in cache.call("lookup", path=str(path), ask=ask, wait=True)["reason"]
+    until(lambda: ortcache.lookup(path, wait=True).state == "hit")
+
+
+def test_inherited_limits_are_reported(cache):
+    run("sh", "-c", f"ulimit -f 99999 && {ORTCACHE} daemon start")
+    assert "a limit on file size" in cli("status").stdout
+
+
+def test_the_apps_own_deadline_is_not_swallowed(cache, path, gate):
+    code = """import signal, sys, ortcache
+def expire(*_):
+    raise TimeoutError("the app's deadline")
+signal.signal(signal.SIGALRM, expire)
+ortcache.session(sys.argv[1], wait=True)"""
+    command = [sys.executable, "-c", code, path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+        gate.await_arrival()
+        waiting.send_signal(signal.SIGALRM)
+        assert "TimeoutError: the app's deadline" in waiting.stderr.read()

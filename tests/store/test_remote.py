@@ -139,8 +139,13 @@ def test_a_shared_folder_with_uploads_and_concurrent_pushes(make_cache, path, tm
     for machine in machines:
         machine.configure(f"[remote]\nurl = 'file://{tmp_path}/shared folder'\nupload = true")
     assert "does not have it" in cli("pull", path, code=1, env=machines[0].env).stderr
+    until(lambda: not machines[0].model(path))  # so it is not built later either
+    (tmp_path / "shared folder").mkdir()
+    (tmp_path / "shared folder").chmod(0o770)
     assert served(machines[0], path) == (1, 0)
     until(lambda: machines[0].counter("uploads"))
+    modes = {part.stat().st_mode & 0o777 for part in (tmp_path / "shared folder").rglob("*")}
+    assert modes == {0o770, 0o660}
     assert served(machines[1], path) == (0, 1)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda machine: cli("push", path, "--force", env=machine.env), machines[:2]))

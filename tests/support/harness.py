@@ -152,7 +152,7 @@ class Cache:
         return sorted((self.root / "artifacts-v1").iterdir())
 
     def staged(self):
-        return list((self.root / "staging").iterdir())
+        return list((self.root / "staging-v1").iterdir())
 
     def connect(self):
         client = socket.socket(socket.AF_UNIX)

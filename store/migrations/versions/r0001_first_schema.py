@@ -39,7 +39,7 @@ def upgrade() -> None:
         plain_seconds=Float,
         used=Float,
     )
-    _create("failures", key=Text, reason=JSON, at=Float, state=Text, retry_at=Float)
+    _create("failures", key=Text, reason=JSON, at=Float, state=Text, retry_at=Float, limits=Text)
     _create("counters", name=Text, value=Float)
     _create("events", id=Integer, path=LargeBinary, at=Float, kind=Text, text=JSON)
     op.create_index("ix_events_path", "events", ["path"])
