@@ -9,7 +9,7 @@ import onnx
 from benchmarks.common import ms, real_models, row, scratch, script, target
 from tests.support.harness import cli_json
 
-ROUNDS = 15
+ROUNDS = 11
 
 
 def compare(

@@ -6,7 +6,7 @@ from benchmarks.common import ms, real_models, row, scratch, target
 from benchmarks.loading import compare
 from tests.support.harness import cli, tool
 
-ROUNDS = 5
+ROUNDS = 3
 EP = "OpenVINOExecutionProvider"
 
 

@@ -27,7 +27,7 @@ from ortcache.protocol import frame
 from tests.support.graphs import save, seeded
 from tests.support.harness import Cache, cli, until
 
-IDLE_SECONDS = 60
+IDLE_SECONDS = 30
 ECHO = """import json, socket, sys
 listener = socket.socket(socket.AF_UNIX)
 listener.bind(sys.argv[1])

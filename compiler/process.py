@@ -217,9 +217,9 @@ class Crew:
         )
 
     def probe(self, python: str, env: dict[str, str], site: str | None) -> Any:
-        """What an interpreter says about its onnxruntime."""
+        """What an interpreter says about its onnxruntime: ``runtime`` and ``stamp``."""
         with self.ort(python, env, site) as worker:
-            return self.run(worker, {}, PROBE_SECONDS)["runtime"]
+            return self.run(worker, {}, PROBE_SECONDS)
 
     def beside(self) -> "Crew":
         """For a short step that runs at the same time as one of this crew's."""

@@ -7,6 +7,7 @@ It knows nothing about providers: the job has every option. One line of JSON in,
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import sys
@@ -35,15 +36,20 @@ class BytesPath:
         return os.fsencode(self.name)
 
 
-def import_runtime() -> Any:
+def import_runtime() -> tuple[Any, list[int] | None]:
+    """Also the signature of its libraries' folder, taken first in case an upgrade is under way."""
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     site = os.environ.get("ORTCACHE_SITE")
     if site and site not in sys.path:
         sys.path.insert(0, site)
+    spec, stamp = importlib.util.find_spec("onnxruntime"), None
+    if spec and spec.origin:
+        s = os.stat(os.path.join(os.path.dirname(spec.origin), "capi"))
+        stamp = [s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns]
     import onnxruntime
 
-    return onnxruntime
+    return onnxruntime, stamp
 
 
 def describe_runtime(ort: Any) -> dict[str, Any]:
@@ -89,10 +95,10 @@ def create_session(ort: Any, job: dict[str, Any]) -> Any:
 
 def run() -> dict[str, Any]:
     # Before the job arrives: the daemon starts a worker while the step before is still under way.
-    ort = import_runtime()
+    ort, stamp = import_runtime()
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=exit_with_daemon, daemon=True).start()
-    result: dict[str, Any] = {"runtime": describe_runtime(ort)}
+    result: dict[str, Any] = {"runtime": describe_runtime(ort), "stamp": stamp}
     if "model" in job:
         result["started"], cpu_before = time.time(), time.process_time()
         session = create_session(ort, job)
@@ -118,7 +124,7 @@ def main() -> None:
     except MemoryError:
         raise
     except Exception as error:
-        passing = isinstance(error, ImportError) or "bad_alloc" in str(error)
+        passing = isinstance(error, (ImportError, OSError)) or "bad_alloc" in str(error)
         reply = {"error": str(error) or repr(error), "kind": "setup" if passing else "refused"}
     print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)  # some providers crash or hang on their way out

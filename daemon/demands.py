@@ -58,7 +58,7 @@ class Demands:
             if not self._index.asks.get(planned.ask.id):
                 self._index.asks.put(planned.ask)
             want = Want(
-                plan.id if plan else "",
+                plan.id if plan else old.plan,  # kept, to explain the miss after an upgrade
                 keys,
                 now if asked else old.asked,
                 old.watched if watched is None else watched,

@@ -156,7 +156,7 @@ def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
     known |= {ask.body["python"]: ask.body for ask in index.asks if ask.body.get("python")}
     for python, ask in known.items():
         try:
-            runtime = Crew(Pool(), urgent=True).probe(python, ask.get("env", {}), ask.get("site"))
+            found = Crew(Pool(), urgent=True).probe(python, ask.get("env", {}), ask.get("site"))
         except WorkerError as error:
             yield Finding(
                 "interpreter",
@@ -165,6 +165,7 @@ def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
                 "install onnxruntime there, or stop naming it",
             )
             continue
+        runtime = found["runtime"]
         providers = ", ".join(map(short_name, runtime["providers"]))
         yield Finding(
             "interpreter",

@@ -27,6 +27,7 @@ ACCELERATED_SECONDS = 60.0
 MAX_PLANS = 512
 
 Body = dict[str, Any]
+Probed = tuple[Runtime, Signature | None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Planner:
         self._resources = resources
         self._planned: dict[str, Planned] = {}
         self._flights = Flights[Planned]()
-        self._probes = Flights[Runtime]()
+        self._probes = Flights[Probed]()
 
     def known(self, body: Body) -> Planned | None:
         found = self._planned.get(repr(body))
@@ -79,8 +80,7 @@ class Planner:
             if given.recipe and self._resources.settings_problem:
                 raise OrtcacheError(self._resources.settings_problem)
             ask = asks.completed(given, settings)
-            runtime = ask.runtime or self.runtime(ask, urgent)
-            stamp = toolchain.stamp(runtime)
+            runtime, stamp = self._runtime(ask, urgent)
             quantize = bool(ask.recipe and settings.recipe(ask.recipe).quantize)
             plan = make_plan(ask, runtime, quantize)
             if plan.description.accelerated:
@@ -103,32 +103,29 @@ class Planner:
         )
         return planned
 
-    def runtime(self, ask: Ask, urgent: bool) -> Runtime:
+    def _runtime(self, ask: Ask, urgent: bool) -> Probed:
         """The onnxruntime of the request's interpreter, which is asked only if that changed."""
+        if ask.runtime:
+            return ask.runtime, toolchain.stamp(ask.runtime)
         name = asks.short_id([ask.python, ask.env, ask.site])
         if probe := self._resources.index.probes.get(name):
-            runtime = msgspec.convert(probe.body["runtime"], Runtime)
-            stamp = toolchain.stamp(runtime)
-            if stamp and list(stamp) == probe.body["stamp"]:
-                return runtime
+            runtime, stamp = _probed(probe.body)
+            if stamp and stamp == toolchain.stamp(runtime):
+                return runtime, stamp
         return self._probes.join(name, lambda: self._probe(name, ask, urgent)).result()
 
-    def _probe(self, name: str, ask: Ask, urgent: bool) -> Runtime:
+    def _probe(self, name: str, ask: Ask, urgent: bool) -> Probed:
         assert ask.python
         try:
             found = self._resources.crew(urgent).probe(ask.python, ask.env, ask.site)
         except WorkerError as error:
-            cause = (
-                str(error)
-                if ask.python in str(error)
-                else f"{ask.python} has no working onnxruntime: {error}"
-            )
+            named = ask.python in str(error)
+            cause = str(error) if named else f"{ask.python} has no working onnxruntime: {error}"
             raise OrtcacheError(cause, "name the app's own interpreter with --python") from error
-        runtime = msgspec.convert(found, Runtime)
-        body = {
-            "python": ask.python,
-            "runtime": found,
-            "stamp": list(toolchain.stamp(runtime) or ()),
-        }
-        self._resources.index.probes.put(Document(name, body))
-        return runtime
+        self._resources.index.probes.put(Document(name, {"python": ask.python, **found}))
+        return _probed(found)
+
+
+def _probed(body: Body) -> Probed:
+    probed: Probed = msgspec.convert((body["runtime"], body["stamp"]), Probed)
+    return probed
