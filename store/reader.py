@@ -61,7 +61,9 @@ def _connection(file: Path) -> Iterator[sqlite3.Connection | None]:
         yield None
         return
     try:
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", BUSY_SECONDS, uri=True)) as db:
+        with closing(
+            sqlite3.connect(f"{file.as_uri()}?mode=rw", timeout=BUSY_SECONDS, uri=True)
+        ) as db:
             db.execute("BEGIN")
             if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 yield None

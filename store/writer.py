@@ -28,7 +28,7 @@ _TRIM = _events.delete().where(_of_model, _events.c.id.not_in(_newest.limit(EVEN
 class Writer:
     def __init__(self, file: Path) -> None:
         def connect() -> sqlite3.Connection:
-            db = sqlite3.connect(file, reader.BUSY_SECONDS, isolation_level=None)
+            db = sqlite3.connect(file, timeout=reader.BUSY_SECONDS, isolation_level=None)
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
             return db
