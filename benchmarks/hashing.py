@@ -15,7 +15,7 @@ from ortcache.model import wire
 from tests.support.graphs import model, outside, save
 
 LARGE_BYTES = 2_000_000_000
-ROUNDS = 7
+ROUNDS = 11
 
 
 def write_large(path: Path, count: int, inline: bool) -> list[Path]:
@@ -52,7 +52,7 @@ def compare(name: str, paths: list[Path], *ways: str) -> tuple[dict[str, float],
         return seconds
 
     found = in_turns(ROUNDS, **{way: partial(once, way) for way in ways if way in ("ours", "xxh3")})
-    rounds = ROUNDS if paths[-1].stat().st_size < LARGE_BYTES else 1
+    rounds = 5 if paths[-1].stat().st_size < LARGE_BYTES else 1
     found |= in_turns(rounds, **{way: partial(once, way) for way in ways if way not in found})
     row(
         name,

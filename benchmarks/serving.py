@@ -186,6 +186,8 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
             file.write(os.urandom(4))
         return timed(lambda: until(lambda: cache.counter("builds") > builds))
 
+    syncs = []
+
     def by_hand() -> float:
         crew = Crew(Pool(), urgent=True)
         pipeline = Pipeline(plan, None, crew, folder / "hand", 600, print)
@@ -199,10 +201,11 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
             with crew.ort(sys.executable, {}, None) as worker:
                 pipeline._open(worker, model, options)
         seconds = time.perf_counter() - started
-        pipeline.clear()  # or the next turn's fsync would pay for writing this out
+        syncs.append(timed(os.sync))
         return seconds
 
     found = in_turns(5, ours=after_a_write, hand=by_hand)
+    print(f"       {name}: flushing the build's output takes {statistics.median(syncs):.2f} s")
     target(
         f"{name}: seconds from a write to ready, beyond the build's {found['hand']:.2f}",
         found["ours"] - found["hand"],

@@ -82,6 +82,15 @@ def copy_contents(source: int, target: int) -> None:
             out.write(block)
 
 
+def release_memory() -> None:
+    """glibc keeps what each thread has freed until it is asked."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+
+
 def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ortcache import protocol
+from ortcache import host, protocol
 from ortcache.daemon.builder import Builder
 from ortcache.daemon.catalog import Catalog
 from ortcache.daemon.collector import Collector
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 1.0
 # However much changes, the index is written no more often than this.
 MIN_TICK_SECONDS = 0.1
+BURST_SECONDS = 0.01
 STOP_SECONDS = 3.0
 # Python's default lets a busy thread hold up a lookup for 5 ms at each of its system calls.
 SWITCH_SECONDS = 0.0002
@@ -81,6 +82,7 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
         warmer.tick,
         collector.tick,
     )
+    cpu_seconds, was_working = 0.0, False
     while not resources.stopping.wait(MIN_TICK_SECONDS if resources.attention.is_set() else 0):
         resources.attention.clear()
         if not lock.is_ours():
@@ -90,6 +92,12 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
                 step()
             except Exception:
                 log.exception("in upkeep")
+        # Once after each burst of work; an idle tick is far below this.
+        worked = time.process_time() - cpu_seconds > BURST_SECONDS
+        cpu_seconds = time.process_time()
+        if was_working and not worked:
+            host.release_memory()
+        was_working = worked
         resources.attention.wait(TICK_SECONDS)
 
     resources.stop()

@@ -94,4 +94,5 @@ def _decoded(kind: str, column: tuple[Any, ...]) -> list[Any]:
         return together
     if kind == "BLOB":
         return [sys.intern(os.fsdecode(path)) for path in column]
-    return list(map(bool, column) if kind == "BOOLEAN" else column)
+    convert: Any = {"BOOLEAN": bool, "TEXT": sys.intern}.get(kind)
+    return list(map(convert, column) if convert else column)

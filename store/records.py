@@ -1,8 +1,10 @@
 """The rows of the index. The first field of each is its key."""
 
+from sys import intern
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from ortcache.store.layout import HASH_VERSION
 from ortcache.store.signature import Seen, Signature
@@ -27,6 +29,11 @@ class Model(Struct, frozen=True, gc=False):
     problem: str | None = None
     version: int = HASH_VERSION
 
+    def __post_init__(self) -> None:
+        # The daemon holds every row in memory, so equal strings are kept once.
+        force_setattr(self, "path", intern(self.path))
+        force_setattr(self, "files", tuple([(intern(path), seen) for path, seen in self.files]))
+
     @property
     def content(self) -> tuple[str, str]:
         return self.structure, self.weights
@@ -44,6 +51,10 @@ class Want(Struct, frozen=True, gc=False):
     refusal: tuple[str, str] | None = None
     # Why there is, or last was, no artifact: a word for the counters, and a sentence.
     cause: tuple[str, str] = ("new", "it had not been built before")
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "plan", intern(self.plan))
+        force_setattr(self, "cause", (intern(self.cause[0]), intern(self.cause[1])))
 
     @property
     def evicted(self) -> bool:
