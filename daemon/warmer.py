@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from ortcache.compiler.process import WorkerError
 from ortcache.daemon.catalog import Catalog
 from ortcache.daemon.demands import Demands
-from ortcache.daemon.planner import Planned, Planner
+from ortcache.daemon.planner import REFUSAL_SECONDS, Planned, Planner
 from ortcache.daemon.resources import Resources
 from ortcache.daemon.scheduler import Priority, Scheduler
 from ortcache.daemon.shelf import Shelf
@@ -145,6 +145,11 @@ class Warmer:
             self.notice(path, delay)
         asked = map(self.resources.index.asks.get, self.demands.wants(path).keys() - watching)
         for planned in [*watching.values(), *(self.planner.get(ask.body) for ask in asked if ask)]:
+            old = self.demands.wants(path).get(planned.ask.id, Want())
+            if not planned.runtime and old.keys and time.time() - old.asked < REFUSAL_SECONDS:
+                # An app has just used this interpreter, so the probe met it in mid-upgrade.
+                self.notice(path, REFUSAL_SECONDS)
+                continue
             want = self.demands.note(
                 model, planned, asked=False, watched=planned.ask.id in watching
             )
