@@ -165,8 +165,11 @@ class Warmer:
             return False
         if artifact := self.shelf.find(want.keys):
             return not artifact.serves(model.metadata)
+        with self.shelf.lock:  # gc removes an artifact first, and marks its wants after
+            wants = self.demands.wants(model.path).values()
+        evicted = any(other.evicted for other in wants if other.keys == want.keys)
         failure = self.resources.index.failures.get(want.keys[0])
-        if want.evicted or (
+        if evicted or (
             failure and failure.stands(time.time() - RETRY_SECONDS, self.resources.limits())
         ):
             return False
