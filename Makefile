@@ -42,8 +42,12 @@ bench: env
 soak: env
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_soak.py
 
-conformance: env
-	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py tests/compiler/test_artifacts.py
+# `make conformance RELEASES="1.21 1.23"` takes other releases of onnxruntime than CI does.
+ifdef RELEASES
+export ORTCACHE_TEST_RELEASES = $(RELEASES)
+endif
+conformance: tools
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py tests/e2e/test_releases.py $(ARGS)
 
 fuzz: env
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py

@@ -3,7 +3,7 @@ import sys
 
 from benchmarks import common
 
-SUITES = ("loading", "openvino", "hashing", "serving", "startup", "remote")
+SUITES = ("loading", "releases", "openvino", "hashing", "serving", "startup", "remote")
 
 for suite in sys.argv[1:] or SUITES:
     if suite not in SUITES:

@@ -5,7 +5,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +52,9 @@ def in_turns(rounds: int, **contenders: Callable[[], float]) -> dict[str, float]
     return {name: statistics.median(r[name] for r in results[1:]) for name in contenders}
 
 
-def script(python: str, name: str, job: dict[str, Any]) -> Any:
+def script(python: str, name: str, job: dict[str, Any], under: Sequence[str] = ()) -> Any:
     """Run one of the scripts beside this file in a fresh process."""
-    done = run(python, "-P", Path(__file__).with_name(name), json.dumps(job))
+    done = run(*under, python, "-P", Path(__file__).with_name(name), json.dumps(job))
     return json.loads(done.stdout.splitlines()[-1])
 
 

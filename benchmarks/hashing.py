@@ -10,8 +10,8 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from benchmarks.common import in_turns, ms, real_models, row, scratch, script, target, timed
-from ortcache.compiler.process import chore_worker
 from ortcache.model import wire
+from ortcache.workers.process import chore_worker
 from tests.support.graphs import model, outside, save
 
 LARGE_BYTES = 2_000_000_000

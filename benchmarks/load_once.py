@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import statistics
 import sys
 import time
 from typing import Any
@@ -11,10 +13,12 @@ import onnxruntime as ort
 
 import ortcache
 
+INFERENCE_SECONDS = 6
 
-def private_kilobytes() -> int:
+
+def kilobytes(what: str = "RssAnon") -> int:
     with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
+        return next(int(line.split()[1]) for line in status if line.startswith(what))
 
 
 def feed(session: Any) -> dict[str, Any]:
@@ -34,10 +38,34 @@ def feed(session: Any) -> dict[str, Any]:
     return {value.name: known.get(value.name, past) for value in session.get_inputs()}
 
 
+def inference(path: str) -> float:
+    """A hit's time for a run over a plain session's: the median of pairs, in alternating order."""
+    options = ortcache.SessionOptions()
+    options.intra_op_num_threads = 1  # or each session's idle threads would spin beside the other
+    hit = ortcache.session(path, options)
+    os.environ["ORTCACHE_DISABLE"] = "1"
+    plain = ort.InferenceSession(path, options)
+    assert hit.ortcache.state == "hit", hit.ortcache
+    given, ratios, deadline = feed(plain), [], time.monotonic() + INFERENCE_SECONDS
+    while time.monotonic() < deadline:
+        took = {}
+        for session in (hit, plain)[:: 1 if len(ratios) % 2 else -1]:
+            started = time.perf_counter()
+            session.run(None, given)
+            took[session] = time.perf_counter() - started
+        ratios.append(took[hit] / took[plain])
+    return statistics.median(ratios[2:])
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
+    if job.get("inference"):
+        print(inference(job["path"]))
+        return
     providers = [tuple(provider) for provider in job["providers"]]
-    memory, started = private_kilobytes(), time.perf_counter()
+    if not job.get("cached"):
+        os.environ["ORTCACHE_DISABLE"] = "1"
+    memory, started = kilobytes(), time.perf_counter()
     if job.get("cached"):
         session = ortcache.session(job["path"], providers=providers)
         assert session.ortcache.state == "hit", session.ortcache
@@ -46,9 +74,12 @@ def main() -> None:
         session = ort.InferenceSession(job["path"], options, providers)
     else:
         session = ort.InferenceSession(job["path"], providers=providers)
-    found = {"load": time.perf_counter() - started, "memory": private_kilobytes() - memory}
+    found = {"load": time.perf_counter() - started, "memory": kilobytes() - memory}
     results = session.run(None, feed(session))
     found["first"] = time.perf_counter() - started
+    for _ in range(job.get("more_runs", 0)):
+        session.run(None, feed(session))
+    found["peak"] = kilobytes("VmHWM")
     digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
     print(json.dumps({**found, "digest": digest}))
 

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -13,11 +14,15 @@ ROUNDS = 11
 
 
 def compare(
-    python: str, rounds: int, providers: list[Any], **jobs: dict[str, Any]
+    python: str,
+    rounds: int,
+    providers: list[Any],
+    under: Sequence[str] = (),
+    **jobs: dict[str, Any],
 ) -> dict[str, Any]:
     runs = [
         {
-            name: script(python, "load_once.py", {"providers": providers, **job})
+            name: script(python, "load_once.py", {"providers": providers, **job}, under)
             for name, job in jobs.items()
         }
         for _ in range(rounds + 1)
@@ -25,7 +30,7 @@ def compare(
     medians = {
         name: {
             key: statistics.median(r[name][key] for r in runs)
-            for key in ("load", "first", "memory")
+            for key in ("load", "first", "memory", "peak")
         }
         for name in jobs
     }
@@ -76,7 +81,7 @@ def main() -> None:
     def gain(way: str, key: str) -> float:
         return statistics.geometric_mean(r[way][key] / r["hit"][key] for r in found.values())
 
-    target("speed-up over plain", gain("plain", "load"), least=4)
+    target("speed-up over plain", gain("plain", "load"), least=4.5)
     print(f"       speed-up over external data: {gain('external', 'load'):.3g}")
     print(f"       speed-up to the first result: {gain('plain', 'first'):.3g}")
     worst = max(r["hit"]["memory"] / r["plain"]["memory"] for r in found.values())

@@ -18,12 +18,13 @@ import psutil
 import ortcache
 from benchmarks.common import in_turns, ms, real_models, scratch, target, timed
 from ortcache import connection, request
-from ortcache.compiler.ask import Ask, Runtime
-from ortcache.compiler.pipeline import Pipeline
+from ortcache.compiler.ask import Ask, Runtime, interpreter
 from ortcache.compiler.plan import make_plan
-from ortcache.compiler.process import Crew, Pool
+from ortcache.compiler.sessions import Sessions
+from ortcache.compiler.trial import Trial
 from ortcache.daemon import control
 from ortcache.protocol import frame
+from ortcache.workers.process import Crew, Pool
 from tests.support.graphs import save, seeded
 from tests.support.harness import Cache, cli, until
 
@@ -189,17 +190,21 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
     syncs = []
 
     def by_hand() -> float:
-        crew = Crew(Pool(), urgent=True)
-        pipeline = Pipeline(plan, None, crew, folder / "hand", 600, print)
-        pipeline.scratch.mkdir(exist_ok=True)
-        pipeline.clear()
-        built, started = str(pipeline.folder), time.perf_counter()
+        sessions = Sessions(plan, Crew(Pool(), urgent=True), 600)
+        shutil.rmtree(built := str(folder / "hand"), ignore_errors=True)
+        os.mkdir(built)
+        started = time.perf_counter()
         for model, options in (
-            (str(path), plan.build_options("graph", built, prepack=True)),
+            (str(path), next(plan.kinds[0].ways(plan.source_options(), built))),
             (f"{built}/model.onnx", plan.load_options("graph", built)),
         ):
-            with crew.ort(sys.executable, {}, None) as worker:
-                pipeline._open(worker, model, options)
+            with sessions.crew.session_worker(interpreter(plan.ask)) as worker:
+                cases = sessions.open(worker, model, options)["cases"]
+                if model == str(path):
+                    trial = Trial(sessions, plan.kinds[0], random=name in ("Piper", "Kokoro"))
+                    trial.observe(worker, cases, model)
+                else:
+                    trial.compare(worker)
         seconds = time.perf_counter() - started
         syncs.append(timed(os.sync))
         return seconds
@@ -217,7 +222,7 @@ def miss(cache: Cache, folder: Path) -> None:
     """A miss while the build goes on, which is held up here so that it takes no core."""
     path = save(seeded(99), folder / "miss.onnx")
     assert ortcache.lookup(path).state == "building"
-    for worker in until(lambda: [w for w in cache.workers() if "worker.py" in w.cmdline()[-1]]):
+    for worker in until(lambda: [w for w in cache.workers() if "session.py" in w.cmdline()[-1]]):
         worker.suspend()
     found = in_turns(
         101,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ortcache import connection
+from ortcache import connection, views
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Folders, Json, Model, Options, Paths, Providers, Python, Recipe
 from ortcache.cli.output import badge, complain, emit, progress, say, short_path
@@ -125,7 +125,7 @@ def lookup(
     }
     try:
         with progress(short_path(params["path"])) if wait else contextlib.nullcontext() as report:
-            reply = connection.call("lookup", params, progress=report)
+            reply = views.call("lookup", params, report)
     except Unreachable as error:
         reply = {"state": "bypassed", "reason": str(error), "hint": error.hint}
     if as_json:
@@ -148,7 +148,7 @@ def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool
         with progress("reading") as report:
             for path in models:
                 report(short_path(path))
-                reply = connection.call(method, {**params, "path": path, "retry": True})
+                reply = views.call(method, {**params, "path": path, "retry": True})
                 if reply.get("miss") != "reading":
                     retried.add(path)
     failures = 0
@@ -156,7 +156,7 @@ def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool
         started = time.monotonic()
         with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
             waiting = {**params, "path": path, "wait": True, "retry": path not in retried}
-            reply = connection.call(method, waiting, progress=report)
+            reply = views.call(method, waiting, report)
         failures += reply["state"] != "hit"
         if as_json:
             emit({"path": path, **{key: reply.get(key) for key in ("state", "artifact", "reason")}})

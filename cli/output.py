@@ -15,9 +15,11 @@ from ortcache.protocol import printable
 Part = str | tuple[str, str]
 
 COLOURS = {
-    **dict.fromkeys(("ready", "hit", "ok", "built", "downloaded", "restamped"), "green"),
+    **dict.fromkeys(("ready", "hit", "ok", "built", "downloaded", "restamped", "checked"), "green"),
     **dict.fromkeys(("pending", "building", "warning", "bypassed", "evicted", "remote"), "yellow"),
-    **dict.fromkeys(("failed", "invalid", "error", "damaged", "unloadable"), "red"),
+    **dict.fromkeys(
+        ("failed", "invalid", "error", "damaged", "unloadable", "unsound", "crashed"), "red"
+    ),
 }
 # In a pipe, long work prints a line this often.
 PLAIN_PROGRESS_SECONDS = 10.0

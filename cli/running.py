@@ -1,5 +1,6 @@
 """`ortcache run`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from ortcache import launch
+from ortcache import connection, guest, launch
 from ortcache.cli.output import complain
+from ortcache.protocol import HELLO, VERSION, OrtcacheError, release
 
 
 def run(
@@ -20,8 +22,14 @@ def run(
 
     Example: ortcache run -- python app.py
     """
-    search = os.pathsep.join(filter(None, (launch.BOOTSTRAP, os.environ.get("PYTHONPATH"))))
-    env = {**os.environ, "PYTHONPATH": search, launch.DAEMON_PYTHON: sys.executable}
+    env = dict(os.environ)
+    if not guest.is_disabled():
+        search = os.pathsep.join(filter(None, (launch.BOOTSTRAP, env.get("PYTHONPATH"))))
+        env |= {"PYTHONPATH": search, launch.DAEMON_PYTHON: sys.executable}
+        # The app may have an older client of its own, which would go on with an older daemon.
+        with contextlib.suppress(OrtcacheError, OSError):
+            if release(connection.call("hello", HELLO, start=False)["version"]) < release(VERSION):
+                connection.call("hello", HELLO)
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -132,7 +132,7 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
 
 
 def _cut(row: Row, columns: int) -> Row:
-    """Fit one line. A long path loses its start, and anything else its end."""
+    """Fit one line. A long path loses its start, and a reason its middle: the cause comes last."""
     cut: Row = []
     for i, part in enumerate(row):
         text, style = (part, "") if isinstance(part, str) else part
@@ -140,8 +140,9 @@ def _cut(row: Row, columns: int) -> Row:
         if i == 1 and "/" in text and not style:
             room = columns * 3 // 5 if len(row) > 2 and row[2][0] else columns
             text = text if len(text) <= room else "…" + text[1 - room :]
-        cut.append(
-            (text if len(text) <= columns else text[: max(0, columns - 1)] + "…"[:columns], style)
-        )
+        if len(text) > columns:
+            head = columns // 3
+            text = f"{text[:head]}…{text[len(text) - columns + head + 1 :]}"[:columns]
+        cut.append((text, style))
         columns = max(0, columns - len(text))
     return cut

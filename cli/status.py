@@ -54,8 +54,8 @@ def explain(model: arguments.Model, as_json: Json = False) -> None:
             what,
             (f"by {short_path(who)}", "dim"),
         )
-        if recipe["reason"]:
-            say(label(""), badge(""), recipe["reason"])
+        for remark in filter(None, (recipe["reason"], recipe.get("trial"))):
+            say(label(""), badge(""), remark)
     for i, event in enumerate(found["history"]):
         at = time.strftime("%b %d %H:%M:%S", time.localtime(event["at"]))
         say(

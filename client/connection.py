@@ -1,7 +1,9 @@
-"""Calls to the daemon, over kept connections.
+"""Calls to the daemon, over one kept connection.
 
-A call takes a connection out of a list and puts it back afterwards, so threads need no lock and
-one that waits for a build holds up no other. A forked child starts with none.
+A call takes the connection and puts it back afterwards, or makes its own while another thread has
+it, so threads need no lock and one that waits for a build holds up no other. A forked child starts
+with none. The sockets are the interpreter's own, below what gevent or a test suite puts in their
+place: creating a session must not switch to another greenlet, since a plain one does not.
 
 A daemon that goes silent costs one deadline. Its connection is then kept aside, and later calls
 fail at once for as long as the late answer has not arrived on it.
@@ -9,14 +11,16 @@ fail at once for as long as the late answer has not arrived on it.
 
 from __future__ import annotations
 
+import _socket
 import json
 import os
-import socket
 import time
 
 from ortcache import host, launch, paths
+from ortcache.guest import Descriptor, let_through
 from ortcache.protocol import (
     HELLO,
+    OLDEST_SAFE_DAEMON,
     PROTOCOL_MISMATCH,
     SILENCE_SECONDS,
     VERSION,
@@ -24,7 +28,7 @@ from ortcache.protocol import (
     OrtcacheError,
     Unreachable,
     frame,
-    let_through,
+    release,
 )
 
 TYPE_CHECKING = False
@@ -38,16 +42,34 @@ _SILENT = f"the daemon did not answer within {SILENCE_SECONDS:g} s"
 _RESTART = "run `ortcache daemon restart`"
 # The first try may find a kept connection dead, and the second may see the daemon killed.
 _TRIES = 3
+_POLL_SECONDS = 0.01
 
-_idle: dict[str, list[Connection]] = {}
-_stalled: dict[str, Connection] = {}
+_idle: dict[str, Descriptor] = {}
+_stalled: dict[str, Descriptor] = {}
 
 
 class Connection:
-    def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    """A socket for the length of one ``with`` block. Nothing closes it later, unasked."""
+
+    def __init__(self, kept: Descriptor | None = None) -> None:
+        self.is_new = kept is None
+        self._kept = kept or Descriptor(_socket.socket(_socket.AF_UNIX).detach())
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._kept.fd)
         self._socket.settimeout(SILENCE_SECONDS)
         self._unread = b""
+        self._keep_in: tuple[dict[str, Descriptor], str] | None = None
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._socket.detach()
+        kept, place = self._kept, self._keep_in
+        if not (place and kept.is_spare() and place[0].setdefault(place[1], kept) is kept):
+            kept.close()
+
+    def keep(self, table: dict[str, Descriptor], root: str) -> None:
+        self._keep_in = (table, root)
 
     def open(self, path: str) -> None:
         try:
@@ -63,7 +85,7 @@ class Connection:
 
     def send(self, **members: object) -> None:
         # An app may have restored SIGPIPE's default action, which kills.
-        self._socket.sendall(frame(**members), getattr(socket, "MSG_NOSIGNAL", 0))
+        self._socket.sendall(frame(**members), getattr(_socket, "MSG_NOSIGNAL", 0))
 
     def call(self, method: str, params: object, progress: Progress | None = None) -> Any:
         self.send(id=1, method=method, params=params)
@@ -86,14 +108,11 @@ class Connection:
     def is_silent(self) -> bool:
         self._socket.setblocking(False)
         try:
-            self._socket.recv(1, socket.MSG_PEEK)
+            self._socket.recv(1, _socket.MSG_PEEK)
         except OSError as error:
+            let_through(error)
             return isinstance(error, BlockingIOError)
         return False
-
-    def __del__(self) -> None:
-        if hasattr(self, "_socket"):
-            self._socket.close()
 
 
 def call(
@@ -103,51 +122,48 @@ def call(
     if not host.SUPPORTED:
         raise Unreachable("the daemon runs on Linux and macOS only")
     root = paths.cache_dir()
-    if stalled := _stalled.get(root):
-        if stalled.is_silent():
-            raise Unreachable(_SILENT, _RESTART)
-        _stalled.pop(root, None)
-    idle = _idle.setdefault(root, [])
-    problem: Exception | None = None
+    if stalled := _take(_stalled, root):
+        with Connection(stalled) as connection:
+            if connection.is_silent():
+                connection.keep(_stalled, root)
+                raise Unreachable(_SILENT, _RESTART)
+    problem = ""
     for _ in range(_TRIES):
-        kept = _take(idle)
-        connection = kept or Connection()
-        try:
-            if not kept:
-                _connect(connection, root, start)
-            result = connection.call(method, params or {}, progress)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            let_through(error)
-            if isinstance(error, (TimeoutError, BlockingIOError)):
-                _stalled[root] = connection
-                raise Unreachable(_SILENT, _RESTART) from None
-            problem = error
-            idle.clear()
-        else:
-            idle.append(connection)
-            return result
+        with Connection(_take(_idle, root)) as connection:
+            try:
+                is_current = not connection.is_new or _connect(connection, root, start)
+                result = connection.call(method, params or {}, progress)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                let_through(error)
+                if isinstance(error, (TimeoutError, BlockingIOError)):
+                    connection.keep(_stalled, root)
+                    raise Unreachable(_SILENT, _RESTART) from None
+                problem = str(error)
+            else:
+                if is_current:
+                    connection.keep(_idle, root)
+                return result
     raise Unreachable(f"the daemon could not be reached: {problem}", "run `ortcache doctor`")
 
 
 def notify(method: str, params: object) -> None:
     """Tell the daemon something, if a connection is at hand, and wait for nothing."""
-    idle = _idle.get(paths.cache_dir(), [])
-    if connection := _take(idle):
-        try:
-            connection.send(method=method, params=params)
-        except OSError:
-            return
-        idle.append(connection)
-
-
-def _take(idle: list[Connection]) -> Connection | None:
     try:
-        return idle.pop()
-    except IndexError:
-        return None
+        if kept := _take(_idle, root := paths.cache_dir()):
+            with Connection(kept) as connection:
+                connection.send(method=method, params=params)
+                connection.keep(_idle, root)
+    except Exception as error:
+        let_through(error)
 
 
-def _connect(connection: Connection, root: str, start: bool) -> None:
+def _take(table: dict[str, Descriptor], root: str) -> Descriptor | None:
+    kept = table.pop(root, None)
+    return kept if kept and kept.is_ours() else None
+
+
+def _connect(connection: Connection, root: str, start: bool) -> bool:
+    """Return whether later calls may use this daemon too."""
     path = paths.socket_path(root)
     try:
         connection.open(path)
@@ -162,30 +178,42 @@ def _connect(connection: Connection, root: str, start: bool) -> None:
         if error.code != PROTOCOL_MISMATCH:
             raise
         raise Unreachable(str(error), _RESTART) from None
-    if start and _release(theirs) < _release(VERSION) and launch.has_own_daemon():
-        # After an upgrade the old daemon would start workers of the new release.
+    if release(theirs) >= release(VERSION):
+        return True
+    if not start:
+        return False
+    # After an upgrade the old daemon would start workers of the new release.
+    if launch.has_own_daemon():
         connection.call("shutdown", {})
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while _listens(path) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        raise ConnectionResetError(f"version {theirs} is running, and {VERSION} is installed")
+        for _ in range(round(SILENCE_SECONDS / _POLL_SECONDS)):
+            if not _listens(path):
+                break
+            time.sleep(_POLL_SECONDS)
+    elif not launch.replace_daemon(root):
+        if release(theirs) >= release(OLDEST_SAFE_DAEMON):
+            return True
+        raise Unreachable(
+            f"the daemon is release {theirs}, which does not try its artifacts; upgrade ortcache"
+        )
+    raise ConnectionResetError(f"version {theirs} is running, and {VERSION} is installed")
 
 
 def _listens(path: str) -> bool:
     try:
-        Connection().open(path)
+        with Connection() as connection:
+            connection.open(path)
     except NotRunning:
         return False
     return True
 
 
-def _release(version: str) -> list[int]:
-    return [int(part) for part in version.split(".") if part.isdigit()]
-
-
 def _forget() -> None:
-    _idle.clear()
-    _stalled.clear()
+    try:
+        for table in (_idle, _stalled):
+            while table:
+                table.popitem()[1].close()
+    except Exception:  # Python would print it
+        pass
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,7 +7,8 @@ import sys
 import time
 
 from ortcache import paths
-from ortcache.protocol import Unreachable, let_through, one_line
+from ortcache.guest import Descriptor, let_through
+from ortcache.protocol import Unreachable, one_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
 START_SECONDS = 15.0
 # After a start that failed, an app waits this many times as long before it tries again.
 RETRY_FACTOR = 20
+_POLL_SECONDS = 0.02
 
 # `ortcache run` names its own interpreter here, for apps that have no ortcache installed.
 DAEMON_PYTHON = "ORTCACHE_DAEMON_PYTHON"
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
 
 _failed: dict[str, tuple[float, str]] = {}
+_replaced: set[str] = set()
 
 
 def has_own_daemon() -> bool:
@@ -46,33 +49,47 @@ def start_daemon(root: str, listens: Callable[[], bool]) -> None:
     raise Unreachable(reason, "run `ortcache doctor`")
 
 
+def replace_daemon(root: str) -> bool:
+    """Have the command line replace an older daemon, if it is newer itself. Tried once."""
+    if root in _replaced:
+        return False
+    _replaced.add(root)
+    try:
+        _spawn(root, ["ortcache.cli", "daemon", "start"], ["daemon", "start"])
+    except OSError as error:
+        let_through(error)
+        return False
+    return True
+
+
 def _start_in_turn(root: str, listens: Callable[[], bool]) -> None:
     import fcntl
 
     os.makedirs(root, mode=0o700, exist_ok=True)
-    deadline = time.monotonic() + START_SECONDS
-    turn = os.open(root, os.O_RDONLY)
+    turn = Descriptor(os.open(root, os.O_RDONLY))
     try:
-        while not listens():
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it did not answer within {START_SECONDS:g} s")
+        # Counted and not timed, since an app's tests may have stopped the clock.
+        for _ in range(round(START_SECONDS / _POLL_SECONDS)):
+            if listens():
+                return
             try:
-                fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(turn.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                time.sleep(0.02)
+                time.sleep(_POLL_SECONDS)
             else:
                 if not listens():
-                    _spawn(root, deadline - time.monotonic())
+                    _spawn(root, ["ortcache.daemon"], ["daemon", "run", "--detach"])
                 return
+        raise TimeoutError(f"it did not answer within {START_SECONDS:g} s")
     finally:
         # Closing is not enough if another thread has forked meanwhile.
-        fcntl.flock(turn, fcntl.LOCK_UN)
-        os.close(turn)
+        fcntl.flock(turn.fd, fcntl.LOCK_UN)
+        turn.close()
 
 
-def _spawn(root: str, seconds: float) -> None:
+def _spawn(root: str, module: list[str], words: list[str]) -> None:
+    """Run one of our modules, or else the `ortcache` on PATH with these words."""
     import shutil
-    import subprocess
 
     env = {**os.environ, "ORTCACHE_DIR": root, "ORTCACHE_CONFIG": paths.config_file()}
     python = sys.executable if has_own_daemon() else env.get(DAEMON_PYTHON)
@@ -80,11 +97,23 @@ def _spawn(root: str, seconds: float) -> None:
         for name in ("PYTHONPATH", "PYTHONHOME", DAEMON_PYTHON):
             env.pop(name, None)
     if python:
-        command = [python, "-P", "-m", "ortcache.daemon"]
+        command = [python, "-P", "-m", *module]
     elif program := shutil.which("ortcache"):
-        command = [os.path.abspath(program), "daemon", "run", "--detach"]
+        command = [os.path.abspath(program), *words]
     else:
         raise FileNotFoundError("there is no `ortcache` on PATH")
+    problem = _run(command, env)
+    if problem and "No module named" in problem and has_own_daemon():
+        # The app found us through a sys.path of its own making, as under pex or Bazel.
+        search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+        problem = _run(command, env | {"PYTHONPATH": search})
+    if problem:
+        raise ChildProcessError(problem)
+
+
+def _run(command: list[str], env: dict[str, str]) -> str | None:
+    import subprocess
+
     try:
         done = subprocess.run(
             command,
@@ -93,10 +122,9 @@ def _spawn(root: str, seconds: float) -> None:
             cwd="/",
             env=env,
             start_new_session=True,
-            timeout=seconds,
+            timeout=START_SECONDS,
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"it did not answer within {START_SECONDS:g} s") from None
-    if done.returncode:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()
-        raise ChildProcessError(lines[-1] if lines else f"exit status {done.returncode}")
+    lines = done.stderr.decode(errors="replace").strip().splitlines()
+    return (lines[-1] if lines else f"exit status {done.returncode}") if done.returncode else None

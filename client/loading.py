@@ -1,18 +1,22 @@
-"""``lookup`` and ``session``: ask the daemon, then load the artifact or else the source."""
+"""``lookup`` and ``session``: ask the daemon, then load the artifact or else the source.
+
+We step in below the constructor, where it creates the native session. So whoever subclasses or
+wraps it, before us or after, sees the app's own path and options, and we see the final ones.
+"""
 
 from __future__ import annotations
 
 import os
 import time
-import weakref
 
-from ortcache import connection, options, paths, request
-from ortcache.protocol import OrtcacheError, let_through, one_line
+from ortcache import binding, connection, first_run, guest, holds, options, paths, request, views
+from ortcache.guest import let_through
+from ortcache.protocol import OrtcacheError, one_line
 from ortcache.result import Lookup
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from onnxruntime import InferenceSession, SessionOptions
@@ -21,6 +25,11 @@ if TYPE_CHECKING:
     Providers = Sequence[str | tuple[str, dict[Any, Any]]] | None
     ProviderOptions = Sequence[dict[Any, Any]] | None
     Reply = dict[str, Any]
+
+DISABLED = "ORTCACHE_DISABLE is set"
+_REPLACED = "something else has taken the place of onnxruntime's own way to create a session"
+# The method of InferenceSession that its constructor calls.
+_CREATE = "_create_inference_session"
 
 
 def lookup(
@@ -37,8 +46,11 @@ def lookup(
 
     ``wait`` is how long to wait for a build: True, False, or seconds.
     """
-    wanted = Wanted(path_or_bytes, sess_options, providers, provider_options, kwargs, recipe)
-    return _result(wanted.ask(wait, hold=False))
+    _check(wait)
+    wanted = Wanted(kwargs, wait, recipe)
+    found = wanted.ask(path_or_bytes, sess_options, providers, provider_options, hold=False)
+    request.warn_if_unrecorded(sess_options)
+    return _result(found)
 
 
 def session(
@@ -59,171 +71,214 @@ def session(
     """
     from onnxruntime import InferenceSession
 
-    made = InferenceSession.__new__(InferenceSession)
-    wanted = Wanted(path_or_bytes, sess_options, providers, provider_options, kwargs, recipe)
-    wanted.initialize(made, wait)
+    _check(wait)
+    given = {
+        "sess_options": sess_options,
+        "providers": providers,
+        "provider_options": provider_options,
+    }
+    given = {name: value for name, value in given.items() if value is not None} | kwargs
+    wanted = Wanted(kwargs, wait, recipe)
+    if issubclass(type(InferenceSession), type) and hasattr(InferenceSession, _CREATE):
+        made = InferenceSession.__new__(InferenceSession)
+        wanted.construct(made, lambda: made.__init__(path_or_bytes, **given))
+    else:
+        made = InferenceSession(path_or_bytes, **given)
+        wanted.tell(made, _bypassed(_REPLACED))
+    request.warn_if_unrecorded(sess_options)
     return made
 
 
-class Wanted:
-    """The arguments of one ``InferenceSession``, and the ways to satisfy them."""
+def is_intercepted(made: Any) -> bool:
+    return _CREATE in vars(made)
 
-    def __init__(
+
+def unserved(reason: str) -> Lookup:
+    return _result(_bypassed(reason))
+
+
+class _Interrupted(BaseException):
+    """Carries the app's own exception past the constructor, which would blame a provider."""
+
+
+class Wanted:
+    """One call for a session."""
+
+    def __init__(self, kwargs: dict[str, Any], wait: Any, recipe: str | None) -> None:
+        self.kwargs = kwargs
+        self.wait = wait
+        self.recipe = recipe
+        self.reply = _bypassed(_REPLACED)
+        self.is_recipe_applied = False
+
+    def ask(
         self,
-        model: Model,
+        model: Any,
         sess_options: SessionOptions | None,
         providers: Providers,
         provider_options: ProviderOptions,
-        kwargs: dict[str, Any],
-        recipe: str | None = None,
-    ) -> None:
-        self.model = model
-        self.sess_options = sess_options
-        self.providers = providers
-        self.provider_options = provider_options
-        self.kwargs = kwargs
-        self.recipe = recipe
-
-    def ask(self, wait: bool | float | None, hold: bool, method: str = "lookup") -> Reply:
-        if wait is not None and not (isinstance(wait, (int, float)) and wait >= 0):
-            raise ValueError(f"wait must be True, False or a number of seconds, not {wait!r}")
+        hold: bool,
+        method: str = "lookup",
+    ) -> Reply:
         try:
-            path = self._path()
-            ask = request.describe(
-                self.sess_options, self.providers, self.provider_options, self.kwargs
-            )
+            _check(self.wait)
+            path = _path(model)
+            ask = request.describe(sess_options, providers, provider_options, self.kwargs)
             if self.recipe:
                 ask["recipe"] = self.recipe
+            wait = self.wait if method == "lookup" else False
             params = {"path": path, "ask": ask, "wait": wait, "hold": hold}
-            reply: Reply = connection.call(method, params)
+            if hold:
+                params["token"] = holds.token()
+            reply = views.call(method, params)
         except Exception as error:  # nothing of ours may stop an app from loading its model
             let_through(error)
-            return _bypassed(one_line(error))
-        return reply
+            return _bypassed(one_line(error) or repr(error))
+        return {**reply, "path": path}
 
-    def _path(self) -> str:
-        if os.environ.get("ORTCACHE_DISABLE", "").lower() not in ("", "0", "false", "no"):
-            raise OrtcacheError("ORTCACHE_DISABLE is set")
-        if not isinstance(self.model, (str, os.PathLike)):
-            raise OrtcacheError("the model was passed as bytes, not as a file")
-        path = paths.absolute(self.model)
-        if not os.path.exists(self.model) and os.path.exists(path):
-            raise OrtcacheError("the path does not lead to the file as it is written")
-        if path.lower().endswith(".ort"):
-            raise OrtcacheError("a .ort file is already optimized")
-        return path
+    def construct(self, made: Any, constructor: Callable[[], None]) -> None:
+        """Call the constructor of ``made``, with our step in the place of ORT's for once."""
 
-    def initialize(self, made: InferenceSession, wait: bool | float | None) -> None:
-        reply = self.ask(wait, hold=True)
-        if reply["state"] == "hit":
-            report = {"path": paths.absolute(os.fsdecode(self.model)), "key": reply["key"]}
-            started = time.perf_counter()
-            try:
-                served = self._load_artifact(made, reply)
-            except Exception as error:
-                let_through(error)
-                problem = one_line(error)
-                connection.notify("loaded", {**report, "error": problem})
-                reason = f"the artifact did not load: {problem}"
-                reply = {**reply, **_bypassed(reason)}
-            else:
-                if served.state == "hit" and reply["plain_seconds"]:
-                    report["saved"] = reply["plain_seconds"] - (time.perf_counter() - started)
-                    connection.notify("loaded", report)
-                made.ortcache = served
-                return
-        source_options = reply.get("source_options")
-        if self.recipe and not source_options:
-            request.warn(f"the recipe {self.recipe!r} is not applied: {reply['reason']}", depth=3)
-        self._load(made, self.model, source_options, self.kwargs)
-        if not source_options:
-            options.inherit(made._sess_options, self.sess_options)
-        made.ortcache = _result(reply)
+        def create(*args: Any, **kwargs: Any) -> None:
+            del vars(made)[_CREATE]
+            self._create(made, *args, **kwargs)
 
-    def _load_artifact(self, made: InferenceSession, reply: Reply) -> Lookup:
-        folder = reply["folder"]
-        hold = _holds.get(folder) or _holds.setdefault(folder, _Hold(folder))
-        load_options = reply["load_options"]
-        self._load(made, reply["artifact"], load_options, {**self.kwargs, "enable_fallback": 0})
-        if missing := set(load_options["providers"]) - set(made.get_providers()):
-            raise OrtcacheError(f"{missing.pop()} did not start")
-        if before := reply["confirm"]:
-            # Here ORT read the source itself, which may have changed since the answer.
-            after = self.ask(False, True, "peek").get("confirm")
-            if not after or after["source"] != before["source"]:
-                raise OrtcacheError("the model or the provider's folder changed meanwhile")
-            if after != before:
-                reply = _bypassed("the provider compiled the model again despite its cache")
-        # What ORT reads back, and starts again from in set_providers() and after an EP fails.
-        shown = reply.get("source_options") if self.recipe else None
-        made._sess_options = (
-            options.from_load_options(shown, self.sess_options)
-            if shown
-            else options.copy(self.sess_options)
-        )
-        made._sess_options_initial = made._sess_options if shown else self.sess_options
-        made._model_path = os.fspath(_openable(self.model))
-        made._enable_fallback = int(self.kwargs.get("enable_fallback", 1)) == 1
-        made._ortcache_hold = hold
-        return _result(reply)
+        vars(made)[_CREATE] = create
+        try:
+            constructor()
+        except _Interrupted as carrier:
+            raise carrier.args[0] from None
+        finally:
+            vars(made).pop(_CREATE, None)
+        self.tell(made, self.reply)
 
-    def _load(
-        self,
-        made: InferenceSession,
-        model: Model,
-        load_options: dict[str, Any] | None,
-        kwargs: dict[str, Any],
+    def tell(self, made: Any, reply: Reply) -> None:
+        if self.recipe and not self.is_recipe_applied:
+            request.warn(f"the recipe {self.recipe!r} is not applied: {reply['reason']}")
+        # Under install(), a function in the place of the class may have led to a cached session.
+        if hasattr(made, "__dict__") and (
+            reply["reason"] != _REPLACED or "ortcache" not in vars(made)
+        ):
+            vars(made)["ortcache"] = _result(reply)
+
+    def _create(
+        self, made: Any, providers: Providers, provider_options: ProviderOptions, *rest: Any
     ) -> None:
-        from onnxruntime import InferenceSession
+        create = getattr(made, _CREATE)
+        is_unwrapped = binding.python_layer() and all(
+            map(binding.is_own, (create, binding.python_layer().C.InferenceSession))
+        )
+        if not is_unwrapped:
+            create(providers, provider_options, *rest)
+            return
+        rest = tuple(value and set(value) for value in rest)  # it may be an iterator
+        # As they are now, after whatever has wrapped the constructor.
+        self.kwargs = self.kwargs | {
+            "disabled_optimizers": rest[0] if rest else None,
+            "read_config_from_model": made._read_config_from_model,
+        }
+        source, sess_options = made._model_path, made._sess_options
+        asked = (source and os.fsdecode(source), sess_options, providers, provider_options)
+        try:
+            self.reply = reply = self.ask(*asked, hold=True)
+        except (ValueError, RuntimeError) as error:
+            raise _Interrupted(error) from None
+        source_options = reply.get("source_options")
+        self.is_recipe_applied = bool(source_options)
 
-        init = getattr(InferenceSession.__init__, "unpatched", InferenceSession.__init__)
-        given = (self.sess_options, self.providers, self.provider_options)
-        if load_options:
-            sess_options = options.from_load_options(load_options, self.sess_options)
+        def load(path: Any, load_options: dict[str, Any]) -> None:
             # Unavailable providers stay in the list, so that ORT warns of them as ever.
-            named = request.named_providers(self.providers, self.provider_options)
+            named = request.named_providers(providers, provider_options)
             named.update(
                 zip(load_options["providers"], load_options["provider_options"], strict=True)
             )
-            on_devices = hasattr(sess_options, "has_providers") and sess_options.has_providers()
-            given = (sess_options, None if on_devices else list(named.items()), None)
-        init(made, _openable(model), *given, **kwargs)
+            chosen = options.from_load_options(load_options, sess_options)
+            on_devices = hasattr(chosen, "has_providers") and chosen.has_providers()
+            vars(made).update(_model_path=_openable(path), _sess_options=chosen)
+            create(None if on_devices else list(named.items()), None, *rest)
+
+        if reply["state"] == "hit":
+            try:
+                self._load_artifact(made, load, asked)
+                return
+            except Exception as error:
+                let_through(error)
+                problem = one_line(error)
+                report = {"path": reply["path"], "key": reply["key"], "error": problem}
+                connection.notify("loaded", report)
+                self.reply = _bypassed(f"the artifact did not load: {problem}")
+                vars(made).update(_sess=None, _sess_options=sess_options)
+            finally:
+                # What ORT starts again from, in set_providers() and after a provider fails.
+                vars(made)["_model_path"] = _openable(source)
+        if source_options:
+            load(source, source_options)
+        else:
+            vars(made)["_model_path"] = _openable(source)
+            create(providers, provider_options, *rest)
+            options.inherit(made._sess_options, sess_options)
+
+    def _load_artifact(
+        self, made: Any, load: Callable[[str, dict[str, Any]], None], asked: tuple[Any, ...]
+    ) -> None:
+        reply, sess_options, started = self.reply, asked[1], time.perf_counter()
+        marked = first_run.mark(reply)
+        try:
+            holds.hold(reply["holds"], reply["folder"], load)
+            load(reply["artifact"], reply["load_options"])
+        finally:
+            first_run.unmark(marked)
+        holds.hold(reply["holds"], reply["folder"], made._sess)
+        if missing := set(reply["load_options"]["providers"]) - set(made._sess.get_providers()):
+            raise OrtcacheError(f"{missing.pop()} did not start")
+        if before := reply["confirm"]:
+            # Here ORT read the source itself, which may have changed since the answer.
+            after = self.ask(*asked, hold=True, method="peek").get("confirm")  # type: ignore[misc]
+            if not after or after["source"] != before["source"]:
+                raise OrtcacheError("the model or the provider's folder changed meanwhile")
+            if after != before:
+                self.reply = _bypassed("the provider compiled the model again despite its cache")
+        # What ORT reads back.
+        if shown := self.recipe and reply.get("source_options"):
+            chosen = options.from_load_options(shown, sess_options)
+            vars(made).update(_sess_options=chosen, _sess_options_initial=chosen)
+        else:
+            vars(made)["_sess_options"] = options.copy(sess_options)
+        first_run.watch(made._sess, {name: reply[name] for name in ("key", "holds", "marks")})
+        if self.reply is reply and reply["plain_seconds"]:
+            saved = reply["plain_seconds"] - (time.perf_counter() - started)
+            connection.notify(
+                "loaded", {"path": reply["path"], "key": reply["key"], "saved": saved}
+            )
 
 
-class _Hold:
-    """A shared lock on an artifact's folder, which keeps gc away while any session lives."""
-
-    fd = -1
-
-    def __init__(self, folder: str) -> None:
-        import fcntl
-
-        self.fd = os.open(folder, os.O_RDONLY)
-        fcntl.flock(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-    def __del__(self, close: Any = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
+def _check(wait: Any) -> None:
+    if wait is not None and not (isinstance(wait, (int, float)) and wait >= 0):
+        raise ValueError(f"wait must be True, False or a number of seconds, not {wait!r}")
 
 
-_holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
+def _path(model: Any) -> str:
+    if guest.is_disabled():
+        raise OrtcacheError(DISABLED)
+    if not isinstance(model, (str, os.PathLike)):
+        raise OrtcacheError("the model was passed as bytes, not as a file")
+    path = paths.absolute(model)
+    if not os.path.exists(model) and os.path.exists(path):
+        raise OrtcacheError("the path does not lead to the file as it is written")
+    if path.lower().endswith(".ort"):
+        raise OrtcacheError("a .ort file is already optimized")
+    return path
 
 
-class _BytesPath:
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __fspath__(self) -> bytes:
-        return os.fsencode(self.name)
-
-
-def _openable(model: Any) -> Any:
-    """ORT takes a file name that is not UTF-8 only as a path object that yields bytes."""
-    if isinstance(model, (str, os.PathLike)):
-        name = os.fsdecode(model)
-        if not name.isascii() and any("\udc80" <= c <= "\udcff" for c in name):
-            return _BytesPath(name)
-    return model
+def _openable(path: Any) -> Any:
+    """ORT takes a file name that is not UTF-8 only as bytes."""
+    if (
+        isinstance(path, str)
+        and not path.isascii()
+        and any("\udc80" <= c <= "\udcff" for c in path)
+    ):
+        return os.fsencode(path)
+    return path
 
 
 def _bypassed(reason: str) -> Reply:

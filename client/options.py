@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import weakref
 
+from ortcache import binding
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -17,19 +19,19 @@ if TYPE_CHECKING:
     Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 # By id, since a subclass need not be hashable.
-_histories: dict[int, list[Call]] = {}
+_histories: dict[int, tuple[list[Call], object]] = {}
 
 
 def history(options: Any) -> list[Call] | None:
     """The calls made on the object, or None if nobody was recording."""
-    return [] if options is None else _histories.get(id(options))
+    return [] if options is None else _histories.get(id(options), (None,))[0]
 
 
 def inherit(twin: Any, original: Any) -> None:
     """Start a record for ORT's own copy of an object, or with None for a new one."""
     if (calls := history(original)) is not None:
-        _histories[id(twin)] = list(calls)
-        weakref.finalize(twin, _histories.pop, id(twin), None)
+        number, forget = id(twin), _histories.pop
+        _histories[number] = (list(calls), weakref.ref(twin, lambda _: forget(number, None)))
 
 
 def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -56,25 +58,32 @@ def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     return record
 
 
+def _orts_class() -> Any:
+    import onnxruntime
+
+    return (binding.native() or onnxruntime).SessionOptions
+
+
 @functools.cache
 def recording_class() -> type:
-    from onnxruntime import SessionOptions
-
     members = {
         "__module__": "ortcache",
         "__doc__": "ORT's SessionOptions, which remembers the calls that ORT cannot read back.",
-        **dict(recording_methods(SessionOptions)),
+        **dict(recording_methods(_orts_class())),
     }
-    return type("SessionOptions", (SessionOptions,), members)
+    return type("SessionOptions", (_orts_class(),), members)
 
 
 @functools.cache
 def _defaults() -> dict[str, Any]:
-    from onnxruntime import SessionOptions
+    fresh = _fresh()
+    members = vars(_orts_class()).items()
+    return {name: getattr(fresh, name) for name, member in members if isinstance(member, property)}
 
-    fresh = SessionOptions()
-    names = [name for name, member in vars(SessionOptions).items() if isinstance(member, property)]
-    return {name: getattr(fresh, name) for name in names}
+
+def _fresh() -> Any:
+    """With ORT's own defaults, also if somebody has wrapped the constructor to set others."""
+    return binding.python_layer().C.get_default_session_options()
 
 
 def attributes(options: Any) -> dict[str, bool | int | str]:
@@ -97,17 +106,16 @@ def _with_attributes(options: Any, values: dict[str, Any]) -> Any:
 
 def copy(options: Any) -> Any:
     """A separate object with the same values; ORT's own cannot be copied."""
-    twin = _with_attributes(recording_class()(), attributes(options))
+    twin = _with_attributes(recording_class()(), _defaults() | attributes(options))
     for name, args, kwargs in history(options) or ():
-        getattr(twin, name)(*args, **kwargs)
+        if (name, args, kwargs) not in (history(twin) or ()):
+            getattr(twin, name)(*args, **kwargs)
     return twin
 
 
 def from_load_options(load_options: dict[str, Any], callers: Any) -> Any:
     """The object that the daemon describes, on the devices that the caller chose, if any."""
-    from onnxruntime import SessionOptions
-
-    options = _with_attributes(SessionOptions(), load_options["session_options"])
+    options = _with_attributes(_fresh(), load_options["session_options"])
     for key, value in load_options["config_entries"].items():
         options.add_session_config_entry(key, value)
     for name, size in load_options["dimensions"].items():

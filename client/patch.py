@@ -1,7 +1,7 @@
 """``install()``: onnxruntime's own classes go through the cache.
 
 The classes are changed in place and not replaced, so ``isinstance``, subclasses and names that
-were imported earlier all keep working.
+were imported earlier all keep working. A stand-in for onnxruntime is left alone.
 """
 
 from __future__ import annotations
@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 
-from ortcache import options, request
-from ortcache.loading import Wanted
+from ortcache import binding, guest, loading, options, request
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,67 +19,97 @@ if TYPE_CHECKING:
 
 def install() -> None:
     """From now on, ``InferenceSession`` and ``SessionOptions`` do what ortcache's do."""
-    if module := sys.modules.get("onnxruntime"):
-        _patch(module)
-    elif _AfterImport not in sys.meta_path:
+    if not _patch() and _AfterImport not in sys.meta_path:
         sys.meta_path.insert(0, _AfterImport)
 
 
 class _AfterImport:
     """Patches onnxruntime once the app imports it, so that other programs pay nothing."""
 
+    # Other import hooks ask every finder in their turn too.
     searching = False
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "onnxruntime" or cls.searching:
             return None
-        import importlib.util
-
         cls.searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
             cls.searching = False
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    _patch(module)
-
-            loader.exec_module = execute_and_patch
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-def _patch(onnxruntime: Any) -> None:
-    plain_init = onnxruntime.InferenceSession.__init__
-    if hasattr(plain_init, "unpatched"):
+class _Loader:
+    """Stands for the real loader, which others may share, until the module runs."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_real"), name)
+
+    def exec_module(self, module: Any) -> None:
+        for owner, name in ((module, "__loader__"), (module.__spec__, "loader")):
+            if getattr(owner, name, None) is self:
+                setattr(owner, name, self._real)
+        self._real.exec_module(module)
+        _patch()
+
+
+def _patch() -> bool:
+    """Return whether onnxruntime is there."""
+    native, python_layer = binding.native(), binding.python_layer()
+    if not native or not python_layer:
+        return False
+    try:
+        # Of the classes that may have this name by now, the one that sessions are made of.
+        found = [c for c in python_layer.Session.__subclasses__() if binding.is_own(c)]
+        session_class = found[0]
+        if guest.is_disabled():
+            session_class.ortcache = loading.unserved(loading.DISABLED)
+        else:
+            _patch_constructor(session_class)
+            _patch_set_seed(native)
+            for name, method in options.recording_methods(native.SessionOptions):
+                setattr(native.SessionOptions, name, method)
+    except Exception as error:  # a release that we do not know then runs without us
+        guest.let_through(error)
+    return True
+
+
+def _patch_constructor(session_class: Any) -> None:
+    inner, is_finalizing = session_class.__init__, sys.is_finalizing
+    if hasattr(inner, "ortcache"):
         return
-    plain_set_seed = onnxruntime.set_seed
 
-    @functools.wraps(plain_init)
-    def init(
-        self: Any,
-        path_or_bytes: Any,
-        sess_options: Any = None,
-        providers: Any = None,
-        provider_options: Any = None,
-        **kwargs: Any,
-    ) -> None:
+    @functools.wraps(inner)
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         wait, recipe = kwargs.pop("wait", None), kwargs.pop("recipe", None)
-        wanted = Wanted(path_or_bytes, sess_options, providers, provider_options, kwargs, recipe)
-        wanted.initialize(self, wait)
+        if is_finalizing() or loading.is_intercepted(self):
+            inner(self, *args, **kwargs)
+        else:
+            wanted = loading.Wanted(kwargs, wait, recipe)
+            wanted.construct(self, lambda: inner(self, *args, **kwargs))
 
-    @functools.wraps(plain_set_seed)
-    def set_seed(seed: int) -> None:
-        plain_set_seed(seed)
+    init.ortcache = True  # type: ignore[attr-defined]
+    session_class.__init__ = init
+
+
+def _patch_set_seed(native: Any) -> None:
+    package: Any = sys.modules["onnxruntime"]
+    inner = getattr(package, "set_seed", native.set_seed)
+    if hasattr(inner, "ortcache"):
+        return
+
+    @functools.wraps(inner)
+    def set_seed(*args: Any, **kwargs: Any) -> Any:
         request.seeded = True
+        return inner(*args, **kwargs)
 
-    init.unpatched = plain_init  # type: ignore[attr-defined]
-    onnxruntime.InferenceSession.__init__ = init
-    onnxruntime.set_seed = set_seed
-    for name, method in options.recording_methods(onnxruntime.SessionOptions):
-        setattr(onnxruntime.SessionOptions, name, method)
+    set_seed.ortcache = True  # type: ignore[attr-defined]
+    package.set_seed = set_seed

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from ortcache.protocol import Unreachable
+
 # sockaddr_un holds 107 bytes on Linux and 103 on macOS.
 MAX_SOCKET_PATH_BYTES = 103
 
@@ -24,11 +26,14 @@ def cache_dir() -> str:
     if not chosen:
         default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
         chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or default, "ortcache")
-    return absolute(os.path.expanduser(chosen))
+    if (chosen := os.path.expanduser(chosen)).startswith("~/"):
+        raise Unreachable("this user has no home folder for the cache; set ORTCACHE_DIR")
+    return absolute(chosen)
 
 
 def config_home() -> str:
-    return os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    found = os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    return "/.config" if found.startswith("~/") else found  # there is no home folder
 
 
 def config_file() -> str:

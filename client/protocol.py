@@ -7,9 +7,10 @@ stand for non-UTF-8 bytes in file names.
 from __future__ import annotations
 
 import json
-import sys
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
+# Earlier daemons serve artifacts that they have only loaded, some of which crash the app.
+OLDEST_SAFE_DAEMON = "0.2.0"
 PROTOCOL = 1
 HELLO = {"protocol": PROTOCOL, "version": VERSION}
 
@@ -47,16 +48,8 @@ class NotRunning(Unreachable):
     """Nothing listens on the socket."""
 
 
-def let_through(error: BaseException) -> None:
-    """Raise what the app's own code raised while we ran, such as a signal handler's deadline."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    package = (
-        trace.tb_frame.f_globals.get("__name__", "").partition(".")[0] if trace else "ortcache"
-    )
-    if package not in ("ortcache", "onnxruntime") and package not in sys.stdlib_module_names:
-        raise error
+def release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".") if part.isdigit()]
 
 
 def frame(**members: object) -> bytes:
@@ -65,9 +58,9 @@ def frame(**members: object) -> bytes:
 
 
 def one_line(text: object, limit: int = 600) -> str:
-    """Somebody else's message, fit to be part of a reason."""
+    """Somebody else's message, fit to be part of a reason. ORT's end with their cause."""
     line = " ".join(str(text).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    return line if len(line) <= limit else f"{line[: limit // 3]} ... {line[5 - limit * 2 // 3 :]}"
 
 
 def printable(text: str) -> str:

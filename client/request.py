@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 
-from ortcache import environment, options
+from ortcache import binding, environment, guest, options
 from ortcache.protocol import OrtcacheError
 
 TYPE_CHECKING = False
@@ -19,6 +19,13 @@ _TABLES = {
     "add_free_dimension_override_by_name": "dimensions",
     "add_free_dimension_override_by_denotation": "denotations",
 }
+_KNOWN_ARGUMENTS = (
+    "path_or_bytes",
+    "sess_options",
+    "providers",
+    "provider_options",
+    "enable_fallback",
+)
 _UNKNOWN_HISTORY = (
     "ortcache cannot tell what was set on this SessionOptions, so the cache is bypassed; "
     "create it with ortcache.SessionOptions() instead"
@@ -28,12 +35,22 @@ seeded = False  # set by the patched `set_seed`
 _warned = False
 
 
-def warn(message: str, depth: int) -> None:
-    """Where warnings are errors, ours must not stop an app that would run without us."""
+def warn(message: str) -> None:
+    """For apps that call us by name. Where warnings are errors, ours must not stop them."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ortcache."):
+        frame, level = frame.f_back, level + 1
     try:
-        warnings.warn(message, stacklevel=depth + 1)
+        warnings.warn(message, stacklevel=level)
     except UserWarning:
         print(f"ortcache: {message}", file=sys.stderr)
+
+
+def warn_if_unrecorded(sess_options: Any) -> None:
+    global _warned
+    if not _warned and options.history(sess_options) is None and not guest.is_disabled():
+        _warned = True
+        warn(_UNKNOWN_HISTORY)
 
 
 def describe(
@@ -43,13 +60,19 @@ def describe(
     is_python = os.path.basename(sys.executable or "").lower().startswith("py")
     if getattr(sys, "frozen", False) or "__compiled__" in globals() or not is_python:
         raise OrtcacheError("a frozen or embedded app has no interpreter that could build for it")
-    import onnxruntime
+    import onnxruntime  # noqa: F401 - a lookup may come before the app's own import
 
+    if not binding.native():
+        raise OrtcacheError("what was imported as onnxruntime is a stand-in")
     ask: dict[str, Any] = {
         "python": sys.executable,
         "env": environment.current(),
-        "runtime": {**_runtime(), "providers": onnxruntime.get_available_providers()},
+        "runtime": {**_runtime(), "providers": binding.native().get_available_providers()},
     }
+    if numpy := getattr(sys.modules.get("numpy"), "__file__", None):
+        site = os.path.dirname(os.path.dirname(os.path.abspath(numpy)))
+        if site != os.path.dirname(ask["runtime"]["folder"]):
+            ask["numpy_site"] = site
     if sess_options is not None:
         ask.update(_session_options(sess_options))
     if named := named_providers(providers, provider_options):
@@ -61,8 +84,8 @@ def describe(
         ]
     for name, value in kwargs.items():
         if name == "disabled_optimizers":
-            ask[name] = sorted(value or ())
-        elif name != "enable_fallback" and value:
+            ask |= {name: sorted(value)} if value else {}
+        elif name not in _KNOWN_ARGUMENTS and value:
             ask.setdefault("opaque", []).append(name)
     if seeded:
         ask["seeded"] = True
@@ -96,18 +119,14 @@ def _runtime() -> dict[str, str]:
     return {
         "version": onnxruntime.__version__,
         "package": getattr(onnxruntime, "package_name", ""),
-        "build": onnxruntime.get_build_info(),
-        "folder": os.path.dirname(os.path.abspath(onnxruntime.__file__)),
+        "build": binding.native().get_build_info(),
+        "folder": os.path.dirname(os.path.dirname(os.path.abspath(binding.native().__file__))),
     }
 
 
 def _session_options(sess_options: Any) -> dict[str, Any]:
-    global _warned
     calls = options.history(sess_options)
     if calls is None:
-        if not _warned:
-            _warned = True
-            warn(_UNKNOWN_HISTORY, depth=6)
         return {"unrecorded": True}
     told: dict[str, Any] = {"session_options": options.attributes(sess_options)}
     for name, args, kwargs in calls:
@@ -134,9 +153,8 @@ def _session_options(sess_options: Any) -> dict[str, Any]:
 
 
 def _plugin_library(name: str) -> str | None:
-    import onnxruntime
-
-    if name == "CPUExecutionProvider" or not hasattr(onnxruntime, "get_ep_devices"):
+    native = binding.native()
+    if name == "CPUExecutionProvider" or not hasattr(native, "get_ep_devices"):
         return None
-    devices = (device for device in onnxruntime.get_ep_devices() if device.ep_name == name)
+    devices = (device for device in native.get_ep_devices() if device.ep_name == name)
     return next((device.ep_metadata.get("library_path") for device in devices), None)

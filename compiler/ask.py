@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ortcache.config.names import CPU
 from ortcache.config.settings import LEVELS, Settings, as_text
 from ortcache.protocol import INVALID_PARAMS, OrtcacheError
+from ortcache.workers.process import Interpreter
 
 
 class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -48,6 +49,8 @@ class Ask(Message, frozen=True):
     runtime: Runtime | None = None
     site: str | None = None
     version: str | None = None
+    # The folder that holds the app's numpy, if that is not the one that holds its onnxruntime.
+    numpy_site: str | None = None
     providers: tuple[Provider, ...] = ()
     # For the first provider, whichever that turns out to be.
     options: dict[str, str] = {}
@@ -76,6 +79,13 @@ def parse(body: object, kind: Any = Ask) -> Any:
 
 def short_id(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def interpreter(ask: Ask) -> Interpreter:
+    assert ask.python
+    site = os.path.dirname(ask.runtime.folder) if ask.runtime else ask.site
+    sites = {"onnxruntime": site, "numpy": ask.numpy_site}
+    return Interpreter(ask.python, ask.env, {name: at for name, at in sites.items() if at})
 
 
 def lasting(ask: Ask) -> dict[str, Any]:

@@ -5,9 +5,9 @@ later ORT is never dropped in silence.
 """
 
 from ortcache.compiler.ask import Ask
+from ortcache.compiler.kinds import LEVEL
 from ortcache.protocol import OrtcacheError
 
-LEVEL = "graph_optimization_level"
 ENABLE_ALL = 99
 
 KEY_ATTRIBUTES = frozenset((LEVEL, "execution_order", "use_deterministic_compute"))

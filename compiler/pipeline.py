@@ -1,9 +1,8 @@
-"""One build: copy, compile, stamp, test-load and seal, each step in a worker."""
+"""One build: copy, compile, mend, try and seal, each step in a worker."""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,23 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ortcache.compiler.ask import Runtime
+from ortcache.compiler.kinds import BUILT_DATA, BUILT_GRAPH, DATA_FILE, Kind, LoadOptions
 from ortcache.compiler.options import Bypass
-from ortcache.compiler.plan import BUILT_GRAPH, DATA_FILE, LoadOptions, Plan, toolchain_facts
-from ortcache.compiler.process import Crew, Worker, WorkerError
-from ortcache.config.names import CPU, short_name
+from ortcache.compiler.plan import Plan
+from ortcache.compiler.sessions import Sessions
+from ortcache.compiler.trial import Trial
+from ortcache.config.names import short_name
+from ortcache.config.units import plural
 from ortcache.store import artifacts
 from ortcache.store.artifacts import EP_CACHE, Manifest
-from ortcache.store.records import Kind, Model, StoredFile, graph_file, is_graph_file
+from ortcache.store.records import TRIED, UNTRIED, Model, StoredFile, graph_file, is_graph_file
 from ortcache.store.signature import signature, unchanged
+from ortcache.workers.process import Crew, Worker, WorkerError
 
 _ROLES = ("inputs", "outputs", "overridable initializers")
 _OPENVINO_FRONTEND = "libopenvino_ir_frontend"
+# The troubles that condemn one way of building, or one artifact.
+UNSOUND = ("refused", "crashed")
 
 
 @dataclass
@@ -38,27 +42,24 @@ class Pipeline:
     def __post_init__(self) -> None:
         self.plan = self.plan.for_worker()
         self.folder = self.scratch / "artifact"
+        self._graph = self.folder / graph_file(self.model.metadata)
+        self._sessions = Sessions(self.plan, self.crew, self.timeout)
 
     def build(self) -> Manifest:
-        """Leave a sealed artifact in ``folder``, of the first kind that works."""
+        """Leave a sealed artifact in ``folder``, built in the first way that works."""
         errors = []
-        ways = [(kind, False) for kind in self.plan.description.kinds]
-        if self.plan.lead == CPU:
-            # ORT cannot save the prepacked form of every weight, such as a sparse one.
-            ways.insert(0, ("graph", True))
-        for kind, prepack in ways:
-            if kind == "folder" and self.plan.quantize:
+        for kind in self.plan.kinds:
+            if kind.loads_source and self.plan.quantize:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
                 continue
-            self.clear()
-            try:
-                # Both import onnxruntime while the steps before theirs are under way.
-                with self._worker() as compiler, self._worker() as tester:
-                    return self._build(kind, prepack, compiler, tester)
-            except WorkerError as error:
-                if error.kind != "refused":
-                    raise
-                errors.append(error)
+            for options in kind.ways(self.plan.source_options(), str(self.folder)):
+                self.clear()
+                try:
+                    return self._build(kind, options)
+                except WorkerError as error:
+                    if error.kind not in UNSOUND:
+                        raise
+                    errors.append(error)
         raise errors[0]
 
     def clear(self) -> None:
@@ -66,57 +67,108 @@ class Pipeline:
         self.folder.mkdir()
 
     def adopt(self, manifest: Manifest, checksums: dict[str, str]) -> Manifest:
-        """Give a download the checks of a build, and this model's metadata."""
-        with self._worker() as tester:
-            metadata = None
-            if manifest.kind != "folder":
+        """Give what was built elsewhere, or by an earlier release, the checks that it lacks.
+
+        It is in ``folder``, with one graph file at most. It gets this model's metadata.
+        """
+        kind = self.plan.kind(manifest.kind)
+        trial, metadata = self._trial(kind), None
+        is_checked = bool(checksums.keys() & {TRIED, UNTRIED})
+        if not is_checked and len({os.path.normpath(p) for p, _ in self.model.files}) < len(
+            self.model.files
+        ):
+            raise WorkerError("release 0.1.0 may have mixed up this model's data files")
+        with self._sessions.worker() as tester:
+            if not kind.loads_source:
                 graphs = [name for name in checksums if is_graph_file(name)]
                 if len(graphs) != 1:
                     raise WorkerError("it has no graph file", "corrupt")
                 del checksums[graphs[0]]
                 (self.folder / graphs[0]).rename(self.folder / BUILT_GRAPH)
-                metadata = self._stamp(self.model.path, None)
-            return self._finish(tester, manifest, metadata, checksums)
+                stamped = self._stamp(self.crew, self.model.path, None if is_checked else DATA_FILE)
+                metadata = stamped["metadata"]
+                if stamped["data_changed"]:
+                    checksums.pop(DATA_FILE, None)
+            if not is_checked and not kind.compiles:
+                with self._sessions.worker() as plain:
+                    source = self._stage_source()
+                    self.announce("trying")
+                    opened = self._open_source(plain, source, self.plan.source_options())
+                    trial.observe(plain, opened["cases"], source)
+                self._note_trial(trial)
+                return self._finish(tester, trial, manifest, metadata, checksums)
+            if not is_checked:
+                (self.folder / UNTRIED).write_text("comparing it would take a second compile")
+            return self._finish(
+                tester, trial, manifest, metadata, checksums, UNTRIED not in checksums
+            )
 
-    def _worker(self) -> closing[Worker]:
-        ask = self.plan.ask
-        assert ask.python
-        return self.crew.ort(ask.python, ask.env, os.path.dirname(self.plan.runtime.folder))
+    def _trial(self, kind: Kind) -> Trial:
+        return Trial(self._sessions, kind, "random" in self.model.traits)
 
-    def _build(self, kind: Kind, prepack: bool, compiler: Worker, tester: Worker) -> Manifest:
-        source = self._stage_source()
-        if kind == "folder":
-            (self.folder / EP_CACHE).mkdir()
-        self.announce("compiling")
-        built = self._open(
-            compiler, source, self.plan.build_options(kind, str(self.folder), prepack)
-        )
-        written = artifacts.listing(self.folder)
-        if not (written if kind == "folder" else BUILT_GRAPH in written):
-            raise Bypass(self._nothing_taken())
-        # What the app is spared ends where the saving starts, which the folder's mtime tells.
-        saved_at = self.folder.stat().st_mtime if kind == "graph" else built["ended"]
-        seconds = max(0.0, min(saved_at - built["started"], built["cpu_seconds"]))
-        if kind != "folder":
-            self._stamp(source, str(self.folder / DATA_FILE))
-        # With the copy gone, the test-load also proves that the artifact needs nothing of it.
-        if source != self.model.path:
-            (self.scratch / "source").rename(self.scratch / "spent")
-        key = self.plan.key(kind, self.model)
-        manifest = Manifest(key, kind, self.plan.label, built["interface"], seconds)
-        return self._finish(tester, manifest, built["metadata"], {})
+    def _build(self, kind: Kind, options: LoadOptions) -> Manifest:
+        trial = self._trial(kind)
+        # Both import onnxruntime while the steps before theirs are under way.
+        with self._sessions.worker() as tester:
+            with self._sessions.worker() as compiler:
+                source = self._stage_source()
+                if kind.loads_source:
+                    (self.folder / EP_CACHE).mkdir()
+                self.announce("compiling")
+                built = self._open_source(compiler, source, options)
+                written = artifacts.listing(self.folder)
+                if not (written if kind.loads_source else BUILT_GRAPH in written):
+                    raise Bypass(self._nothing_taken())
+                # What the app is spared ends where the saving starts, as the folder's mtime tells.
+                saved_at = built["ended"] if kind.compiles else self.folder.stat().st_mtime
+                seconds = max(0.0, min(saved_at - built["started"], built["cpu_seconds"]))
+                self.announce("trying")
+                with ThreadPoolExecutor(1) as pool:
+                    mending = None
+                    if not kind.loads_source:
+                        mending = pool.submit(self._stamp, self.crew.beside(), source, BUILT_DATA)
+                    trial.observe(compiler, built["cases"], source)
+                if mending:
+                    mending.result()
+            self._note_trial(trial)
+            # With the copy gone, the trial also proves that the artifact needs nothing of it.
+            if source != self.model.path:
+                (self.scratch / "source").rename(self.scratch / "spent")
+            key = self.plan.key(kind, self.model)
+            manifest = Manifest(key, kind.name, self.plan.label, built["interface"], seconds)
+            return self._finish(tester, trial, manifest, built["metadata"], {})
+
+    def _note_trial(self, trial: Trial) -> None:
+        if trial.observed:
+            text = f"it gave the model's results on {plural(len(trial.observed), 'input')}"
+        else:
+            text = f"no input that ortcache can make runs on the model: {trial.problem}"
+        (self.folder / (TRIED if trial.observed else UNTRIED)).write_text(text, errors="replace")
 
     def _finish(
-        self, tester: Worker, manifest: Manifest, metadata: Any, known: dict[str, str]
+        self,
+        tester: Worker,
+        trial: Trial,
+        manifest: Manifest,
+        metadata: Any,
+        known: dict[str, str],
+        alone: bool = False,
     ) -> Manifest:
-        """Test-load and seal at once, as one needs a core and the other mostly the disk."""
-        self.announce("test-loading")
+        self.announce("trying")
+        loaded = self._test_load(tester, trial.kind, manifest.interface, metadata)
+        seal = self.crew.beside().chore
         with ThreadPoolExecutor(1) as pool:
-            seal = self.crew.beside().chore
-            sealed = pool.submit(seal, "seal", folder=str(self.folder), known=known)
-            self._test_load(tester, manifest.kind, manifest.interface, metadata)
+            # Runs need a core, and sealing mostly the disk. But a run may add to a cache folder.
+            sealed = None
+            if not trial.kind.loads_source:
+                sealed = pool.submit(seal, "seal", folder=str(self.folder), known=known)
+            if alone:
+                trial.run_alone(tester, loaded["cases"])
+            else:
+                trial.compare(tester)
             self.announce("sealing")
-        files = msgspec.convert(sealed.result(), dict[str, StoredFile])
+            files = sealed.result() if sealed else seal("seal", folder=str(self.folder))
+        files = msgspec.convert(files, dict[str, StoredFile])
         return replace(manifest, label=self.plan.label, files=files)
 
     def _nothing_taken(self) -> str:
@@ -134,45 +186,62 @@ class Pipeline:
         if not self.plan.quantize:
             return source
         self.announce("quantizing")
-        target = f"{os.path.dirname(source)}.int8.onnx"
+        target = str(into / "ortcache-int8.onnx")
         env = {**os.environ, "TMPDIR": str(into)}
         self.crew.lone_chore("quantize", env, self.timeout, None, source=source, target=target)
         return target
 
-    def _stamp(self, source: str, data: str | None) -> Any:
-        built, stamped = self.folder / BUILT_GRAPH, self.folder / graph_file(self.model.metadata)
-        shown = self.crew.chore(
+    def _open_source(self, worker: Worker, source: str, options: LoadOptions) -> Any:
+        try:
+            return self._sessions.open(worker, source, options)
+        except WorkerError as error:
+            error.args = (str(error).replace(source, self.model.path),)
+            raise
+
+    def _stamp(self, crew: Crew, source: str, data: str | None) -> Any:
+        """With ``data``, the name that the data file has now, it and the graph are mended too."""
+        built = self.folder / BUILT_GRAPH
+        stamped = crew.chore(
             "stamp",
             graph=str(built),
-            target=str(stamped),
+            target=str(self._graph),
             source=source,
             expected=self.model.metadata,
-            data=data,
+            data=data and [str(self.folder / data), str(self.folder / DATA_FILE)],
         )
         built.unlink()
-        return shown
+        return stamped
 
-    def _test_load(self, tester: Worker, kind: Kind, interface: list[Any], metadata: Any) -> None:
-        graph = str(self.folder / graph_file(self.model.metadata))
-        before = self._own_cache()
-        try:
-            options = self.plan.load_options(kind, str(self.folder))
-            loaded = self._open(tester, self.model.path if kind == "folder" else graph, options)
-        except WorkerError as error:
-            if error.kind != "refused":
-                raise
-            raise WorkerError(f"{self._remedy()}the artifact does not load: {error}") from error
-        finally:
-            if kind == "folder" and not unchanged(self.model.files):
-                raise WorkerError("the model changed meanwhile", "changed")
-        if self._own_cache() != before:
-            raise WorkerError(f"{self._remedy()}{self.plan.lead} compiles again despite its cache")
+    def _test_load(self, tester: Worker, kind: Kind, interface: list[Any], metadata: Any) -> Any:
+        loaded = self._load(tester, kind)
+        stale = [output[0] for output in interface[1] if output not in loaded["interface"][1]]
+        if stale and not kind.loads_source:
+            self.crew.chore("pin_outputs", graph=str(self._graph), names=stale)
+            loaded = self._load(tester, kind)
         for role, ours, theirs in zip(_ROLES, loaded["interface"], interface, strict=True):
             if ours != theirs:
                 odd = next((value for value in ours if value not in theirs), ours)
                 raise WorkerError(f"the artifact's {role} differ from the model's: {odd}")
         if metadata and loaded["metadata"] != metadata:
             raise WorkerError("the artifact's metadata differs from the model's")
+        return loaded
+
+    def _load(self, tester: Worker, kind: Kind) -> Any:
+        before = self._own_cache()
+        model = self.model.path if kind.loads_source else str(self._graph)
+        try:
+            options = self.plan.load_options(kind.name, str(self.folder))
+            loaded = self._sessions.open(tester, model, options)
+        except WorkerError as error:
+            if error.kind not in UNSOUND:
+                raise
+            raise error.within(f"{self._remedy()}the artifact does not load") from error
+        finally:
+            if kind.loads_source and not unchanged(self.model.files):
+                raise WorkerError("the model changed meanwhile", "changed")
+        if self._own_cache() != before:
+            raise WorkerError(f"{self._remedy()}{self.plan.lead} compiles again despite its cache")
+        return loaded
 
     def _own_cache(self) -> list[Any]:
         folder = self.folder / EP_CACHE
@@ -187,37 +256,3 @@ class Pipeline:
             f"this OpenVINO lacks its IR frontend; copy {_OPENVINO_FRONTEND} and libpugixml "
             f"into {self.plan.runtime.folder}/capi as docs/providers.md shows; without them "
         )
-
-    def _open(self, worker: Worker, model: str, options: LoadOptions) -> Any:
-        plan, ask = self.plan, self.plan.ask
-        job = {
-            "model": model,
-            "options": options,
-            "disabled_optimizers": ask.disabled_optimizers,
-            "plugins": {p.name: p.library for p in ask.providers if p.library},
-            "devices": {p.name: p.devices for p in ask.providers if p.devices},
-            "accelerated": plan.description.accelerated,
-        }
-        try:
-            opened = self.crew.run(worker, job, self.timeout)
-        except WorkerError as error:
-            error.args = (self._about_source(str(error), model),)
-            raise
-        runtime = msgspec.convert(opened["runtime"], Runtime)
-        if not toolchain_facts(ask, runtime).items() <= plan.facts.items():
-            raise WorkerError(
-                f"the app runs onnxruntime {plan.runtime.version}, but {ask.python} now has "
-                f"another build ({runtime.version}); restart the app",
-                "setup",
-            )
-        for name in options["providers"]:
-            if name not in opened["providers"]:
-                words = worker.last_words()
-                raise WorkerError(
-                    f"{name} did not start, and ORT fell back{words and ': ' + words}"
-                )
-        return opened
-
-    def _about_source(self, message: str, opened: str) -> str:
-        is_copy = opened.startswith(str(self.scratch / "source"))
-        return message.replace(opened, self.model.path) if is_copy else message

@@ -1,6 +1,7 @@
 """From a request to a plan: the facts that make up the key, and the options to build and load."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,23 +10,17 @@ from msgspec.structs import replace
 
 from ortcache.compiler import options, providers, toolchain
 from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
-from ortcache.compiler.options import LEVEL, Bypass
+from ortcache.compiler.kinds import KINDS, LEVEL, Kind, Lead, LoadOptions
+from ortcache.compiler.options import Bypass
 from ortcache.compiler.providers import Description
 from ortcache.config.names import BUILT_IN, CPU, SUFFIX, short_name
 from ortcache.protocol import OrtcacheError
-from ortcache.store.artifacts import EP_CACHE
-from ortcache.store.records import Kind, Model
+from ortcache.store.records import Model
 
 # Raise it when artifacts are built differently, so that the old ones are no longer served.
 RECIPE_VERSION = 1
 
-BUILT_GRAPH = "model.onnx"
-DATA_FILE = "weights.bin"
-# Smaller tensors stay in the graph, where shape inference can read them.
-MIN_EXTERNAL_BYTES = 1024
 _AZURE = "Azure" + SUFFIX
-
-LoadOptions = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,8 @@ class Plan:
     # The provider that decides the kind of artifact.
     lead: str
     description: Description
+    # The kinds of artifact to try, in order.
+    kinds: tuple[Kind, ...]
     quantize: bool
     # Whether a plain session needs other options than the app's own.
     alters_source: bool
@@ -46,20 +43,20 @@ class Plan:
     @property
     def is_slow(self) -> bool:
         """Whether an app does better to wait for the build than to load the source."""
-        return self.quantize or "graph" not in self.description.kinds
+        return self.quantize or self.kinds[0].compiles
+
+    def kind(self, name: str) -> Kind:
+        return next(kind for kind in self.kinds if kind.name == name)
 
     def key(self, kind: Kind, model: Model) -> str:
         text = f"{self.id} {model.structure} {model.weights}"
         if "unsorted" in model.traits:
             # ORT is likely to refuse it, so it must share no key with its sorted twin.
             text += f" {model.layout}"
-        if kind == "folder":
-            # The EP matches its cache to the source by names, so those must be the same too.
-            text += f" {model.layout} {model.path if self.description.by_path else ''}"
-        return xxhash.xxh3_128_hexdigest(os.fsencode(text))
+        return xxhash.xxh3_128_hexdigest(os.fsencode(text + kind.key_suffix(model)))
 
     def keys(self, model: Model) -> tuple[str, ...]:
-        return tuple([self.key(kind, model) for kind in self.description.kinds])
+        return tuple([self.key(kind, model) for kind in self.kinds])
 
     def check(self, model: Model) -> None:
         if "compiled" in model.traits:
@@ -78,14 +75,8 @@ class Plan:
             "provider_options": [dict(provider.options) for provider in ask.providers],
         }
 
-    def load_options(self, kind: Kind, folder: str) -> LoadOptions:
-        found = self.source_options()
-        if kind == "graph":
-            found["session_options"][LEVEL] = 0
-            found["config_entries"].setdefault("session.prepack.enable_parallel", "1")
-        elif kind == "folder":
-            self._of_lead(found)[self.description.folder_option] = f"{folder}/{EP_CACHE}"
-        return found
+    def load_options(self, kind: str, folder: str) -> LoadOptions:
+        return self.kind(kind).for_loading(self.source_options(), folder)
 
     def for_worker(self) -> "Plan":
         """Without what is applied at load, such as pointers into the app or a profile to write."""
@@ -97,33 +88,6 @@ class Plan:
         )
         return Plan(**{**vars(self), "ask": ask})
 
-    def build_options(self, kind: Kind, folder: str, prepack: bool) -> LoadOptions:
-        if kind == "folder":
-            return self.load_options(kind, folder)
-        found, graph = self.source_options(), f"{folder}/{BUILT_GRAPH}"
-        if kind == "graph":
-            found["session_options"]["optimized_model_filepath"] = graph
-            external = "session.optimized_model_external_initializers"
-            found["config_entries"] |= {
-                f"{external}_file_name": DATA_FILE,
-                f"{external}_min_size_in_bytes": str(MIN_EXTERNAL_BYTES),
-                "session.save_external_prepacked_constant_initializers": str(int(prepack)),
-            }
-        else:
-            found["config_entries"] |= {
-                "ep.context_enable": "1",
-                "ep.context_file_path": graph,
-                "ep.context_embed_mode": "0",
-                "ep.context_model_external_initializers_file_name": DATA_FILE,
-            }
-            for name, value in self.description.context_options.items():
-                self._of_lead(found)[name] = value.format(graph=graph)
-        return found
-
-    def _of_lead(self, found: LoadOptions) -> dict[str, str]:
-        chosen: dict[str, str] = found["provider_options"][found["providers"].index(self.lead)]
-        return chosen
-
 
 def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
     """Raises Bypass, or OrtcacheError if the request cannot be met at all."""
@@ -134,11 +98,11 @@ def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
         )
     given = _usable(ask, runtime)
     chosen = tuple(map(_without_own_cache, given))
-    ask = replace(ask, providers=chosen)
+    ask = replace(ask, providers=chosen, runtime=runtime)
     active = [provider for provider in chosen if provider.name != _AZURE]
     if all(provider.name != CPU for provider in active):
         active.append(Provider(CPU))
-    compiling = [provider for provider in active if "graph" not in _described(provider).kinds]
+    compiling = [provider for provider in active if KINDS[_described(provider).kinds[0]].compiles]
     if len(compiling) > 1:
         raise Bypass(f"{compiling[0].name} and {compiling[1].name} cannot share one artifact")
     for name in ask.env if compiling else ():
@@ -152,6 +116,8 @@ def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
         facts["quantize"] = f"int8 with {toolchain.quantizer()}"
     label = short_name(lead.name) + (f" ({ask.recipe})" if ask.recipe else "")
     alters_source = bool(ask.recipe) or chosen != given
+    description = _described(lead)
+    release = tuple(map(int, re.findall(r"\d+", runtime.version)[:2]))
     return Plan(
         short_id(facts),
         facts,
@@ -159,7 +125,8 @@ def make_plan(ask: Ask, runtime: Runtime, quantize: bool) -> Plan:
         ask,
         runtime,
         lead.name,
-        _described(lead),
+        description,
+        tuple(KINDS[name](Lead(lead.name, description, release)) for name in description.kinds),
         quantize,
         alters_source,
     )

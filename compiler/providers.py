@@ -7,13 +7,12 @@ at worst it costs a build.
 from dataclasses import dataclass, field
 
 from ortcache.config.names import SUFFIX
-from ortcache.store.records import Kind
 
 
 @dataclass(frozen=True)
 class Description:
-    # The kinds of artifact to try, in order.
-    kinds: tuple[Kind, ...]
+    # The names of the kinds of artifact to try, in order.
+    kinds: tuple[str, ...]
     # The option that names the EP's own cache folder, for the kind "folder".
     folder_option: str = ""
     # The EP finds its cache by the model's path, so that is part of the key.

@@ -2,26 +2,31 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ortcache.compiler.options import Bypass
-from ortcache.compiler.pipeline import Pipeline
-from ortcache.compiler.process import WorkerError
+from ortcache.compiler.pipeline import UNSOUND, Pipeline
 from ortcache.config.units import format_duration, format_size
 from ortcache.daemon.collector import HOLDER_GRACE_SECONDS, Collector
 from ortcache.daemon.resources import Resources
 from ortcache.daemon.scheduler import Job
 from ortcache.daemon.sharing import Sharing
 from ortcache.daemon.shelf import Shelf
+from ortcache.protocol import VERSION
 from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
-from ortcache.store.records import Artifact, Failure, Model
+from ortcache.store.records import Artifact, Failure, Model, graph_file, is_graph_file
 from ortcache.store.signature import SIZE, unchanged
+from ortcache.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
 
-# For a worker that crashes or runs out of time.
+# For a worker that is killed or runs out of time.
 MAX_ATTEMPTS = 3
 # A failure that may pass stands this many times as long as it took, and at least the minimum.
 RETRY_FACTOR = 10
@@ -47,7 +52,7 @@ class Builder:
                 try:
                     return self._attempt(job)
                 except WorkerError as error:
-                    if error.kind not in ("crashed", "timeout"):
+                    if error.kind not in ("killed", "timeout"):
                         raise
                     if attempt == MAX_ATTEMPTS:
                         raise WorkerError(f"{error}, in {attempt} attempts", error.kind) from error
@@ -73,19 +78,14 @@ class Builder:
         job.source = model = next(
             (m for m in list(job.sources.values()) if unchanged(m.files)), None
         )
-        if model is None or self._shelf.find(job.plan.keys(model)):
+        if model is None:
             return
+        while stored := self._shelf.find(job.plan.keys(model)):
+            if stored.is_checked:
+                return
+            self._check(job, model, stored)
         self._make_room(model)
-        with artifacts.staging(self._resources.layout) as scratch:
-            timeout = self._resources.settings.build.timeout
-            pipeline = Pipeline(
-                job.plan,
-                model,
-                job.crew,
-                scratch,
-                timeout,
-                lambda doing: setattr(job, "doing", doing),
-            )
+        with self._pipeline(job, model) as pipeline:
             access = None if job.plan.description.by_path else job.access or self._sharing.access()
             repair = False
             try:
@@ -104,6 +104,39 @@ class Builder:
                 if access and access.remote.upload:
                     folder = self._shelf.folder(artifact)
                     self._sharing.upload_later(access, folder, model.metadata, repair)
+
+    @contextmanager
+    def _pipeline(self, job: Job, model: Model) -> Iterator[Pipeline]:
+        with artifacts.staging(self._resources.layout) as scratch:
+            timeout = self._resources.settings.build.timeout
+            yield Pipeline(
+                job.plan, model, job.crew, scratch, timeout, partial(setattr, job, "doing")
+            )
+
+    def _check(self, job: Job, model: Model, stored: Artifact) -> None:
+        """Give an earlier release's artifact the checks of this one, or else discard it."""
+        if not self._shelf.verify(stored, job.crew.urgent, everything=False):
+            return
+        folder = Path(self._shelf.folder(stored))
+        graphs = sorted(filter(is_graph_file, stored.files), key=graph_file(model.metadata).__eq__)
+        known = {n: file.checksum for n, file in stored.files.items() if n not in graphs[:-1]}
+        with self._pipeline(job, model) as pipeline:
+            pipeline.clear()
+            artifacts.link_into(pipeline.folder, folder, known)
+            try:
+                if not (manifest := artifacts.read_manifest(folder)):
+                    raise WorkerError("its manifest is damaged")
+                self._shelf.certify(stored, pipeline.folder, pipeline.adopt(manifest, known))
+            except WorkerError as error:
+                if error.kind not in UNSOUND:
+                    raise
+                job.cause = ("unsound", f"an earlier release's artifact was unsound: {error}")
+                self._shelf.discard([stored], job.cause)
+            else:
+                self._resources.index.failures.drop(job.key)
+                self._resources.record(
+                    model.path, "checked", "an earlier release's artifact is kept"
+                )
 
     def _distrust(self, job: Job) -> None:
         """A writer may hold the source open without a trace in its signature. Read it again."""
@@ -165,7 +198,7 @@ class Builder:
         self._fail(job, Failure(job.key, reason, time.time(), retry_at=time.time() + pause))
 
     def _fail(self, job: Job, failure: Failure) -> None:
-        self._resources.index.failures.put(failure)
+        self._resources.index.failures.put(replace(failure, limits=failure.limits or VERSION))
         if failure.state == "failed":
             self._resources.index.count("build_failures")
         for path in list(job.sources):

@@ -9,13 +9,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
-from ortcache.compiler.process import WorkerError
 from ortcache.daemon.flights import Flight, Flights
 from ortcache.daemon.resources import Resources
 from ortcache.store import artifacts
 from ortcache.store.layout import HASH_VERSION
 from ortcache.store.records import Model
 from ortcache.store.signature import Signature, signature, unchanged
+from ortcache.workers.process import WorkerError
 
 READ_TRIES = 3
 
@@ -76,7 +76,7 @@ class Catalog:
                     reply = crew.chore("read", path=path, note=note, background=not urgent)
             except WorkerError as error:
                 problem = f"it could not be read: {error}"
-                if error.kind != "crashed":
+                if error.kind not in ("crashed", "killed"):
                     break
             else:
                 self._resources.index.count("hashed_bytes", reply["bytes_read"])

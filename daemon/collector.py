@@ -77,7 +77,9 @@ class Collector:
                     promised = self._promised.get(artifact.key, 0) > time.monotonic()
                     if promised and artifact.key in wanted:
                         return False
-                    with artifacts.unused(Path(self._shelf.folder(artifact))) as unused:
+                    with artifacts.unused(
+                        self._resources.layout, Path(self._shelf.folder(artifact))
+                    ) as unused:
                         if unused and not dry_run:
                             self._shelf.remove(artifact)
                         return unused

@@ -93,6 +93,9 @@ class Demands:
         if row and "hit" not in row.body:
             self._index.plans.put(Document(row.id, {**row.body, "hit": True}))
 
+    def wanting(self, key: str) -> list[str]:
+        return [d.path for d in self._index.demands if any(key in w.keys for w in d.wants.values())]
+
     def blame(self, keys: Container[str], cause: tuple[str, str]) -> list[str]:
         """Note why these artifacts are gone, and return the models that want them."""
         paths = []

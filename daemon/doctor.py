@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ortcache import host, paths
-from ortcache.compiler.process import Crew, Pool, WorkerError
+from ortcache.compiler.ask import interpreter, parse
 from ortcache.config import reading
 from ortcache.config.names import short_name
 from ortcache.config.settings import Settings
@@ -19,6 +19,7 @@ from ortcache.daemon.tree import Tree
 from ortcache.protocol import VERSION, OrtcacheError
 from ortcache.store.index import Index
 from ortcache.store.layout import Layout
+from ortcache.workers.process import Crew, Pool, WorkerError
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
     known |= {ask.body["python"]: ask.body for ask in index.asks if ask.body.get("python")}
     for python, ask in known.items():
         try:
-            found = Crew(Pool(), urgent=True).probe(python, ask.get("env", {}), ask.get("site"))
+            found = Crew(Pool(), urgent=True).probe(interpreter(parse({**ask, "python": python})))
         except WorkerError as error:
             yield Finding(
                 "interpreter",

@@ -16,6 +16,7 @@ from ortcache import host, protocol
 from ortcache.daemon.builder import Builder
 from ortcache.daemon.catalog import Catalog
 from ortcache.daemon.collector import Collector
+from ortcache.daemon.deaths import Deaths
 from ortcache.daemon.demands import Demands
 from ortcache.daemon.lock import DaemonLock
 from ortcache.daemon.lookups import Lookups
@@ -63,8 +64,11 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
     planner = Planner(resources)
     warmer = Warmer(resources, catalog, planner, demands, shelf, scheduler, WatchList(layout))
     scheduler.after = warmer.notice_all
+    deaths = Deaths(resources, demands)
     watcher = Watcher(warmer, catalog)
-    lookups = Lookups(resources, catalog, planner, demands, shelf, collector, scheduler, warmer)
+    lookups = Lookups(
+        resources, catalog, planner, demands, shelf, collector, scheduler, warmer, deaths
+    )
     server = Server(layout.socket, Methods(lookups, watcher, sharing).table())
 
     _stop_on_signals(resources)
@@ -81,6 +85,7 @@ def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_termin
         resources.pool.reap,
         warmer.tick,
         collector.tick,
+        deaths.tick,
     )
     cpu_seconds, was_working = 0.0, False
     while not resources.stopping.wait(MIN_TICK_SECONDS if resources.attention.is_set() else 0):

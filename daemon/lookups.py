@@ -9,11 +9,13 @@ import time
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ortcache import views
 from ortcache.compiler.ask import short_id
 from ortcache.compiler.plan import Plan
-from ortcache.compiler.process import WorkerError
+from ortcache.daemon import sight
 from ortcache.daemon.catalog import Catalog
 from ortcache.daemon.collector import GRACE_SECONDS, HOLDER_GRACE_SECONDS, Collector
+from ortcache.daemon.deaths import Deaths
 from ortcache.daemon.demands import Demands
 from ortcache.daemon.flights import Flight
 from ortcache.daemon.planner import Body, Planned, Planner
@@ -24,9 +26,10 @@ from ortcache.daemon.sharing import Access
 from ortcache.daemon.shelf import Shelf
 from ortcache.daemon.warmer import Warmer
 from ortcache.store import artifacts
-from ortcache.store.records import Artifact, Model, Want, graph_file
-from ortcache.store.signature import COARSE_TICK_SECONDS, signature, unchanged
+from ortcache.store.records import Artifact, Model, Want, graph_file, is_graph_file
+from ortcache.store.signature import COARSE_TICK_SECONDS, Signature, signature, unchanged
 from ortcache.store.summary import MISS
+from ortcache.workers.process import WorkerError
 
 # Even a caller that will not wait for a build waits this long for hashing, a checksum or a
 # restamp, each of which is far cheaper than a plain load.
@@ -51,6 +54,8 @@ class Request:
     retry: bool = False
     access: Access | None = None
     may_compile: bool = True
+    # What the paths in the request lead to for the caller, if it says.
+    sees: dict[str, Signature | None] | None = None
     started: float = 0.0
     plan: Plan | None = None
     # Set once it has needed a build: the kind of miss.
@@ -79,6 +84,7 @@ class Lookups:
     collector: Collector
     scheduler: Scheduler
     warmer: Warmer
+    deaths: Deaths
 
     def __post_init__(self) -> None:
         self._store = f"{self.resources.layout.artifacts}/"
@@ -112,12 +118,14 @@ class Lookups:
         return reply
 
     def resolve(self, request: Request) -> tuple[Model, Artifact]:
-        request.started = time.monotonic()
+        request.started, forgive = time.monotonic(), request.retry
         planned = None if request.retry else self.planner.known(request.ask)
         if planned is None:
             planned = self._await(
                 request, self.planner.make(request.ask, True), "asking the interpreter"
             )
+        if problem := sight.of_request(request.path, request.ask, request.sees, request.caller.pid):
+            raise Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
         request.plan = planned.plan
         if planned.refusal:
             self._want_unread(request.path, planned)
@@ -132,7 +140,11 @@ class Lookups:
                 self._explain_problem(model)
             elif not (artifact := self.shelf.find(want.keys)):
                 self._build(request, model, want)
+            elif not artifact.is_checked:
+                self._build(request, model, want, checking=True)
             elif self.shelf.is_ready(artifact, model.metadata):
+                if crash := self.deaths.verdict(artifact.key, forgive=forgive):
+                    raise Miss(crash.state, crash.reason, "crashed")
                 if not request.may_compile:
                     self.demands.note(model, planned, asked=True)
                 return model, artifact
@@ -145,10 +157,26 @@ class Lookups:
         artifact.used = time.time()
         self.resources.index.artifacts.dirty.add(artifact.key)
         folder = self.shelf.folder(artifact)
-        on_source = artifact.kind == "folder"
+        on_source = request.plan.kind(artifact.kind).loads_source
+        graph, layout = graph_file(model.metadata), self.resources.layout
+        files = [
+            *model.files,
+            *(
+                (f"{folder}/{name}", file.signature)
+                for name, file in artifact.files.items()
+                if name == graph or not is_graph_file(name)
+            ),
+        ]
+        if request.sees is None and (problem := sight.of_process(request.caller.pid, files)):
+            raise Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
         return {
+            **(
+                {}
+                if request.sees is None
+                else {"files": files, "holds": str(layout.holds), "marks": str(layout.marks)}
+            ),
             "state": "hit",
-            "artifact": model.path if on_source else f"{folder}/{graph_file(model.metadata)}",
+            "artifact": model.path if on_source else f"{folder}/{graph}",
             "load_options": request.plan.load_options(artifact.kind, folder),
             "reason": None,
             "key": artifact.key,
@@ -206,11 +234,11 @@ class Lookups:
                 request, self.shelf.prepare(artifact, model, urgent=True), "checking the artifact"
             )
         except (WorkerError, OSError) as error:
-            passing = isinstance(error, WorkerError) and error.kind in ("changed", "crashed")
+            passing = isinstance(error, WorkerError) and error.kind in ("changed", "killed")
             if not passing and self.shelf.find((artifact.key,)) is artifact:
                 raise Miss("failed", f"the artifact could not be prepared: {error}") from error
 
-    def _build(self, request: Request, model: Model, want: Want) -> None:
+    def _build(self, request: Request, model: Model, want: Want, checking: bool = False) -> None:
         assert request.plan
         failures = self.resources.index.failures
         if request.retry:
@@ -220,11 +248,11 @@ class Lookups:
             time.time(), self.resources.limits()
         ):
             raise Miss(failure.state, failure.reason)
-        deadline = request.deadline(short=False)
+        deadline = request.deadline(short=checking)
         if not model.trusted:
             self._let_settle(request, model, deadline)
             return
-        request.missed = request.missed or want.cause[0]
+        request.missed = request.missed or (None if checking else want.cause[0])
         waits = deadline > time.monotonic()
         priority = Priority.WAITED if waits else Priority.REQUESTED
         job = self.scheduler.submit(
@@ -235,10 +263,15 @@ class Lookups:
             if (
                 waits
                 and request.wait is None
+                and not checking
                 and not request.caller.wait(job.begun, patience, lambda: job.doing)
             ):
                 raise Miss("building", "its build is queued behind others")
             if not (waits and request.caller.wait(job.done, deadline, lambda: job.doing)):
+                if checking:
+                    raise Miss(
+                        "building", "an earlier release's artifact is being checked", "reading"
+                    )
                 raise Miss("building", f"it is being built, because {want.cause[1]}")
         if self.resources.stopping.is_set():
             raise Miss("bypassed", "the daemon was stopped")

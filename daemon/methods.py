@@ -11,7 +11,6 @@ from msgspec import Meta
 
 from ortcache import paths, protocol
 from ortcache.compiler.ask import Message, parse
-from ortcache.compiler.process import WorkerError
 from ortcache.daemon import watchlist
 from ortcache.daemon.flights import Flight
 from ortcache.daemon.lookups import Lookups, Miss, Reply, Request
@@ -20,6 +19,8 @@ from ortcache.daemon.sharing import Access, Sharing
 from ortcache.daemon.watcher import Watcher
 from ortcache.protocol import OrtcacheError
 from ortcache.store import explanation, summary
+from ortcache.store.signature import Signature
+from ortcache.workers.process import WorkerError
 
 # `watch` waits this long for the first scan, so that `status` can list what it found.
 FIRST_SCAN_SECONDS = 2.0
@@ -34,6 +35,8 @@ class Lookup(Message, frozen=True):
     ask: dict[str, Any] = {}
     wait: bool | Seconds | None = False
     hold: bool = False
+    sees: dict[str, Signature | None] | None = None
+    token: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Command(Lookup, frozen=True):
@@ -101,7 +104,11 @@ class Methods:
 
     def lookup(self, params: Params, caller: Caller, count: bool = True) -> Reply:
         given: Lookup = parse(params, Lookup)
-        request = Request(_path(given.path), given.ask, given.wait, caller, given.hold)
+        request = Request(
+            _path(given.path), given.ask, given.wait, caller, given.hold, sees=given.sees
+        )
+        if given.token:
+            self.lookups.deaths.follow(given.token, caller.pid)
         return self.lookups.serve(request, count=count)
 
     def peek(self, params: Params, caller: Caller) -> Reply:
@@ -175,6 +182,7 @@ class Methods:
         given: Status = parse(params, Status)
         resources = self.resources
         resources.reload_settings()
+        self.lookups.deaths.review()
         cap, unread = resources.settings.store.max_size, self.lookups.warmer.unread()
         return {
             "daemon": {
@@ -196,6 +204,7 @@ class Methods:
         path = _path(parse(params, Lookup).path)
         if self.resources.index.demands.get(path) and os.path.exists(path):
             _attended(caller, self.lookups.catalog.read(path, urgent=True).result)
+        self.lookups.deaths.review()
         return explanation.explain(self.resources.index, path)
 
     def gc(self, params: Params, caller: Caller) -> Reply:
@@ -234,7 +243,14 @@ class Methods:
         self._reload()
         access = self.sharing.access(given.remote_env)
         return Request(
-            _path(given.path), given.ask, given.wait, caller, False, given.retry, access
+            _path(given.path),
+            given.ask,
+            given.wait,
+            caller,
+            False,
+            given.retry,
+            access,
+            sees=given.sees,
         ), given
 
 

@@ -12,13 +12,13 @@ from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Ask, Runtime
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import Plan, make_plan
-from ortcache.compiler.process import WorkerError
 from ortcache.config.settings import Settings
 from ortcache.daemon.flights import Flight, Flights
 from ortcache.daemon.resources import Resources
 from ortcache.protocol import OrtcacheError
 from ortcache.store.records import Document
 from ortcache.store.signature import Signature
+from ortcache.workers.process import WorkerError
 
 # A broken interpreter is tried again after this long, and not once for each model.
 REFUSAL_SECONDS = 30.0
@@ -117,7 +117,7 @@ class Planner:
     def _probe(self, name: str, ask: Ask, urgent: bool) -> Probed:
         assert ask.python
         try:
-            found = self._resources.crew(urgent).probe(ask.python, ask.env, ask.site)
+            found = self._resources.crew(urgent).probe(asks.interpreter(ask))
         except WorkerError as error:
             named = ask.python in str(error)
             cause = str(error) if named else f"{ask.python} has no working onnxruntime: {error}"

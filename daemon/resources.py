@@ -5,11 +5,12 @@ import resource
 import threading
 
 from ortcache import paths
-from ortcache.compiler.process import Crew, Pool
 from ortcache.config import reading
+from ortcache.protocol import VERSION
 from ortcache.store.index import Index
 from ortcache.store.layout import Layout
 from ortcache.store.signature import signature
+from ortcache.workers.process import Crew, Pool
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Resources:
 
     def limits(self) -> str:
         """The settings that can make a build fail."""
-        return f"{self.settings.store.max_size} {self.settings.build.timeout}"
+        return f"{VERSION} {self.settings.store.max_size} {self.settings.build.timeout}"
 
     def stop(self) -> None:
         self.stopping.set()

@@ -15,10 +15,10 @@ from enum import IntEnum
 from typing import Any
 
 from ortcache.compiler.plan import Plan
-from ortcache.compiler.process import Crew
 from ortcache.daemon.resources import Resources
 from ortcache.daemon.sharing import Access
 from ortcache.store.records import Model
+from ortcache.workers.process import Crew
 
 log = logging.getLogger(__name__)
 

@@ -32,6 +32,7 @@ class Caller:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._heard = 0.0
+        self.pid = host.peer_pid(connection)
 
     def begin(self) -> None:
         self._heard = time.monotonic()

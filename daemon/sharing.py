@@ -12,8 +12,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ortcache import environment
-from ortcache.compiler.pipeline import Pipeline
-from ortcache.compiler.process import Crew, WorkerError
+from ortcache.compiler.pipeline import UNSOUND, Pipeline
 from ortcache.config import reading
 from ortcache.config.settings import Remote
 from ortcache.config.units import format_duration, format_size
@@ -21,6 +20,7 @@ from ortcache.daemon.flights import Flight
 from ortcache.daemon.resources import Resources
 from ortcache.store.artifacts import Manifest
 from ortcache.store.records import graph_file
+from ortcache.workers.process import Crew, WorkerError
 
 # After the remote has failed, builds leave it alone for this long.
 BACKOFF_SECONDS = 60.0
@@ -67,7 +67,7 @@ class Sharing:
         return {"url": url, "upload": remote.upload, "problem": problem} if url else None
 
     def download(self, access: Access, pipeline: Pipeline, insist: bool) -> Manifest | None:
-        """Stage the remote's artifact, checked and test-loaded. None if it has none."""
+        """Stage the remote's artifact, checked and tried. None if it has none."""
         if not insist and self._problem and time.monotonic() < self._rest_until:
             raise WorkerError(self._problem[1])
         started = time.monotonic()
@@ -91,7 +91,7 @@ class Sharing:
                             raise WorkerError("its manifest names another kind of artifact")
                         return pipeline.adopt(manifest, found[1])
                     except WorkerError as error:
-                        error.kind = "corrupt" if error.kind == "refused" else error.kind
+                        error.kind = "corrupt" if error.kind in UNSOUND else error.kind
                         raise
             return None
 

@@ -7,14 +7,22 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ortcache.compiler.process import WorkerError
 from ortcache.daemon.demands import Demands
 from ortcache.daemon.flights import Flight, Flights
 from ortcache.daemon.resources import Resources
 from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
-from ortcache.store.records import Artifact, Model, StoredFile, graph_file, is_graph_file
+from ortcache.store.records import (
+    TRIED,
+    UNTRIED,
+    Artifact,
+    Model,
+    StoredFile,
+    graph_file,
+    is_graph_file,
+)
 from ortcache.store.signature import signature
+from ortcache.workers.process import WorkerError
 
 # Graph files kept for metadata that no model has any more, in case it comes back.
 SPARE_GRAPHS = 4
@@ -92,6 +100,28 @@ class Shelf:
             artifact = artifacts.publish(self._layout, staged, manifest, time.time())
             self._artifacts.put(artifact)
             return artifact
+
+    def certify(self, old: Artifact, staged: Path, manifest: Manifest) -> None:
+        """An earlier release's artifact has passed. It stays where it is, unless it was mended."""
+        folder = Path(self.folder(old))
+        new = {
+            name: file
+            for name, file in manifest.files.items()
+            if name not in old.files or old.files[name].checksum != file.checksum
+        }
+        with self.lock:
+            if self._artifacts.get(old.key) is old and new.keys() <= {TRIED, UNTRIED}:
+                for name in new:
+                    (staged / name).rename(folder / name)
+                artifacts.delete([staged])  # its links are part of the signatures
+                old.files = old.files | artifacts.signed(folder, manifest.files)
+                artifacts.write_manifest(folder, replace(manifest, files=old.files))
+                self._artifacts.put(old)
+            else:
+                mended = artifacts.publish(self._layout, staged, manifest, old.used)
+                self.remove(old)
+                mended.files = artifacts.signed(Path(self.folder(mended)), mended.files)
+                self._artifacts.put(mended)
 
     def remove(self, artifact: Artifact) -> None:
         with self.lock:

@@ -10,7 +10,6 @@ import threading
 import time
 from dataclasses import dataclass
 
-from ortcache.compiler.process import WorkerError
 from ortcache.daemon.catalog import Catalog
 from ortcache.daemon.demands import Demands
 from ortcache.daemon.planner import REFUSAL_SECONDS, Planned, Planner
@@ -20,6 +19,7 @@ from ortcache.daemon.shelf import Shelf
 from ortcache.daemon.watchlist import WatchList
 from ortcache.store.records import Model, Want
 from ortcache.store.signature import COARSE_TICK_SECONDS, signature, unchanged
+from ortcache.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ class Warmer:
                 model, planned, asked=False, watched=planned.ask.id in watching
             )
             if planned.plan and model.trusted and self._needs_work(model, want):
-                if artifact := self.shelf.find(want.keys):
+                if (artifact := self.shelf.find(want.keys)) and artifact.is_checked:
                     self.shelf.prepare(artifact, model, urgent=False).result()
                     self.notice(path)  # it may have been damaged, or busy with other metadata
                 else:
@@ -163,7 +163,7 @@ class Warmer:
     def _needs_work(self, model: Model, want: Want) -> bool:
         if not want.keys:
             return False
-        if artifact := self.shelf.find(want.keys):
+        if (artifact := self.shelf.find(want.keys)) and artifact.is_checked:
             return not artifact.serves(model.metadata)
         with self.shelf.lock:  # gc removes an artifact first, and marks its wants after
             wants = self.demands.wants(model.path).values()

@@ -1,30 +1,96 @@
-"""Mending the optimized graphs that ORT saves and then refuses to load."""
+"""Mending the optimized graphs that ORT saves and then refuses, or shows otherwise, on load."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
+from typing import Any
 
 from ortcache.model.proto import pb
+from ortcache.model.rewrite import graphs, subgraphs
+from ortcache.model.tensors import INT64
+
+# From this version on, an initializer need not be an input.
+IR_WITH_CONSTANTS = 4
 
 
-def repair(graph: pb.GraphProto, outer: frozenset[str] = frozenset()) -> None:
-    initializers = {tensor.name for tensor in graph.initializer}
+def repair(model: pb.ModelProto) -> None:
+    for graph in graphs(model.graph):
+        _drop_stale_copies(graph)
+    if model.ir_version < IR_WITH_CONSTANTS:
+        _raise_ir_version(model)
+    _repair_scopes(model.graph, frozenset())
+    _drop_unused(model.graph)
+
+
+def pin_outputs(model: pb.ModelProto, names: Collection[str]) -> None:
+    """Have these outputs show the shapes that the graph declares, whatever ORT could infer.
+
+    Where a source's declared shapes are stale, ORT shows what they have in common with the inferred
+    ones, and saves that. On load it would infer again and show more. So each such output passes
+    through a Reshape to its own shape, whose values and length inference cannot follow.
+    """
+    graph = model.graph
+    made = {name for node in graph.node for name in node.output}
+    for name in (output.name for output in graph.output if output.name in names):
+        if name not in made:
+            continue
+        value, one, minus, shape, hidden = (f"{name}/ortcache-pin{i}" for i in range(5))
+        _rename_uses(graph, {name: value})
+        graph.initializer.add(name=one, data_type=INT64, dims=[1], int64_data=[1])
+        graph.node.add(op_type="Neg", input=[one], output=[minus])
+        graph.node.add(op_type="Shape", input=[value], output=[shape])
+        graph.node.add(op_type="Reshape", input=[shape, minus], output=[hidden])
+        graph.node.add(op_type="Reshape", input=[value, hidden], output=[name])
+
+
+def _delete(field: Any, doomed: Callable[[int, Any], bool]) -> None:
+    for i in reversed(range(len(field))):
+        if doomed(i, field[i]):
+            del field[i]
+
+
+def _drop_stale_copies(graph: pb.GraphProto) -> None:
+    """1.21 to 1.30 save a subgraph's initializers twice: as they were, and then as they are."""
+    last = {tensor.name: i for i, tensor in enumerate(graph.initializer)}
+    _delete(graph.initializer, lambda i, tensor: last[tensor.name] != i)
+    sparse = {tensor.values.name: i for i, tensor in enumerate(graph.sparse_initializer)}
+    _delete(graph.sparse_initializer, lambda i, tensor: sparse[tensor.values.name] != i)
+    _delete(graph.initializer, lambda _, tensor: tensor.name in sparse)
+
+
+def _raise_ir_version(model: pb.ModelProto) -> None:
+    """IR 3 wants each folded constant among the inputs, and a branch can have none."""
+    model.ir_version = IR_WITH_CONSTANTS
+    for graph in graphs(model.graph):
+        _drop_constant_inputs(graph)
+
+
+def _drop_constant_inputs(graph: pb.GraphProto) -> None:
+    constants = {tensor.name for tensor in graph.initializer}
+    _delete(graph.input, lambda _, value: value.name in constants)
+
+
+def _repair_scopes(graph: pb.GraphProto, outer: frozenset[str]) -> None:
     if outer:
         # A subgraph that no optimizer touched keeps its Constant nodes beside their initializers.
-        for i, node in reversed(list(enumerate(graph.node))):
-            if node.op_type == "Constant" and node.output[0] in initializers:
-                del graph.node[i]
+        constants = {tensor.name for tensor in graph.initializer}
+        _delete(graph.node, lambda _, n: n.op_type == "Constant" and n.output[0] in constants)
         # Inlining a function in several scopes gives its values the same names in each.
         clashes = outer.intersection(name for node in graph.node for name in node.output if name)
         if clashes:
             _rename(graph, {name: f"{name}/ortcache{len(outer)}" for name in clashes})
     names = None
     for node in graph.node:
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             names = names or outer | _defined(graph)
-            repair(subgraph, names.difference(node.output) | {""})
+            _repair_scopes(subgraph, names.difference(node.output) | {""})
 
 
-def _subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
-    return (a.g for a in node.attribute if a.type == pb.AttributeProto.GRAPH)
+def _drop_unused(graph: pb.GraphProto) -> set[str]:
+    """Drop the initializers that ORT would warn of. Return what the graph needs from outside."""
+    used = {value.name for value in (*graph.input, *graph.output)}
+    for node in graph.node:
+        used.update(node.input, *map(_drop_unused, subgraphs(node)))
+    _delete(graph.initializer, lambda _, tensor: tensor.name not in used)
+    return used - _defined(graph)
 
 
 def _defined(graph: pb.GraphProto) -> set[str]:
@@ -33,11 +99,17 @@ def _defined(graph: pb.GraphProto) -> set[str]:
 
 
 def _rename(graph: pb.GraphProto, names: dict[str, str]) -> None:
-    for value in (*graph.output, *graph.value_info):
+    for value in graph.output:
+        value.name = names.get(value.name, value.name)
+    _rename_uses(graph, names)
+
+
+def _rename_uses(graph: pb.GraphProto, names: dict[str, str]) -> None:
+    for value in graph.value_info:
         value.name = names.get(value.name, value.name)
     for node in graph.node:
         for field in (node.input, node.output):
             field[:] = [names.get(name, name) for name in field]
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             own = _defined(subgraph)
             _rename(subgraph, {old: new for old, new in names.items() if old not in own})

@@ -2,6 +2,10 @@
 # Installs into .tools/ what some tests and benchmarks need. `make tools` runs it; it needs micromamba.
 #   older/             Python 3.10 with an older onnxruntime and ortcache-client
 #   newer/             the same Python with the next onnxruntime, to upgrade to
+#   onnxruntime-1.N/   that release and no ortcache, for each in ORTCACHE_TEST_RELEASES
+#   python2.7/         an interpreter that is too old for the client
+#   guests/            gevent and other libraries that patch a process
+#   ortcache-0.1.0/    the first release, whole, to write stores and to be an old client
 #   piper/             the piper-tts package, and no ortcache
 #   seaweedfs/         an S3 server
 #   openvino-shipped/  onnxruntime-openvino as it comes (x86-64 only)
@@ -33,6 +37,16 @@ conda python3.10 python=3.10
 conda seaweedfs seaweedfs
 venv older "$tools/python3.10/bin/python" onnxruntime==1.22.1 "${client[@]}"
 venv newer "$tools/python3.10/bin/python" onnxruntime==1.23.2
+for release in ${ORTCACHE_TEST_RELEASES:-1.20 1.22 1.24 1.30}; do
+    [ "$release" = newest ] || venv "onnxruntime-$release" "$PYTHON" "onnxruntime==$release.*"
+done
+conda python2.7 python=2.7
+venv guests "$PYTHON" onnxruntime gevent eventlet wrapt pytest pytest-socket freezegun pyfakefs
+if [ ! -x "$tools/ortcache-0.1.0/bin/ortcache" ]; then
+    mkdir -p "$tools/source-0.1.0"
+    git archive fdf3a9e | tar -x -C "$tools/source-0.1.0"
+    venv ortcache-0.1.0 "$PYTHON" "$tools/source-0.1.0[remote]"
+fi
 venv piper "$PYTHON" piper-tts
 
 if [ "$(uname -sm)" = "Linux x86_64" ]; then

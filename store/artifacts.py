@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from ortcache import holds, host
 from ortcache.store.layout import Layout, sync, write_atomically
-from ortcache.store.records import Artifact, Kind, StoredFile
+from ortcache.store.records import Artifact, StoredFile
 from ortcache.store.signature import signature
 
 MANIFEST = "manifest.json"
@@ -31,7 +32,7 @@ _BLOCK_BYTES = 256 << 10
 
 class Manifest(msgspec.Struct, frozen=True):
     key: str
-    kind: Kind
+    kind: str
     label: str
     # Inputs, outputs and overridable initializers, as ORT shows them for the source.
     interface: list[Any]
@@ -130,22 +131,38 @@ def described(folder: str, manifest: Manifest, used: float) -> Artifact:
 
 
 @contextmanager
-def unused(folder: Path) -> Iterator[bool]:
+def unused(layout: Layout, folder: Path) -> Iterator[bool]:
     """Whether no session holds the artifact. If so, none can until the block ends."""
-    try:
-        fd = os.open(folder, os.O_RDONLY)
-    except OSError:
+    with ExitStack() as opened:
+        free = opened.enter_context(unlocked(layout, holds.byte_of(folder.name)))
+        # Release 0.1.0's client, and those in other languages, lock the folder itself.
+        with suppress(FileNotFoundError):
+            opened.callback(os.close, fd := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                free = False
+        yield free
+
+
+@contextmanager
+def unlocked(layout: Layout, byte: int) -> Iterator[bool]:
+    """Whether no app has this byte of the file of holds."""
+    if not layout.holds.exists():
         yield True
         return
-    try:
+    with layout.holds.open("r+b") as file:
+        yield host.lock_byte(file.fileno(), byte, exclusive=True)
+
+
+def link_into(staged: Path, folder: Path, names: Iterable[str]) -> None:
+    """Stage an artifact's files without copying them, where the file system allows."""
+    for name in names:
+        (staged / name).parent.mkdir(parents=True, exist_ok=True)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
-    finally:
-        os.close(fd)
+            os.link(folder / name, staged / name)
+        except OSError:
+            shutil.copyfile(folder / name, staged / name)
 
 
 def remove(layout: Layout, folder: Path) -> None:

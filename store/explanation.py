@@ -1,10 +1,13 @@
 """What `explain` says about one model: its state in each way it is wanted, and its history."""
 
+import contextlib
 import os
 import shlex
 from typing import Any
 
 from ortcache.store.index import Index
+from ortcache.store.layout import Layout
+from ortcache.store.records import TRIED, UNTRIED, Want
 from ortcache.store.signature import unchanged
 from ortcache.store.summary import model_state, want_state
 
@@ -42,6 +45,7 @@ def explain(index: Index, path: str) -> dict[str, Any]:
                 "state": verdict[0],
                 "reason": verdict[1],
                 "cause": None if want.refusal else want.cause[1],
+                "trial": _trial(index, want),
             }
         )
     troubles = [str(recipe["state"]) for recipe in recipes if recipe["state"] != "ready"]
@@ -54,6 +58,16 @@ def explain(index: Index, path: str) -> dict[str, Any]:
         "history": [{"at": e.at, "kind": e.kind, "text": e.text} for e in index.history(path)],
         "next": advice and advice.format(path=shlex.quote(path)),
     }
+
+
+def _trial(index: Index, want: Want) -> str | None:
+    for artifact in filter(None, map(index.artifacts.get, want.keys)):
+        folder = Layout(str(index.file.parent)).artifacts / artifact.folder
+        for name in artifact.files.keys() & {TRIED, UNTRIED}:
+            with contextlib.suppress(OSError):
+                return f"{name.partition('.')[0]}: {(folder / name).read_text(errors='replace')}"
+        return "unchecked: an earlier release stored it, and it is tried before it is served"
+    return None
 
 
 def _known_as(index: Index, path: str) -> str:

@@ -29,12 +29,15 @@ class Layout:
         self.staging = self.root / "staging-v1"
         # Not in the index: it is the one thing here that cannot be worked out again.
         self.watched = self.root / "watched-v1.json"
+        # Apps lock bytes of this for the artifacts that they use, and mark their first runs here.
+        self.holds = self.root / "holds-v1"
+        self.marks = self.root / "first-runs-v1"
         self.lock = self.root / "daemon.lock"
         self.log = self.root / "daemon.log"
         self.socket = Path(paths.socket_path(str(self.root)))
 
     def create(self) -> None:
-        emptied = (self.artifacts, self.outlines, self.staging)
+        emptied = (self.artifacts, self.outlines, self.staging, self.marks)
         tag = self.root / "CACHEDIR.TAG"
         # In this order, since another daemon that is just starting writes its tag first.
         taken = [folder for folder in emptied if folder.exists()]
@@ -61,7 +64,7 @@ def _make_private(folder: Path) -> None:
     found = folder.lstat()
     if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
         raise OrtcacheError(f"{folder} is not a folder that this user owns", _HINT)
-    if found.st_mode & stat.S_ISVTX or folder == Path.home():
+    if found.st_mode & stat.S_ISVTX or str(folder) == os.path.expanduser("~"):
         raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", _HINT)
     if found.st_mode & 0o077:
         folder.chmod(0o700)

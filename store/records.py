@@ -6,11 +6,13 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
+from ortcache.protocol import VERSION
 from ortcache.store.layout import HASH_VERSION
 from ortcache.store.signature import Seen, Signature
 
-# graph: ORT's optimized graph. context: an EPContext model. folder: an EP's own cache folder.
-Kind = Literal["graph", "context", "folder"]
+# Each artifact that has had its checks holds one of these files, with a sentence on its trial.
+# One that release 0.1.0 stored has neither.
+TRIED, UNTRIED = "tried.txt", "untried.txt"
 
 
 class Model(Struct, frozen=True, gc=False):
@@ -85,7 +87,7 @@ class Artifact(Struct, gc=False):
     key: str
     # Unique to one build, so that no loader can mix the files of two.
     folder: str
-    kind: Kind
+    kind: str
     label: str
     files: dict[str, StoredFile]
     # How long ORT took without the cache.
@@ -97,7 +99,11 @@ class Artifact(Struct, gc=False):
         return sum(file.size for file in self.files.values())
 
     def serves(self, metadata: str) -> bool:
-        return self.kind == "folder" or graph_file(metadata) in self.files
+        return graph_file(metadata) in self.files or not any(map(is_graph_file, self.files))
+
+    @property
+    def is_checked(self) -> bool:
+        return TRIED in self.files or UNTRIED in self.files
 
 
 class Failure(Struct, frozen=True, gc=False):
@@ -108,11 +114,11 @@ class Failure(Struct, frozen=True, gc=False):
     state: Literal["failed", "bypassed"] = "failed"
     # When to try again, if the cause lies in the machine and may pass; else 0.
     retry_at: float = 0.0
-    # The settings that it ran into, if any. It ends when they change.
+    # The release of ortcache, or the settings, that it ran into. It ends when they change.
     limits: str = ""
 
     def stands(self, now: float, limits: str) -> bool:
-        return not 0 < self.retry_at <= now and self.limits in ("", limits)
+        return not 0 < self.retry_at <= now and self.limits in (VERSION, limits)
 
 
 class Counter(Struct, gc=False):
@@ -139,6 +145,11 @@ TABLES: dict[str, type[Struct]] = {
 }
 # The newest migration in `migrations/versions`.
 REVISION = "0001"
+
+
+def crash_key(key: str) -> str:
+    """The key of the failure that keeps an artifact from apps, after one died on it."""
+    return f"{key} crashed"
 
 
 def graph_file(metadata: str) -> str:

@@ -1,11 +1,12 @@
 """What `status` and `explain` say about the index, with or without a daemon. No I/O."""
 
+import time
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
 from ortcache.store.index import Index
-from ortcache.store.records import Model, Want
+from ortcache.store.records import Model, Want, crash_key
 
 COUNTERS = ("hits", "misses", "builds", "build_failures", "hashed_bytes")
 MORE_COUNTERS = ("restamps", "downloads", "uploads", "evictions")
@@ -21,6 +22,8 @@ def want_state(index: Index, model: Model, want: Want) -> Verdict:
     if want.refusal:
         return want.refusal
     for key in want.keys:
+        if (crash := index.failures.get(crash_key(key))) and crash.stands(time.time(), ""):
+            return crash.state, crash.reason
         if (artifact := index.artifacts.get(key)) and artifact.serves(model.metadata):
             return "ready", None
     if want.keys and (failure := index.failures.get(want.keys[0])):

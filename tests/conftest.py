@@ -47,7 +47,8 @@ def make_cache(tmp_path):
         log = cache.root / "daemon.log"
         text = log.read_text(errors="replace") if log.exists() else ""
         shutil.rmtree(cache.root / "artifacts-v1", ignore_errors=True)
-        print(text[-6000:])
+        if not LONG:
+            print(text[-6000:])
         assert "Traceback" not in text
 
 

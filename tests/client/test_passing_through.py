@@ -39,15 +39,15 @@ def test_the_settings_are_wrong(cache, path):
 
 def test_an_artifact_that_does_not_load(cache, path, monkeypatch):
     ortcache.lookup(path, wait=True)
-    call = ortcache.connection.call
+    call = ortcache.views.call
 
     def answer_and_then_lose_it(*arguments):
-        monkeypatch.setattr(ortcache.connection, "call", call)
+        monkeypatch.setattr(ortcache.views, "call", call)
         reply = call(*arguments)
         next(cache.folders()[0].glob("*.onnx")).unlink()
         return reply
 
-    monkeypatch.setattr(ortcache.connection, "call", answer_and_then_lose_it)
+    monkeypatch.setattr(ortcache.views, "call", answer_and_then_lose_it)
     check(path, "the artifact did not load")
 
 
@@ -71,7 +71,9 @@ print(json.dumps(sorted(set(sys.modules) - before)))"""
 
 
 @pytest.mark.parametrize(
-    "file", [*sorted(ROOT.glob("client/*.py")), ROOT / "compiler/worker.py"], ids=lambda f: f.name
+    "file",
+    [*sorted(ROOT.glob("client/**/*.py")), ROOT / "workers/session.py"],
+    ids=lambda f: f"{f.parent.name}/{f.name}",
 )
 def test_only_the_standard_library_and_onnxruntime(file):
     names = set()
@@ -80,7 +82,7 @@ def test_only_the_standard_library_and_onnxruntime(file):
             names |= {alias.name for alias in statement.names}
         elif isinstance(statement, ast.ImportFrom):
             names.add(statement.module)
-    allowed = {"onnxruntime", *(["ortcache"] if file.parent.name == "client" else [])}
+    allowed = {"onnxruntime", *(["ortcache"] if file.parent.name != "workers" else [])}
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names <= allowed
 
 

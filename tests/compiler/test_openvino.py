@@ -111,7 +111,7 @@ def test_a_source_that_changes_between_the_answer_and_the_load(cache, openvino, 
     """Beside the old content's folder, the provider would give the old results."""
     check_hit(openvino(save(with_scalar_input(0), path)))
     newer = save(with_scalar_input(1), path.with_name("newer.bin"))
-    swap = f"""import os, ortcache.connection as c
+    swap = f"""import os, ortcache.views as c
 call = c.call
 def swapping(*arguments):
     c.call = call

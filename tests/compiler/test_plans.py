@@ -40,7 +40,9 @@ def test_tensorrt():
     assert made.id == plan("Tensorrt", trt_fp16_enable="1").id != plan("Tensorrt").id
     loaded = made.load_options("context", "/a")["provider_options"][0]
     assert loaded == {"trt_fp16_enable": "1", "user_compute_stream": "7"}
-    built = made.for_worker().build_options("context", "/a", False)["provider_options"][0]
+    built = next(made.kinds[0].ways(made.for_worker().source_options(), "/a"))["provider_options"][
+        0
+    ]
     assert (built["trt_ep_context_file_path"], "user_compute_stream" in built) == (
         "/a/model.onnx",
         False,

@@ -1,45 +1,43 @@
 """onnx's backend node cases: the fingerprint tells them apart, and the cache serves them."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
-import ortcache
 from ortcache.model import fingerprint
 from tests.support import backend
-from tests.support.graphs import save
 from tests.support.harness import LONG
+from tests.support.releases import RELEASES, compare, save_with_feeds
 
 SAMPLE = 30
-RANDOM = ("bernoulli", "training_dropout")
 
 
-def test_backend_cases(cache, tmp_path):
+def test_backend_cases(make_cache, tmp_path):
     """One test, since collecting the cases takes longer than either check."""
     cases = backend.cases()
-    paths = {case.name: save(case.model, tmp_path / f"{case.name}.onnx") for case in cases}
+    paths = {c.name: save_with_feeds(c.model, feeds(c), tmp_path / f"{c.name}.onnx") for c in cases}
     by_hash = {}
     for case in cases:
         found = fingerprint(paths[case.name])
         first = by_hash.setdefault((found.structure, found.weights), case)
         assert meaning(first.model) == meaning(case.model), (first.name, case.name)
     assert len(by_hash) > 1000
+    print(f"\n{len(cases)} cases, {len(by_hash)} distinct")
 
-    runnable, troubles = 0, []
-    chosen = cases if LONG else random.Random(0).sample(cases, SAMPLE)
-    with ThreadPoolExecutor(2) as pool:
-        for trouble in pool.map(lambda case: through_cache(case, paths[case.name]), chosen):
-            runnable += trouble is not None
-            troubles += [trouble] if trouble else []
-    print(
-        f"\n{len(cases)} cases, {len(by_hash)} distinct; plain ORT runs {runnable} of those tried"
-    )
-    print(f"{runnable - len(troubles)} hits with equal results", *troubles, sep="\n")
-    assert runnable > len(chosen) / 2
-    assert not troubles
+    troubles = []
+    for seed, release in enumerate(RELEASES):
+        chosen = cases if LONG else random.Random(seed).sample(cases, SAMPLE)
+        with make_cache(release).current() as cache:
+            cache.configure("build.jobs = 3")
+            verdicts = compare(release, [paths[case.name] for case in chosen], apps=1 + 2 * LONG)
+            cache.stop()
+        counts = Counter(verdict.partition(":")[0] for verdict in verdicts.values())
+        print(f"backend cases under {release}: {dict(counts)}", flush=True)
+        troubles += [f"{release} {p.stem} {v}" for p, v in verdicts.items() if ":" in v]
+        assert counts["equal"] > len(chosen) / 4
+    assert not troubles, "\n".join(troubles)
 
 
 def meaning(model):
@@ -66,36 +64,12 @@ def meaning(model):
     return twin.ir_version, list(twin.opset_import), twin.graph
 
 
-def through_cache(case, path):
-    """None if plain ORT cannot run the case, else what went wrong, which is nothing."""
-    quiet = ortcache.SessionOptions()
-    quiet.log_severity_level = 4
-    quiet.intra_op_num_threads = 1
-    try:
-        oracle = ort.InferenceSession(path, quiet)
-        names = [value.name for value in case.model.graph.input]
-        feeds = [dict(zip(names, map(as_input, data), strict=True)) for data, _ in case.data_sets]
-        expected = [oracle.run(None, feed) for feed in feeds]
-    except Exception:
-        return None
-    session = ortcache.session(path, quiet, wait=True)
-    if session.ortcache.state != "hit":
-        return f"{case.name}: {session.ortcache.reason}"
-    exact = not any(word in case.name for word in RANDOM)
-    results = [session.run(None, feed) for feed in feeds]
-    return "" if bits(results, exact) == bits(expected, exact) else f"{case.name}: other results"
+def feeds(case):
+    names = [value.name for value in case.model.graph.input]
+    return [dict(zip(names, map(as_input, data), strict=True)) for data, _ in case.data_sets]
 
 
 def as_input(data):
     if isinstance(data, onnx.TensorProto):
         return onnx.numpy_helper.to_array(data)
     return np.asarray(data) if isinstance(data, np.generic) else data
-
-
-def bits(result, exact):
-    if isinstance(result, list):
-        return [bits(item, exact) for item in result]
-    if not isinstance(result, np.ndarray):
-        return result
-    data = result.tolist() if result.dtype == object else result.tobytes()
-    return result.dtype, result.shape, exact and data

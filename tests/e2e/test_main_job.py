@@ -5,14 +5,12 @@ import shutil
 import signal
 import stat
 
-import numpy as np
 import onnxruntime as ort
 import psutil
-import pytest
 
 import ortcache
 from tests.support.graphs import observe, plain, save, seeded
-from tests.support.harness import cli, cli_json, download, until
+from tests.support.harness import cli, cli_json, until
 from tests.support.pairs import PAIRS
 
 
@@ -70,37 +68,3 @@ def test_each_pair_builds_once_or_twice_and_gives_its_own_results(cache, models)
         differs = bool(expected["structure"] or expected["weights"])
         assert (found[0] != found[1]) == differs, name
     assert cache.counter("builds") == len(cache.folders())
-
-
-@pytest.mark.parametrize(
-    ("repository", "file", "feed"),
-    [
-        (
-            "Xenova/all-MiniLM-L6-v2",
-            "onnx/model.onnx",
-            {
-                "input_ids": np.int64([[101, 7592, 2088, 102]]),
-                "attention_mask": np.ones((1, 4), np.int64),
-                "token_type_ids": np.zeros((1, 4), np.int64),
-            },
-        ),
-        (
-            "rhasspy/piper-voices",
-            "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
-            {
-                "input": np.int64([[1, 20, 30, 40, 2]]),
-                "input_lengths": np.int64([5]),
-                "scales": np.float32([0, 1, 0]),
-            },
-        ),
-    ],
-    ids=["MiniLM", "Piper"],
-)
-def test_real_models_give_the_same_bits(cache, repository, file, feed):
-    source = download(repository, file)
-    cli("build", source)
-    session = ortcache.session(source)
-    assert session.ortcache.state == "hit"
-    expected = ort.InferenceSession(source).run(None, feed)
-    assert [out.tobytes() for out in session.run(None, feed)] == [o.tobytes() for o in expected]
-    assert f"{repository}/{file}" in cli("status").stdout

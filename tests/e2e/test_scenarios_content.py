@@ -287,11 +287,11 @@ def test_the_model_changes_during_its_build(cache, models, gate, how):
 
     become(0)
     assert ortcache.lookup(source).state == "building"
-    worker = psutil.Process(gate.await_arrival())
+    gate.await_arrival()
     freeze(psutil.Process(cache.pid()))  # or it would notice, and cancel
     become(1)
     gate.open()
-    until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: list(cache.root.glob("staging-v1/*/artifact/model.onnx")))
     become(0)
     psutil.Process(cache.pid()).resume()
     assert served(source) == plain(seeded(0))

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import protocol
+from ortcache import connection, protocol
 from tests.support.graphs import observe, plain, save, seeded
 from tests.support.harness import ORTCACHE, Cache, app, cli, cli_json, freeze, missing, run, until
 
@@ -145,9 +144,11 @@ def test_a_frozen_daemon_costs_one_deadline(cache, path, monkeypatch):
     ortcache.lookup(path, wait=True)
     daemon = psutil.Process(cache.pid())
     freeze(daemon)
-    sent, send = [], socket.socket.sendall
+    sent, send = [], connection.Connection.send
     with monkeypatch.context() as patch:
-        patch.setattr(socket.socket, "sendall", lambda *a: sent.append(a) or send(*a))
+        patch.setattr(
+            connection.Connection, "send", lambda *a, **k: sent.append(a) or send(*a, **k)
+        )
         sessions = [ortcache.session(path) for _ in range(5)]
     assert {s.ortcache.reason for s in sessions} == {"the daemon did not answer within 2 s"}
     assert len(sent) == 1
@@ -322,16 +323,3 @@ def test_a_vanished_interpreter_spoils_the_key_for_nobody(cache, path):
 def test_inherited_limits_are_reported(cache):
     run("sh", "-c", f"ulimit -f 99999 && {ORTCACHE} daemon start")
     assert "a limit on file size" in cli("status").stdout
-
-
-def test_the_apps_own_deadline_is_not_swallowed(cache, path, gate):
-    code = """import signal, sys, ortcache
-def expire(*_):
-    raise TimeoutError("the app's deadline")
-signal.signal(signal.SIGALRM, expire)
-ortcache.session(sys.argv[1], wait=True)"""
-    command = [sys.executable, "-c", code, path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
-        gate.await_arrival()
-        waiting.send_signal(signal.SIGALRM)
-        assert "TimeoutError: the app's deadline" in waiting.stderr.read()

@@ -166,7 +166,9 @@ class Cache:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 last = "".join(process.cmdline()[-2:])
-                is_ours = any(name in last for name in ("ortcache.daemon", ".chores", "/worker.py"))
+                is_ours = any(
+                    name in last for name in ("ortcache.daemon", ".chores", "/session.py")
+                )
                 if is_ours and process.environ().get("ORTCACHE_DIR") == str(self.root):
                     found.append(process)
         return found
@@ -192,12 +194,12 @@ class Gated:
         line = sys.__stdin__.readline()
         here = os.path.dirname(__file__)
         if '"optimized_model_filepath"' in line:
-            open(f"{here}/{os.getpid()}.pid", "w").close()
+            open(f"{here}/{os.getpid()}.{time.monotonic_ns()}.pid", "w").close()
             while os.path.exists(here + "/closed"):
                 time.sleep(0.01)
         return line
 
-if sys.orig_argv[-1].endswith("worker.py"):
+if sys.orig_argv[-1].endswith("session.py"):
     sys.stdin = Gated()
 """
 
@@ -213,7 +215,7 @@ class Gate:
 
     def arrivals(self):
         files = sorted(self.folder.glob("*.pid"), key=lambda file: file.stat().st_mtime_ns)
-        return [int(file.stem) for file in files]
+        return [int(file.name.partition(".")[0]) for file in files]
 
     def await_arrival(self, number=1):
         return until(lambda: self.arrivals()[number - 1 :])[0]

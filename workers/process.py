@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,16 +21,30 @@ from ortcache.protocol import OrtcacheError, one_line
 BACKGROUND_NICENESS = 10
 # Long enough to serve a burst of files with one start, short enough to look idle soon.
 IDLE_SECONDS = 3.0
+# Enough for two builds and a reader.
+MAX_IDLE = 10
 # For work with no limit of its own, such as reading a file from a disk that has hung.
 CHORE_SECONDS = 3600.0
 PROBE_SECONDS = 120.0
+# A worker with nothing to do that is slower than this to say so is replaced.
+ANSWER_SECONDS = 1.0
 _OUTPUT_KEPT_BYTES = 4000
 
 # refused: trying again gives the same. changed: the source is not what it was.
 # disk: it is full or failing. corrupt: the remote's content is wrong.
 # setup: the fault of one interpreter or of the moment, which says nothing about the key.
+# crashed: the worker's own code ended it. killed: something else did.
 Trouble = Literal[
-    "refused", "changed", "disk", "setup", "corrupt", "crashed", "timeout", "oversize", "cancelled"
+    "refused",
+    "changed",
+    "disk",
+    "setup",
+    "corrupt",
+    "crashed",
+    "killed",
+    "timeout",
+    "oversize",
+    "cancelled",
 ]
 Progress = Callable[[int, int], None]
 
@@ -38,6 +53,9 @@ class WorkerError(OrtcacheError):
     def __init__(self, message: str, kind: Trouble = "refused") -> None:
         super().__init__(message)
         self.kind = kind
+
+    def within(self, context: str) -> "WorkerError":
+        return WorkerError(f"{context}: {self}", self.kind)
 
 
 class Worker:
@@ -65,6 +83,8 @@ class Worker:
         self.urgent = urgent
         self.output = b""
         self.idle_since = 0.0
+        # Set once it has not answered a job, after which it cannot be given another.
+        self.lost = False
         if not urgent:
             self.renice(BACKGROUND_NICENESS)
 
@@ -83,6 +103,7 @@ class Worker:
             while unsent:
                 unsent = unsent[process.stdin.write(unsent) :]
         unread, deadline = bytearray(), time.monotonic() + patience
+        self.lost = True
         with selectors.DefaultSelector() as selector:
             for pipe in (process.stderr, process.stdout):
                 selector.register(pipe, selectors.EVENT_READ)
@@ -101,6 +122,7 @@ class Worker:
                     line, unread = unread[:end], unread[end + 1 :]
                     # The interpreter's own start-up may have printed something.
                     reply = json.loads(line) if line.startswith(_REPLIES) else {}
+                    self.lost = not reply.keys() & {"error", "result"}
                     if "error" in reply:
                         raise WorkerError(one_line(reply["error"]), reply["kind"])
                     if "result" in reply:
@@ -124,10 +146,11 @@ class Worker:
             else f"exited with {code}"
         )
         words = self.last_words()
-        return WorkerError(f"the worker {how}{words and ': ' + words}", "crashed")
+        kind: Trouble = "crashed" if -code in host.crash_signals() else "killed"
+        return WorkerError(f"the worker {how}{words and ': ' + words}", kind)
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return not self.lost and self._process.poll() is None
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -135,44 +158,67 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self.kill()
-        with self._process:  # closes the pipes, and reaps
-            os.close(self._lifeline)
+        if self._lifeline >= 0:
+            self.kill()
+            with self._process:  # closes the pipes, and reaps
+                os.close(self._lifeline)
+            self._lifeline = -1
 
 
 _REPLIES = (b'{"result"', b'{"error"', b'{"progress"')
 
 
 class Pool:
-    """Chore workers that have nothing to do just now."""
+    """Workers that have nothing to do just now, each with what it is fit for."""
 
     def __init__(self) -> None:
-        self._idle: list[Worker] = []
+        self._idle: list[tuple[Hashable, Worker]] = []
         self._lock = threading.Lock()
 
-    def take(self, urgent: bool) -> Worker:
+    def take(self, purpose: Hashable, urgent: bool) -> Worker | None:
         with self._lock:
-            for worker in reversed(self._idle):
-                if worker.urgent == urgent and worker.is_alive():
-                    self._idle.remove(worker)
-                    return worker
-        return chore_worker(dict(os.environ), urgent)
+            for entry in reversed(self._idle):
+                if (entry[0], entry[1].urgent) == (purpose, urgent) and entry[1].is_alive():
+                    self._idle.remove(entry)
+                    return entry[1]
+        return None
 
-    def give_back(self, worker: Worker) -> None:
-        worker.idle_since = time.monotonic()
+    def give_back(self, purpose: Hashable, worker: Worker) -> None:
+        worker.idle_since, worker.output = time.monotonic(), b""
         with self._lock:
-            self._idle.append(worker)
+            self._idle.append((purpose, worker))
+            surplus = self._idle[:-MAX_IDLE]
+            del self._idle[:-MAX_IDLE]
+        for _, old in surplus:
+            old.close()
 
     def reap(self, idle_seconds: float = IDLE_SECONDS) -> None:
         with self._lock:
-            old = [w for w in self._idle if time.monotonic() - w.idle_since >= idle_seconds]
-            self._idle = [worker for worker in self._idle if worker not in old]
-        for worker in old:
+            old = [e for e in self._idle if time.monotonic() - e[1].idle_since >= idle_seconds]
+            self._idle = [entry for entry in self._idle if entry not in old]
+        for _, worker in old:
             worker.close()
 
 
+@dataclass(frozen=True)
+class Interpreter:
+    """An app's Python, with its variables and the folders in which it found its packages."""
+
+    python: str
+    env: dict[str, str]
+    sites: dict[str, str]
+
+    def start(self, urgent: bool) -> Worker:
+        """Start ``session.py``, with the app's variables in place of those the daemon inherited."""
+        base = {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)}
+        # numpy's idle BLAS threads would spin beside the build.
+        own = {"ORTCACHE_SITES": json.dumps(self.sites), "OPENBLAS_NUM_THREADS": "1"}
+        command = [self.python, str(Path(__file__).with_name("session.py"))]
+        return Worker(command, base | self.env | own, urgent)
+
+
 def chore_worker(env: dict[str, str], urgent: bool) -> Worker:
-    return Worker([sys.executable, "-P", "-m", "ortcache.compiler.chores"], env, urgent)
+    return Worker([sys.executable, "-P", "-m", "ortcache.workers.chores"], env, urgent)
 
 
 class Crew:
@@ -186,13 +232,13 @@ class Crew:
         self._lock = threading.Lock()
 
     def chore(self, name: str, /, **arguments: object) -> Any:
-        worker = self._pool.take(self.urgent)
+        worker = self._rested("chores") or chore_worker(dict(os.environ), self.urgent)
         try:
-            result = self.run(worker, {"chore": name, **arguments}, CHORE_SECONDS)
+            result = self.run(worker, {"task": name, **arguments}, CHORE_SECONDS)
         except BaseException:
             worker.close()
             raise
-        self._pool.give_back(worker)
+        self._pool.give_back("chores", worker)
         return result
 
     def lone_chore(
@@ -206,20 +252,37 @@ class Crew:
     ) -> Any:
         """A chore in a process of its own, for its environment or for the size of its imports."""
         with contextlib.closing(chore_worker(env, self.urgent)) as worker:
-            return self.run(worker, {"chore": name, **arguments}, patience, progress)
+            return self.run(worker, {"task": name, **arguments}, patience, progress)
 
-    def ort(self, python: str, env: dict[str, str], site: str | None) -> contextlib.closing[Worker]:
-        """Start ``worker.py``, with the app's variables in place of those the daemon inherited."""
-        base = {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)}
-        command = [python, str(Path(__file__).with_name("worker.py"))]
-        return contextlib.closing(
-            Worker(command, base | env | {"ORTCACHE_SITE": site or ""}, self.urgent)
-        )
+    @contextlib.contextmanager
+    def session_worker(
+        self, interpreter: Interpreter, purpose: Hashable = None
+    ) -> Iterator[Worker]:
+        """With a ``purpose``, one that did well serves the next build with the same."""
+        worker = self._rested(purpose) or interpreter.start(self.urgent)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(worker.close)
+            yield worker
+            if purpose and worker.is_alive():
+                with contextlib.suppress(WorkerError):
+                    self.run(worker, {"task": "rest"}, ANSWER_SECONDS)
+                    cleanup.pop_all()
+                    self._pool.give_back(purpose, worker)
 
-    def probe(self, python: str, env: dict[str, str], site: str | None) -> Any:
+    def probe(self, interpreter: Interpreter) -> Any:
         """What an interpreter says about its onnxruntime: ``runtime`` and ``stamp``."""
-        with self.ort(python, env, site) as worker:
-            return self.run(worker, {}, PROBE_SECONDS)
+        with self.session_worker(interpreter) as worker:
+            return self.run(worker, {"task": "probe"}, PROBE_SECONDS)
+
+    def _rested(self, purpose: Hashable) -> Worker | None:
+        """An idle worker that still answers."""
+        if worker := self._pool.take(purpose, self.urgent):
+            try:
+                self.run(worker, {"task": "rest"}, ANSWER_SECONDS)
+            except WorkerError:
+                worker.close()
+                return None
+        return worker
 
     def beside(self) -> "Crew":
         """For a short step that runs at the same time as one of this crew's."""

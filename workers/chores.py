@@ -14,65 +14,50 @@ from typing import Any, TextIO
 
 import msgspec
 
-from ortcache import host
-from ortcache.compiler import indexing
-from ortcache.model import metadata, rewrite
+from ortcache.model import datafile, metadata, repair, wire
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files
 from ortcache.model.proto import pb
-from ortcache.model.repair import repair
 from ortcache.protocol import OrtcacheError
 from ortcache.store import artifacts
+from ortcache.store.layout import write_atomically
 from ortcache.store.records import StoredFile
+from ortcache.workers import indexing
+from ortcache.workers.snapshot import snapshot
 
 PROGRESS_SECONDS = 0.1
 
 
-def snapshot(files: list[Any], into: str) -> str:
-    """Copy a model with its data, and be sure that the copy is what was hashed.
-
-    A build reads its source for minutes, and no check afterwards can tell that a symlink or a
-    folder was swapped and swapped back meanwhile. Nothing can be done to this copy.
-    """
-    folder = os.path.dirname(files[0][0])
-    # Under the folder's own name, for a location that leaves the folder and comes back.
-    base = os.path.join(into, os.path.basename(os.path.realpath(folder)) or "root")
-    copies = [os.path.join(base, path.removeprefix(folder).lstrip("/")) for path, _ in files]
-    for (path, seen), copy in zip(files, copies, strict=True):
-        if not os.path.normpath(copy).startswith(base + "/"):
-            raise ModelError(f"its data file {path} is reached through a parent folder")
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        with Files(path, leave_to_writers=True) as opened, open(copy, "wb") as out:
-            file = opened.model()
-            if file.signature != tuple(seen):
-                raise Unfinished(CHANGED)
-            host.copy_contents(file.fd, out.fileno())
-            if not file.is_as_opened():
-                raise Unfinished(CHANGED)
-    return copies[0]
-
-
-def stamp(graph: str, target: str, source: str, expected: str, data: str | None = None) -> Any:
+def stamp(graph: str, target: str, source: str, expected: str, data: Any = None) -> Any:
     """Write the graph with the source's metadata, and return that as ORT will show it.
 
-    With ``data``, the graph is fresh from ORT: it is mended, and that file checked and compacted.
+    With ``data``, the name that its data file has and the one that it is to have, both are mended.
     """
-    try:
-        with Files(source) as files:
-            described = rewrite.read_metadata(files.model())
-    except ModelError as error:
-        raise Unfinished(CHANGED) from error
-    if metadata.metadata_hash(described) != expected:
-        raise Unfinished(CHANGED)
     model = pb.ModelProto.FromString(Path(graph).read_bytes())
-    if data:
-        repair(model.graph)
-        rewrite.check_self_contained(model, Path(data).parent)
-        rewrite.inline_shapes(model, Path(data).parent)
-        rewrite.compact(model, Path(data))
+    with Files(source) as files:
+        try:
+            described = metadata.take(wire.scan(files.model()).model)
+        except ModelError as error:
+            raise Unfinished(CHANGED) from error
+        if metadata.metadata_hash(described) != expected:
+            raise Unfinished(CHANGED)
+        rewritten = False
+        if data:
+            repair.repair(model)
+            rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files)
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())
-    return metadata.shown(described)
+    return {"metadata": metadata.shown(described), "data_changed": rewritten}
+
+
+def pin_outputs(graph: str, names: list[str]) -> None:
+    model = pb.ModelProto.FromString(Path(graph).read_bytes())
+    repair.pin_outputs(model, names)
+    write_atomically(Path(graph), model.SerializeToString(), durable=False)
+
+
+def rest() -> None:
+    """Answering shows that the worker is fit for another job."""
 
 
 def seal(folder: str, known: dict[str, str] | None = None) -> Any:
@@ -84,7 +69,7 @@ def check(folder: str, files: Any) -> Any:
 
 
 def quantize(source: str, target: str) -> None:
-    from ortcache.compiler import quantizer
+    from ortcache.workers import quantizer
 
     quantizer.quantize(source, target)
 
@@ -123,13 +108,24 @@ class _Progress:
 
 CHORES: dict[str, Callable[..., Any]] = {
     chore.__name__: chore
-    for chore in (indexing.read, snapshot, stamp, seal, check, quantize, pull, push)
+    for chore in (
+        indexing.read,
+        snapshot,
+        stamp,
+        pin_outputs,
+        rest,
+        seal,
+        check,
+        quantize,
+        pull,
+        push,
+    )
 }
 
 
 def _answer(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {"result": msgspec.to_builtins(CHORES[job.pop("chore")](**job))}
+        return {"result": msgspec.to_builtins(CHORES[job.pop("task")](**job))}
     except Unfinished as error:
         return {"error": str(error), "kind": "changed"}
     except OrtcacheError as error:

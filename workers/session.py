@@ -1,20 +1,24 @@
-"""Creates one ORT session, to build an artifact or to test-load one, and says what it saw.
+"""Creates an ORT session, to build an artifact or to try one, and says what it saw.
 
 The daemon runs this file by its path under the app's own interpreter, where ortcache may not be
 installed. So it imports only the standard library and onnxruntime, and keeps to Python 3.10.
-It knows nothing about providers: the job has every option. One line of JSON in, one out.
+It knows nothing about providers: the job has every option. Each job is a line of JSON, and so is
+its answer.
 """
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.util
 import json
 import os
+import queue
 import sys
 import threading
 import time
 from typing import Any
 
+HERE = os.path.dirname(os.path.realpath(__file__))
 METADATA = (
     "producer_name",
     "graph_name",
@@ -36,20 +40,29 @@ class BytesPath:
         return os.fsencode(self.name)
 
 
+def load(spec: Any) -> Any:
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def import_runtime() -> tuple[Any, list[int] | None]:
     """Also the signature of its libraries' folder, taken first in case an upgrade is under way."""
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    site = os.environ.get("ORTCACHE_SITE")
-    if site and site not in sys.path:
-        sys.path.insert(0, site)
-    spec, stamp = importlib.util.find_spec("onnxruntime"), None
-    if spec and spec.origin:
-        s = os.stat(os.path.join(os.path.dirname(spec.origin), "capi"))
-        stamp = [s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns]
-    import onnxruntime
-
-    return onnxruntime, stamp
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != HERE]
+    # The app may have found its packages through a sys.path of its own making.
+    sites = json.loads(os.environ["ORTCACHE_SITES"])
+    sys.path += sites.values()
+    specs = {
+        name: importlib.machinery.PathFinder.find_spec(name, [site]) for name, site in sites.items()
+    }
+    if specs.get("numpy") and "numpy" not in sys.modules:
+        load(specs["numpy"])
+    spec = specs.get("onnxruntime") or importlib.util.find_spec("onnxruntime")
+    if not spec or not spec.origin:
+        raise ModuleNotFoundError("No module named 'onnxruntime'")
+    s = os.stat(os.path.join(os.path.dirname(spec.origin), "capi"))
+    stamp = [s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns]
+    return sys.modules.get("onnxruntime") or load(spec), stamp
 
 
 def describe_runtime(ort: Any) -> dict[str, Any]:
@@ -93,41 +106,71 @@ def create_session(ort: Any, job: dict[str, Any]) -> Any:
     )
 
 
-def run() -> dict[str, Any]:
-    # Before the job arrives: the daemon starts a worker while the step before is still under way.
-    ort, stamp = import_runtime()
-    job = json.loads(sys.stdin.readline())
-    threading.Thread(target=exit_with_daemon, daemon=True).start()
-    result: dict[str, Any] = {"runtime": describe_runtime(ort), "stamp": stamp}
-    if "model" in job:
+class Tasks:
+    def __init__(self) -> None:
+        self.ort, self.stamp = import_runtime()
+        self.trial = load(importlib.util.spec_from_file_location("trial", f"{HERE}/trial.py"))
+        self.session: Any = None
+
+    def probe(self, job: dict[str, Any]) -> dict[str, Any]:
+        return {"runtime": describe_runtime(self.ort), "stamp": self.stamp}
+
+    def open(self, job: dict[str, Any]) -> dict[str, Any]:
+        self.session = None
+        result = self.probe(job)
         result["started"], cpu_before = time.time(), time.process_time()
-        session = create_session(ort, job)
+        self.session = session = create_session(self.ort, job)
         result["ended"], result["cpu_seconds"] = time.time(), time.process_time() - cpu_before
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
         result["interface"] = [[(v.name, v.type, v.shape) for v in group] for group in groups]
         result["metadata"] = {name: getattr(session.get_modelmeta(), name) for name in METADATA}
         result["providers"] = session.get_providers()
-    return result
+        result["cases"] = self.trial.cases(session)
+        return result
+
+    def observe(self, job: dict[str, Any]) -> Any:
+        return self.trial.observe(self.session, self.ort.RunOptions(), job)
+
+    def compare(self, job: dict[str, Any]) -> Any:
+        return self.trial.compare(self.session, self.ort.RunOptions(), job)
+
+    def rest(self, job: dict[str, Any]) -> None:
+        self.session = None
 
 
-def exit_with_daemon() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def read_jobs(jobs: queue.SimpleQueue[str]) -> None:
+    """In a thread, so that the worker ends with the daemon in the middle of a job too."""
+    while line := sys.stdin.readline():
+        jobs.put(line)
+    os._exit(1)  # some providers crash or hang on their way out
+
+
+def failure(error: Exception) -> dict[str, str]:
+    short_of_memory = isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("bad_alloc", "Failed to allocate memory")
+    )
+    passing = short_of_memory or isinstance(error, (ImportError, OSError))
+    return {"error": str(error) or repr(error), "kind": "setup" if passing else "refused"}
 
 
 def main() -> None:
     # ORT and its providers print to standard output.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    try:
-        reply: dict[str, Any] = {"result": run()}
-    except MemoryError:
-        raise
-    except Exception as error:
-        passing = isinstance(error, (ImportError, OSError)) or "bad_alloc" in str(error)
-        reply = {"error": str(error) or repr(error), "kind": "setup" if passing else "refused"}
-    print(json.dumps(reply), file=replies, flush=True)
-    os._exit(0)  # some providers crash or hang on their way out
+    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()
+    tasks = None
+    while True:
+        try:
+            # Before a job arrives: the daemon starts a worker while the step before is under way.
+            tasks = tasks or Tasks()
+            job = json.loads(jobs.get())
+            reply = {"result": getattr(tasks, job["task"])(job)}
+        except Exception as error:
+            reply = failure(error)
+        print(json.dumps(reply), file=replies, flush=True)
+        if tasks is None:
+            os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,98 @@
+"""Leaving a mark while an artifact is loaded and first run, in case that ends the process.
+
+The daemon takes a mark whose process is gone for a death on that artifact. It is on disk, so that
+it also outlasts a container that takes the daemon along.
+
+The runs are seen in the extension's own class, below whatever apps wrap. Its methods are put back
+once every session has run, so later runs cost nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+
+from ortcache import holds
+from ortcache.guest import let_through
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_RUNS = ("run", "run_with_ort_values", "run_with_ortvaluevector", "run_with_iobinding", "run_async")
+
+_numbers = itertools.count()
+# By the id of each native session that has yet to run: a reference to it, and its hit.
+_waiting: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+
+def mark(hit: dict[str, Any]) -> str | None:
+    try:
+        if holds.join(hit["holds"]) is None:
+            return None
+        # A folder, since making one takes no descriptor.
+        name = f"{hit['marks']}/{hit['key']}.{holds.token()}.{next(_numbers)}"
+        os.mkdir(name)
+    except Exception as error:
+        let_through(error)
+        return None
+    return name
+
+
+def unmark(name: str | None) -> None:
+    try:
+        if name:
+            os.rmdir(name)
+    except Exception as error:
+        let_through(error)
+
+
+def watch(native: Any, hit: dict[str, Any]) -> None:
+    """Mark the first run of this session of the extension's."""
+    number, forget = id(native), _waiting.pop
+    _waiting[number] = (weakref.ref(native, lambda _: forget(number, None)), hit)
+    owner = type(native)
+    for name in _RUNS:
+        if name in vars(owner) and not hasattr(getattr(owner, name), "unmarked"):
+            setattr(owner, name, _marking(owner, name))
+
+
+def _marking(owner: type, name: str) -> Callable[..., Any]:
+    plain, waiting = getattr(owner, name), _waiting
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        found = waiting.get(id(self))
+        marked = found and mark(found[1])
+        try:
+            if marked and name == "run_async" and len(args) > 2:
+                callback, begun = args[2], marked
+
+                def done(*results: Any) -> Any:
+                    unmark(begun)
+                    return callback(*results)
+
+                args = (*args[:2], done, *args[3:])
+            result = plain(self, *args, **kwargs)
+            if name == "run_async" and len(args) > 2:
+                marked = None
+        finally:
+            if marked:
+                unmark(marked)
+        # Only a run that went through counts as the first.
+        waiting.pop(id(self), None)
+        if not waiting:
+            _unwatch(owner)
+        return result
+
+    vars(run).update(unmarked=vars(owner)[name], marking=run)
+    return run
+
+
+def _unwatch(owner: type) -> None:
+    for name in _RUNS:
+        # Not if somebody has wrapped ours meanwhile.
+        method: Any = vars(owner).get(name)
+        if getattr(method, "marking", False) is method:
+            setattr(owner, name, method.unmarked)

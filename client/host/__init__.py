@@ -1,0 +1,15 @@
+"""The one seam to the operating system: a module for each, with the same names.
+
+``posix`` has what Linux and macOS share, and what to do where a system cannot tell something.
+"""
+
+import sys
+
+if sys.platform == "linux":
+    from ortcache.host.linux import *  # noqa: F403
+else:
+    from ortcache.host.darwin import *  # noqa: F403
+
+LINUX = sys.platform == "linux"
+# Elsewhere the client passes through before it calls any of this.
+SUPPORTED = LINUX or sys.platform == "darwin"

@@ -1,0 +1,78 @@
+"""macOS. ``linux`` describes each function."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ortcache.host.posix import *  # noqa: F403
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _socket import socket
+
+
+def peer_uid(connected: socket) -> int:
+    credentials = connected.getsockopt(0, 1, 76)  # SOL_LOCAL, LOCAL_PEERCRED, struct xucred
+    return int.from_bytes(credentials[4:8], sys.byteorder)
+
+
+def peer_pid(connected: socket) -> int:
+    return connected.getsockopt(0, 2)  # SOL_LOCAL, LOCAL_PEERPID
+
+
+def has_same_root(pid: int) -> bool:
+    return True  # a container there is a virtual machine, which cannot reach the socket
+
+
+def stat_as(pid: int, path: str) -> os.stat_result | None:
+    return os.stat(path) if os.path.exists(path) else None
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        pass
+
+    def has_ended(self) -> bool:
+        return True
+
+    def exit_code(self) -> int | None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+def has_writer(fd: int) -> bool | None:
+    return None
+
+
+def is_remote(device: int) -> bool:
+    return False
+
+
+def kill_on_close(read_end: int, group: int) -> None:
+    """Workers end when their standard input does."""
+
+
+def release_memory() -> None:
+    pass
+
+
+def usable_cores() -> int:
+    return os.cpu_count() or 1
+
+
+def cpu_features() -> str:
+    import subprocess
+
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return f"{os.uname().machine} {subprocess.check_output(command, text=True).strip()}"
+
+
+def accelerators() -> str:
+    return f"Darwin {os.uname().release}"
+
+
+def watch_limit() -> int | None:
+    return None

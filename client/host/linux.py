@@ -1,0 +1,218 @@
+"""Linux."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import sys
+
+from ortcache.host import posix
+from ortcache.host.posix import *  # noqa: F403
+
+# File systems that another machine can change, with no event and no lease to tell of it.
+_REMOTE = ("nfs", "cifs", "smb", "9p", "fuse.", "virtiofs", "ceph", "lustre", "gpfs", "vboxsf")
+# The instruction sets that kernels choose by. Other flags vary with the hypervisor and microcode.
+_X86 = ("sse", "ssse", "avx", "amx", "fma", "f16c")
+_ARM = ("asimd", "sve", "sme", "i8mm", "bf16", "fphp")
+_MAX_LINKS = 40
+# From linux/pidfd.h, since 6.15: the request, the size of its answer, and the bit for the exit.
+_PIDFD_GET_INFO, _PIDFD_INFO_BYTES, _PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
+
+
+def peer_uid(connected: _socket.socket) -> int:
+    return _peer_credential(connected, 4)
+
+
+def peer_pid(connected: _socket.socket) -> int:
+    """0 if the process is outside this one's container."""
+    return _peer_credential(connected, 0)
+
+
+def _peer_credential(connected: _socket.socket, at: int) -> int:
+    credentials = connected.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[at : at + 4], sys.byteorder)
+
+
+def has_same_root(pid: int) -> bool:
+    """Whether a path means to that process what it means to this one."""
+    try:
+        return all(
+            os.readlink(f"/proc/{pid}/{part}") == os.readlink(f"/proc/self/{part}")
+            for part in ("ns/mnt", "root")
+        )
+    except OSError:
+        # The mounts can be read where the links cannot, as for a program with capabilities.
+        return pid > 0 and _read(f"/proc/{pid}/mountinfo") == _read("/proc/self/mountinfo")
+
+
+def stat_as(pid: int, path: str) -> os.stat_result | None:
+    """What that process finds at the path. Raises OSError if this one may not look.
+
+    Links are followed here, since the kernel would take an absolute one from our own root.
+    """
+    root = f"/proc/{pid}/root"
+    os.stat(root)
+    done: list[str] = []
+    steps, links = path.split("/")[::-1], 0
+    try:
+        while steps and links <= _MAX_LINKS:
+            step = steps.pop()
+            if step == "..":
+                del done[-1:]
+            elif os.path.islink(here := "/".join([root, *done, step])):
+                target, links = os.readlink(here), links + 1
+                done = [] if target.startswith("/") else done
+                steps += target.split("/")[::-1]
+            elif step not in ("", "."):
+                done.append(step)
+        return None if steps else os.stat("/".join([root, *done]))
+    except OSError:
+        return None
+
+
+class Process:
+    """A process that is no child of this one, and how it ended."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        try:
+            self._fd = os.pidfd_open(pid)
+        except (OSError, AttributeError):
+            self._fd = -1
+
+    def has_ended(self) -> bool:
+        """Also if there is no telling."""
+        import select
+
+        if self._fd < 0:
+            return True
+        poll = select.poll()
+        poll.register(self._fd)
+        return bool(poll.poll(0))
+
+    def exit_code(self) -> int | None:
+        """As subprocess gives it; 0 while it runs, and None if the kernel no longer knows."""
+        import fcntl
+        import signal
+
+        if self._fd < 0:
+            return None
+        fields = _read(f"/proc/{self._pid}/stat").rpartition(")")[2].split()
+        try:
+            try:
+                signal.pidfd_send_signal(self._fd, 0)  # not reaped, so those fields were its own
+                status = int(fields[49])
+            except ProcessLookupError:
+                asked = _PIDFD_INFO_EXIT.to_bytes(8, sys.byteorder).ljust(_PIDFD_INFO_BYTES, b"\0")
+                info = fcntl.ioctl(self._fd, _PIDFD_GET_INFO, asked)
+                if not int.from_bytes(info[:8], sys.byteorder) & _PIDFD_INFO_EXIT:
+                    return None
+                status = int.from_bytes(info[60:], sys.byteorder)
+            return os.waitstatus_to_exitcode(status)
+        except (OSError, IndexError, ValueError):
+            return None
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
+
+def has_writer(fd: int) -> bool | None:
+    """Whether any process has this file open or mapped for writing; None if nobody can tell."""
+    import fcntl
+    import signal
+
+    try:
+        # A writer that arrives meanwhile signals the holder, and the default signal kills.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        return None if is_remote(os.fstat(fd).st_dev) else True
+    except OSError:
+        return None
+    return False
+
+
+def is_remote(device: int) -> bool:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for line in _read("/proc/self/mountinfo").splitlines():
+        if line.split()[2] == number:
+            return line.partition(" - ")[2].startswith(_REMOTE)
+    return False
+
+
+def kill_on_close(read_end: int, group: int) -> None:
+    """Have the kernel kill a process group when the other end of its pipe closes.
+
+    Unlike a thread in the worker, this needs no GIL, which a compiler may hold for minutes.
+    """
+    import fcntl
+    import signal
+
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def copy_contents(source: int, target: int) -> None:  # type: ignore[no-redef]
+    """Copy a whole file, as a clone where the file system can."""
+    import errno
+
+    try:
+        while os.copy_file_range(source, target, 1 << 30):
+            pass
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    posix.copy_contents(source, target)
+
+
+def release_memory() -> None:
+    """glibc keeps what each thread has freed until it is asked."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def cpu_features() -> str:
+    first = _read("/proc/cpuinfo").partition("\n\n")[0]
+    fields = {k.strip(): v for k, _, v in (line.partition(":") for line in first.splitlines())}
+    flags = (fields.get("flags") or fields.get("Features", "")).split()
+    chosen = sorted(flag for flag in flags if flag.startswith(_X86 + _ARM))
+    return " ".join([os.uname().machine, *chosen])
+
+
+def accelerators() -> str:
+    """The GPUs and NPUs with their drivers, as far as the kernel tells without loading one."""
+    from glob import glob
+
+    found = []
+    for device in sorted(glob("/sys/class/drm/renderD*") + glob("/sys/class/accel/accel*")):
+        ids = [_read(f"{device}/device/{name}").strip() for name in ("vendor", "device")]
+        driver = _read(f"{device}/device/driver/module/version").strip() or os.uname().release
+        found.append(f"{':'.join(ids)} {driver}")
+    for gpu in sorted(glob("/proc/driver/nvidia/gpus/*/information")):
+        model = " ".join(_read(gpu).partition("\n")[0].split()[1:])
+        found.append(f"{model} {_read('/sys/module/nvidia/version').strip()}")
+    return ", ".join(found)
+
+
+def watch_limit() -> int | None:
+    """How many folders this user may watch in all, where there is such a limit."""
+    text = _read("/proc/sys/fs/inotify/max_user_watches")
+    return int(text) if text else None
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,72 @@
+"""Asking about a model, and checking that the daemon means the same files.
+
+A path may lead to another file, or to none, in a container. So a request says what its paths lead
+to here, and a hit says what its paths lead to there.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ortcache import connection
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# A file that is being replaced also looks different to two processes, but not again and again.
+_TRIES = 3
+OTHER_FILES = "elsewhere"
+HINT = "give each container its own ORTCACHE_DIR, or mount the same files at the same paths"
+
+
+def named_in(path: str, ask: dict[str, Any]) -> list[str]:
+    """The files that a request names."""
+    folder = (ask.get("runtime") or {}).get("folder")
+    libraries = (provider.get("library") for provider in ask.get("providers", ()))
+    named = (path, ask.get("python"), folder and f"{folder}/capi", *libraries)
+    return [name for name in named if name and os.path.isabs(name)]
+
+
+def mismatch(path: str) -> str:
+    return f"the daemon does not see the same file as the app at {path}"
+
+
+def call(
+    method: str, params: dict[str, Any], progress: connection.Progress | None = None
+) -> dict[str, Any]:
+    """For the methods that answer as ``lookup`` does."""
+    named = named_in(params["path"], params["ask"])
+    reply: dict[str, Any] = {}
+    before = None
+    for _ in range(_TRIES):
+        sees = {name: _signature(name) for name in named}
+        if sees == before and reply["miss"] == OTHER_FILES:
+            break
+        reply = connection.call(method, {**params, "sees": sees}, progress=progress)
+        before = sees
+        for name, theirs in reply.get("files", ()):
+            if _signature(name) != theirs:
+                reply = {
+                    "state": "bypassed",
+                    "artifact": None,
+                    "load_options": None,
+                    "reason": mismatch(name),
+                    "hint": HINT,
+                    "miss": OTHER_FILES,
+                }
+                before = None
+                break
+        if reply.get("miss") != OTHER_FILES:
+            break
+        # The daemon has counted it once.
+        method = "peek" if method == "lookup" else method
+    return reply
+
+
+def _signature(path: str) -> list[int] | None:
+    try:
+        s = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    return [s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns]

@@ -1,0 +1,142 @@
+"""The kinds of artifact. A new one is a class here, and its name in a provider's row.
+
+The methods that take ``options`` add to the options of a plain session.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ortcache.compiler.providers import Description
+from ortcache.store.artifacts import EP_CACHE
+from ortcache.store.records import Model
+
+LEVEL = "graph_optimization_level"
+BUILT_GRAPH = "model.onnx"
+# Unlike any name that a source gives its data, so that it is clear which tensors ORT has saved.
+BUILT_DATA = "ortcache-built.bin"
+DATA_FILE = "weights.bin"
+# Smaller tensors stay in the graph, where shape inference can read them.
+MIN_EXTERNAL_BYTES = 1024
+SAVES_PACKED = (1, 21)
+# Before this release, planning which buffers to reuse takes time that is quadratic in the nodes.
+QUICK_PLANNER = (1, 31)
+
+LoadOptions = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The provider that decides the kind of artifact, in a release of onnxruntime."""
+
+    name: str
+    description: Description
+    release: tuple[int, ...]
+
+    def options_in(self, options: LoadOptions) -> dict[str, str]:
+        chosen: dict[str, str] = options["provider_options"][options["providers"].index(self.name)]
+        return chosen
+
+
+class Kind:
+    name: str
+    # The provider compiles, which may take minutes and is never done just to compare.
+    compiles = True
+    # Apps load the source beside the artifact, which then has no graph of its own.
+    loads_source = False
+
+    def __init__(self, lead: Lead) -> None:
+        self.lead = lead
+
+    def key_suffix(self, model: Model) -> str:
+        return ""
+
+    def ways(self, options: LoadOptions, folder: str) -> Iterator[LoadOptions]:
+        """The options that make ORT save it into the folder, for each way that is worth a try."""
+        raise NotImplementedError
+
+    def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        return options
+
+    def rounding(self) -> float:
+        """By what share of a result two plain sessions may differ, beyond two runs of one."""
+        return 0.0
+
+
+class Graph(Kind):
+    """ORT's graph after all optimization, with weights to map."""
+
+    name = "graph"
+    compiles = False
+
+    def ways(self, options: LoadOptions, folder: str) -> Iterator[LoadOptions]:
+        options["session_options"]["optimized_model_filepath"] = f"{folder}/{BUILT_GRAPH}"
+        external = "session.optimized_model_external_initializers"
+        # ORT cannot save the packed form of every weight, such as a sparse one.
+        can_pack = self.lead.release >= SAVES_PACKED and not self.lead.description.accelerated
+        for packed in ("1", "0") if can_pack else ("0",):
+            entries = options["config_entries"] | {
+                f"{external}_file_name": BUILT_DATA,
+                f"{external}_min_size_in_bytes": str(MIN_EXTERNAL_BYTES),
+                "session.save_external_prepacked_constant_initializers": packed,
+            }
+            yield options | {"config_entries": entries}
+        # Up to 1.22 it cannot save strings, or some nested branches, with a data file. We make one.
+        yield options
+
+    def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        attributes = options["session_options"]
+        attributes[LEVEL] = 0
+        options["config_entries"].setdefault("session.prepack.enable_parallel", "1")
+        # The arena reuses buffers by itself, as they are freed.
+        has_arena = attributes.get("enable_cpu_mem_arena", True)
+        if (
+            self.lead.release < QUICK_PLANNER
+            and has_arena
+            and not self.lead.description.accelerated
+        ):
+            attributes.setdefault("enable_mem_reuse", False)
+        return options
+
+    def rounding(self) -> float:
+        # Each session on a GPU times its kernels anew, and some keep only ten bits.
+        return 2**-9 if self.lead.description.accelerated else 0.0
+
+
+class Context(Kind):
+    """An EPContext model: the provider's compiled blob, and the nodes that it leaves to the CPU."""
+
+    name = "context"
+
+    def ways(self, options: LoadOptions, folder: str) -> Iterator[LoadOptions]:
+        graph = f"{folder}/{BUILT_GRAPH}"
+        options["config_entries"] |= {
+            "ep.context_enable": "1",
+            "ep.context_file_path": graph,
+            "ep.context_embed_mode": "0",
+            "ep.context_model_external_initializers_file_name": BUILT_DATA,
+        }
+        for name, value in self.lead.description.context_options.items():
+            self.lead.options_in(options)[name] = value.format(graph=graph)
+        yield options
+
+
+class Folder(Kind):
+    """The provider's own cache folder, filled from one content alone."""
+
+    name = "folder"
+    loads_source = True
+
+    def key_suffix(self, model: Model) -> str:
+        # The provider matches its cache to the source by names, so those must be the same too.
+        return f" {model.layout} {model.path if self.lead.description.by_path else ''}"
+
+    def ways(self, options: LoadOptions, folder: str) -> Iterator[LoadOptions]:
+        yield self.for_loading(options, folder)
+
+    def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        self.lead.options_in(options)[self.lead.description.folder_option] = f"{folder}/{EP_CACHE}"
+        return options
+
+
+KINDS: dict[str, type[Kind]] = {kind.name: kind for kind in (Graph, Context, Folder)}

@@ -1,0 +1,45 @@
+"""Whether a caller sees the files that the daemon sees. Each function returns the reason if not.
+
+A client says what its paths lead to, and checks the answer itself. For one that does not, such as
+release 0.1.0's, the daemon looks through the process's own root.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ortcache import host, views
+from ortcache.store.signature import Seen, Signature, from_stat, signature
+
+# These lead elsewhere for each process.
+_PER_PROCESS = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdin")
+
+
+def of_request(
+    path: str, ask: dict[str, Any], sees: dict[str, Signature | None] | None, pid: int
+) -> str | None:
+    if path.startswith(_PER_PROCESS):
+        return views.mismatch(path)
+    if sees is None:
+        return of_process(pid, ((name, signature(name)) for name in views.named_in(path, ask)))
+    for name, theirs in sees.items():
+        if _identity(signature(name)) != _identity(theirs):
+            return views.mismatch(name)
+    return None
+
+
+def of_process(pid: int, files: Iterable[Seen]) -> str | None:
+    if host.has_same_root(pid):
+        return None
+    for name, ours in files:
+        try:
+            theirs: os.stat_result | None = host.stat_as(pid, name)
+        except OSError:
+            return "the app is in another container, and its client cannot check the files there"
+        if _identity(ours) != _identity(theirs and from_stat(theirs)):
+            return views.mismatch(name)
+    return None
+
+
+def _identity(seen: Signature | None) -> tuple[int, ...] | None:
+    return seen and seen[:2]

@@ -1,0 +1,175 @@
+"""Small models that are hard to save and load again, for some release of onnxruntime or all."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto as T
+from onnx import helper
+from onnx.helper import make_node as node
+
+from tests.support.graphs import branch, dense, external, if_model, model, rand, tensor, value
+
+
+def parse(text, ir=9, opset=18, **weights):
+    made = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}]> {text}')
+    made.graph.initializer.extend(tensor(name, array) for name, array in weights.items())
+    return made
+
+
+def odd_sized_weights(seed=0):
+    text = "g(float[4,301] x) => (float[4,33] y) { t = Add(x, b) y = MatMul(t, w) }"
+    return parse(text, b=rand(0, 301), w=rand(seed + 1, 301, 33))
+
+
+def folded_in_a_branch(rows=1, **versions):
+    text = f"""g(float[{rows},32] x, bool c) => (float[1,32] y) {{ y = If(c) <
+        then_branch = a() => (float[1,32] p) {{ t = Transpose(w) p = MatMul(x, t) }},
+        else_branch = b() => (float[1,32] q) {{ q = Neg(x) }}> }}"""
+    return parse(text, w=rand(0), **versions)
+
+
+def folded_in_a_branch_of_ir_3():
+    made = folded_in_a_branch(ir=3, opset=8)
+    made.graph.input.append(value("w", (32, 32)))
+    return made
+
+
+def external_data_in_a_branch():
+    made = folded_in_a_branch()
+    arm = made.graph.node[0].attribute[1].g
+    arm.node[0].op_type = "MatMul"
+    arm.node[0].input.append("own")
+    arm.initializer.append(tensor("own", rand(1)))
+    holder, files = external(onnx.ModelProto(graph=arm), "weights.bin")
+    arm.CopyFrom(holder.graph)
+    return made, files
+
+
+def stale_output_shape():
+    return parse("g(float[4,32] x) => (float[1,32] y) { y = MatMul(x, w) }", w=rand(0))
+
+
+def stale_output_rank():
+    return parse("g(float[2,4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=rand(0))
+
+
+def stale_shape_in_the_middle():
+    text = (
+        "g(float[4,32] x) => (float[N,32] y, float[1,32] z) { h = Relu(x) y = Sin(h) z = Cos(y) }"
+    )
+    made = parse(text)
+    made.graph.value_info.append(value("h", (1, 32)))
+    return made
+
+
+def stale_shape_in_a_branch():
+    return folded_in_a_branch(rows=4)
+
+
+def stale_shape_in_an_old_opset():
+    return parse("g(float[4,32] x) => (float[1,32] y) { y = Relu(x) }", ir=3, opset=7)
+
+
+def strings():
+    words = tensor("w", np.array([f"word {i}" for i in range(3000)], object))
+    nodes = [node("ArgMax", ["x"], ["i"], axis=1), node("Gather", ["w", "i"], ["y"])]
+    return model(nodes, [words], outputs=[value("y", None, T.STRING)])
+
+
+def sparse():
+    w = helper.make_sparse_tensor(
+        tensor("w", rand(0, 512)), tensor("", np.arange(512) * 2), [32, 32]
+    )
+    return model([node("MatMul", ["x", "w"], ["y"])], sparse_initializer=[w])
+
+
+def half_precision():
+    nodes = [
+        node("Cast", ["x"], ["h"], to=T.FLOAT16),
+        node("MatMul", ["h", "w"], ["m"]),
+        node("Sigmoid", ["m"], ["s"]),
+        node("MatMul", ["s", "w"], ["n"]),
+        node("Cast", ["n"], ["y"], to=T.FLOAT),
+    ]
+    return model(nodes, [tensor("w", rand(0).astype(np.float16))])
+
+
+def overridable():
+    made = dense()
+    made.graph.input.append(value("w", (32, 32)))
+    return made
+
+
+def ir_3():
+    nodes = [node("Transpose", ["w"], ["t"]), node("MatMul", ["x", "t"], ["y"])]
+    made = model(nodes, [tensor("w", rand(0))], [value("x"), value("w", (32, 32))], opset=8)
+    made.ir_version = 3
+    return made
+
+
+def large_shape_operand():
+    nodes = [
+        node("Split", ["x", "sizes"], [f"p{i}" for i in range(200)], axis=1),
+        node("Sum", ["p0", "p199"], ["y"]),
+    ]
+    return model(nodes, [tensor("sizes", np.ones(200, np.int64))], [value("x", (2, 200))])
+
+
+def constant_output():
+    return model(
+        [node("Relu", ["x"], ["y"])],
+        [tensor("w", rand(0))],
+        outputs=[value("y"), value("w", (32, 32))],
+    )
+
+
+def convolution():
+    stats = [tensor(name, abs(rand(i, 16))) for i, name in enumerate("sbmv")]
+    nodes = [
+        node("Conv", ["x", "w"], ["c"]),
+        node("BatchNormalization", ["c", *"sbmv"], ["n"]),
+        node("Relu", ["n"], ["y"]),
+    ]
+    return model(
+        nodes, [tensor("w", rand(0, 16, 16, 3, 3)), *stats], [value("x", ("batch", 16, 8, 8))]
+    )
+
+
+def constant_in_a_nested_branch():
+    nodes = [
+        node("Constant", [], ["k"], value=tensor("", rand(0))),
+        node("MatMul", ["x", "k"], ["t"]),
+    ]
+    inner = node(
+        "If",
+        ["c"],
+        ["u"],
+        then_branch=helper.make_graph(nodes, "i", [], [value("t")]),
+        else_branch=branch("Add", "x"),
+    )
+    return if_model(helper.make_graph([inner], "m", [], [value("u")]), branch("Mul", "x"))
+
+
+def same_named_weights():
+    return if_model(*(branch("MatMul", "w", [tensor("w", rand(seed))]) for seed in (0, 1)))
+
+
+AWKWARD = [
+    *(strings, sparse, half_precision, overridable, ir_3, large_shape_operand, constant_output),
+    *(convolution, constant_in_a_nested_branch, same_named_weights),
+    *(odd_sized_weights, folded_in_a_branch, folded_in_a_branch_of_ir_3, external_data_in_a_branch),
+    *(stale_output_shape, stale_output_rank, stale_shape_in_the_middle, stale_shape_in_a_branch),
+    stale_shape_in_an_old_opset,
+]
+
+
+def feeds_for(made):
+    graph = (made[0] if isinstance(made, tuple) else made).graph
+    constants = {weight.name for weight in graph.initializer}
+
+    def fill(declared, flag):
+        kind = declared.type.tensor_type
+        shape = [d.dim_value or 2 for d in kind.shape.dim]
+        return np.full(shape, flag) if kind.elem_type == T.BOOL else rand(7, *shape)
+
+    inputs = [declared for declared in graph.input if declared.name not in constants]
+    return [{declared.name: fill(declared, flag) for declared in inputs} for flag in (True, False)]

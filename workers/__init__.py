@@ -1,0 +1,1 @@
+"""Starting, limiting and talking to worker processes, and the tasks that they do."""
