@@ -95,4 +95,4 @@ def _unwatch(owner: type) -> None:
         # Not if somebody has wrapped ours meanwhile.
         method: Any = vars(owner).get(name)
         if getattr(method, "marking", False) is method:
-            setattr(owner, name, method.unmarked)
+            setattr(owner, name, vars(method)["unmarked"])

@@ -58,6 +58,10 @@ class Kind:
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
         return options
 
+    def may_tune(self) -> bool:
+        """Whether the saved graph's nodes may be moved."""
+        return False
+
     def rounding(self) -> float:
         """By what share of a result two plain sessions may differ, beyond two runs of one."""
         return 0.0
@@ -97,6 +101,9 @@ class Graph(Kind):
         ):
             attributes.setdefault("enable_mem_reuse", False)
         return options
+
+    def may_tune(self) -> bool:
+        return not self.lead.description.accelerated
 
     def rounding(self) -> float:
         # Each session on a GPU times its kernels anew, and some keep only ten bits.

@@ -55,7 +55,8 @@ class Pipeline:
             for options in kind.ways(self.plan.source_options(), str(self.folder)):
                 self.clear()
                 try:
-                    return self._build(kind, options)
+                    # Tuning is one more thing that can go wrong, so the later ways do without.
+                    return self._build(kind, options, kind.may_tune() and not errors)
                 except WorkerError as error:
                     if error.kind not in UNSOUND:
                         raise
@@ -106,7 +107,7 @@ class Pipeline:
     def _trial(self, kind: Kind) -> Trial:
         return Trial(self._sessions, kind, "random" in self.model.traits)
 
-    def _build(self, kind: Kind, options: LoadOptions) -> Manifest:
+    def _build(self, kind: Kind, options: LoadOptions, tune: bool) -> Manifest:
         trial = self._trial(kind)
         # Both import onnxruntime while the steps before theirs are under way.
         with self._sessions.worker() as tester:
@@ -126,7 +127,9 @@ class Pipeline:
                 with ThreadPoolExecutor(1) as pool:
                     mending = None
                     if not kind.loads_source:
-                        mending = pool.submit(self._stamp, self.crew.beside(), source, BUILT_DATA)
+                        mending = pool.submit(
+                            self._stamp, self.crew.beside(), source, BUILT_DATA, tune
+                        )
                     trial.observe(compiler, built["cases"], source)
                 if mending:
                     mending.result()
@@ -198,7 +201,7 @@ class Pipeline:
             error.args = (str(error).replace(source, self.model.path),)
             raise
 
-    def _stamp(self, crew: Crew, source: str, data: str | None) -> Any:
+    def _stamp(self, crew: Crew, source: str, data: str | None, tune: bool = False) -> Any:
         """With ``data``, the name that the data file has now, it and the graph are mended too."""
         built = self.folder / BUILT_GRAPH
         stamped = crew.chore(
@@ -208,6 +211,7 @@ class Pipeline:
             source=source,
             expected=self.model.metadata,
             data=data and [str(self.folder / data), str(self.folder / DATA_FILE)],
+            tune=tune,
         )
         built.unlink()
         return stamped

@@ -122,7 +122,7 @@ class Builder:
         known = {n: file.checksum for n, file in stored.files.items() if n not in graphs[:-1]}
         with self._pipeline(job, model) as pipeline:
             pipeline.clear()
-            artifacts.link_into(pipeline.folder, folder, known)
+            artifacts.stage(pipeline.folder, folder, known)
             try:
                 if not (manifest := artifacts.read_manifest(folder)):
                     raise WorkerError("its manifest is damaged")

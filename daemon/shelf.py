@@ -113,14 +113,12 @@ class Shelf:
             if self._artifacts.get(old.key) is old and new.keys() <= {TRIED, UNTRIED}:
                 for name in new:
                     (staged / name).rename(folder / name)
-                artifacts.delete([staged])  # its links are part of the signatures
-                old.files = old.files | artifacts.signed(folder, manifest.files)
+                old.files = old.files | artifacts.signed(folder, new)
                 artifacts.write_manifest(folder, replace(manifest, files=old.files))
                 self._artifacts.put(old)
             else:
                 mended = artifacts.publish(self._layout, staged, manifest, old.used)
                 self.remove(old)
-                mended.files = artifacts.signed(Path(self.folder(mended)), mended.files)
                 self._artifacts.put(mended)
 
     def remove(self, artifact: Artifact) -> None:

@@ -12,7 +12,6 @@ Whatever the release left behind, afterwards:
 
 import math
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,11 +113,7 @@ def _move_out(tensor: pb.TensorProto, out: BinaryIO) -> None:
 
 
 def _writable(file: Path) -> BinaryIO:
-    """A file that is linked from the store is copied first."""
-    if not file.exists():
-        file.touch()
-    elif file.stat().st_nlink > 1:
-        os.replace(shutil.copyfile(file, f"{file}.copy"), file)
+    file.touch()
     return file.open("r+b")
 
 

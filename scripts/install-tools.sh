@@ -42,7 +42,8 @@ for release in ${ORTCACHE_TEST_RELEASES:-1.20 1.22 1.24 1.30}; do
 done
 conda python2.7 python=2.7
 venv guests "$PYTHON" onnxruntime gevent eventlet wrapt pytest pytest-socket freezegun pyfakefs
-if [ ! -x "$tools/ortcache-0.1.0/bin/ortcache" ]; then
+# A shallow clone lacks that commit.
+if [ ! -x "$tools/ortcache-0.1.0/bin/ortcache" ] && git cat-file -e fdf3a9e 2> /dev/null; then
     mkdir -p "$tools/source-0.1.0"
     git archive fdf3a9e | tar -x -C "$tools/source-0.1.0"
     venv ortcache-0.1.0 "$PYTHON" "$tools/source-0.1.0[remote]"

@@ -155,14 +155,12 @@ def unlocked(layout: Layout, byte: int) -> Iterator[bool]:
         yield host.lock_byte(file.fileno(), byte, exclusive=True)
 
 
-def link_into(staged: Path, folder: Path, names: Iterable[str]) -> None:
-    """Stage an artifact's files without copying them, where the file system allows."""
+def stage(staged: Path, folder: Path, names: Iterable[str]) -> None:
+    """Copy an artifact's files. Links would not do: ORT refuses a branch's data that has two."""
     for name in names:
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(folder / name, staged / name)
-        except OSError:
-            shutil.copyfile(folder / name, staged / name)
+        with (folder / name).open("rb") as source, (staged / name).open("wb") as target:
+            host.copy_contents(source.fileno(), target.fileno())
 
 
 def remove(layout: Layout, folder: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from ortcache.model import datafile, metadata, repair, wire
+from ortcache.model import datafile, metadata, repair, tails, wire
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files
 from ortcache.model.proto import pb
@@ -28,10 +28,13 @@ from ortcache.workers.snapshot import snapshot
 PROGRESS_SECONDS = 0.1
 
 
-def stamp(graph: str, target: str, source: str, expected: str, data: Any = None) -> Any:
+def stamp(
+    graph: str, target: str, source: str, expected: str, data: Any = None, tune: bool = False
+) -> Any:
     """Write the graph with the source's metadata, and return that as ORT will show it.
 
     With ``data``, the name that its data file has and the one that it is to have, both are mended.
+    With ``tune``, the graph is also changed to load faster.
     """
     model = pb.ModelProto.FromString(Path(graph).read_bytes())
     with Files(source) as files:
@@ -45,6 +48,8 @@ def stamp(graph: str, target: str, source: str, expected: str, data: Any = None)
         if data:
             repair.repair(model)
             rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files)
+        if tune:
+            tails.merge_tails(model.graph)
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())
     return {"metadata": metadata.shown(described), "data_changed": rewritten}

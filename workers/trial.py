@@ -41,6 +41,8 @@ MAX_INPUT_ELEMENTS = 1 << 26
 SAMPLE_VALUES = 256
 # Random results that happen to repeat this often, on both sides, are taken for a difference.
 RANDOM_REPEATS = 10
+# A slow source is run only twice.
+REPEAT_SECONDS = 0.1
 # Two runs show the spread between plain sessions only roughly.
 SPREAD_FACTOR = 4
 
@@ -77,7 +79,7 @@ def observe(session: Any, run_options: Any, job: dict[str, Any]) -> dict[str, An
                 for first, other in zip(results, again, strict=True):
                     if first["digest"] != other["digest"]:
                         first["spread"] = math.inf if job["random"] else _distance(first, other)
-                late = time.monotonic() - started > job["seconds"]
+                late = time.monotonic() - started > REPEAT_SECONDS
                 if late or all("spread" in result for result in results):
                     break
     except Exception as error:

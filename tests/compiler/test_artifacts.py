@@ -5,6 +5,7 @@ from onnx import helper
 from onnx.helper import make_node as node
 
 import ortcache
+from tests.support.awkward import merged_decoder
 from tests.support.graphs import (
     if_model,
     observe,
@@ -40,3 +41,11 @@ def test_each_distinct_range_is_stored_once(cache, path):
     assert any(entry.key.startswith("prepacked") for entries in copies for entry in entries)
     # The weight and its prepacked form.
     assert session.ortcache.artifact.with_name("weights.bin").stat().st_size < 2.1 * weight.nbytes
+
+
+def test_a_weight_that_ends_both_branches_is_packed_once(cache, path):
+    graph = onnx.load(
+        check(merged_decoder(), path).ortcache.artifact, load_external_data=False
+    ).graph
+    assert [one.op_type for one in graph.node] == ["If", "MatMul"]
+    assert [len(arm.g.initializer) for arm in graph.node[0].attribute] == [0, 0]

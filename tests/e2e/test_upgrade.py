@@ -23,7 +23,7 @@ def saved(made, path):
 
 
 def test_a_sound_artifact_is_kept_where_it_is(cache, path):
-    artifact = old("lookup", path, "--wait").stdout.strip()
+    artifact = old("lookup", save(folded_in_a_branch(), path), "--wait").stdout.strip()
     old("daemon", "stop")
     assert "unchecked" in cli("explain", path).stdout
     session = ortcache.session(path, wait=True)

@@ -27,6 +27,19 @@ def folded_in_a_branch(rows=1, **versions):
     return parse(text, w=rand(0), **versions)
 
 
+def merged_decoder(other="w"):
+    text = f"""g(float[N,32] x, bool c) => (float[N,4097] y, float[N,32] z) {{ y, z = If(c) <
+        then_branch = a() => (float[N,4097] p, float[N,32] r) {{
+            h = Relu(x) t = Transpose(w) p = MatMul(h, t) r = Neg(x) }},
+        else_branch = b() => (float[N,4097] q, float[N,32] s) {{
+            k = Tanh(x) u = Transpose({other}) q = MatMul(k, u) s = Abs(x) }}> }}"""
+    return parse(text, **{name: rand(ord(name), 4097, 32) for name in {"w", other}})
+
+
+def decoders_with_other_weights():
+    return merged_decoder("v")
+
+
 def folded_in_a_branch_of_ir_3():
     made = folded_in_a_branch(ir=3, opset=8)
     made.graph.input.append(value("w", (32, 32)))
@@ -158,7 +171,7 @@ AWKWARD = [
     *(convolution, constant_in_a_nested_branch, same_named_weights),
     *(odd_sized_weights, folded_in_a_branch, folded_in_a_branch_of_ir_3, external_data_in_a_branch),
     *(stale_output_shape, stale_output_rank, stale_shape_in_the_middle, stale_shape_in_a_branch),
-    stale_shape_in_an_old_opset,
+    *(stale_shape_in_an_old_opset, merged_decoder, decoders_with_other_weights),
 ]
 
 

@@ -35,6 +35,11 @@ def tool(name, program="python"):
     if name.startswith("openvino") and os.uname().machine != "x86_64":
         pytest.skip("onnxruntime-openvino is for x86-64 only")
     if not path.exists():
+        if (
+            name == "ortcache-0.1.0"
+            and run("git", "cat-file", "-e", "fdf3a9e", cwd=ROOT, code=None).returncode
+        ):
+            pytest.skip("this clone lacks the commit of release 0.1.0")
         missing(f"{name} is not installed; run `make tools`")
     return str(path)
 
