@@ -16,6 +16,13 @@ $(BIN)/uv:
 env: $(BIN)/uv
 	@$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -e '.[remote]' --group dev
 
+# The releases of onnxruntime that are compared with plain sessions. CI runs the others too.
+ifdef RELEASES
+export ORTCACHE_TEST_RELEASES = $(RELEASES)
+else
+test: export ORTCACHE_TEST_RELEASES = 1.22 newest
+endif
+
 test: env
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
@@ -39,18 +46,14 @@ demo: env
 bench: env
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: env
+soak: tools
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_soak.py
 
-# `make conformance RELEASES="1.21 1.23"` takes other releases of onnxruntime than CI does.
-ifdef RELEASES
-export ORTCACHE_TEST_RELEASES = $(RELEASES)
-endif
 conformance: tools
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/e2e/test_conformance.py tests/e2e/test_releases.py $(ARGS)
 
 fuzz: env
-	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py
+	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py tests/daemon/test_engine.py
 
 clean:
 	rm -rf $(VENV) .tools build client/build *.egg-info client/*.egg-info

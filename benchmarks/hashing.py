@@ -11,7 +11,7 @@ from onnx.helper import make_node
 
 from benchmarks.common import in_turns, ms, real_models, row, scratch, script, target, timed
 from ortcache.model import wire
-from ortcache.workers.process import chore_worker
+from ortcache.workers.process import file_worker
 from tests.support.graphs import model, outside, save
 
 LARGE_BYTES = 2_000_000_000
@@ -67,7 +67,7 @@ WAYS = ("ours", "xxh3", "sha256", "onnx")
 
 def worker_start() -> float:
     def start_and_answer() -> None:
-        worker.append(chore_worker(dict(os.environ), urgent=True))
+        worker.append(file_worker(dict(os.environ), urgent=True))
         worker[0].call({"task": "check", "folder": "/", "files": {}}, 10)
 
     worker = []

@@ -25,7 +25,7 @@ options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 ort.InferenceSession(sys.argv[1], options)"""
 
 
-def peak_of_chores(cache: Cache, *command: object) -> float:
+def peak_of_file_workers(cache: Cache, *command: object) -> float:
     """The high-water mark, in MB, of the workers that move the bytes."""
     peak, daemon = 0, psutil.Process(cache.pid())
     with ThreadPoolExecutor() as pool:
@@ -33,7 +33,7 @@ def peak_of_chores(cache: Cache, *command: object) -> float:
         while not running.done():
             with contextlib.suppress(psutil.Error, OSError, IndexError, TimeoutError):
                 for worker in daemon.children():
-                    if "chores" in worker.cmdline()[-1]:
+                    if "workers.files" in worker.cmdline()[-1]:
                         status = Path(f"/proc/{worker.pid}/status").read_text()
                         peak = max(peak, int(status.split("VmHWM:")[1].split()[0]))
                 running.result(0.05)
@@ -63,7 +63,7 @@ def measure(cache: Cache, folder: Path, server: s3.Seaweed) -> None:
     (folder / "hand").mkdir()
     graph = shutil.copy(artifact, folder / "hand")
     os.environ.update(s3.variables(server.port), ORTCACHE_REMOTE="s3://cache/bench")
-    peaks = {"push": peak_of_chores(cache, "push", path)}
+    peaks = {"push": peak_of_file_workers(cache, "push", path)}
     store = server.store("bench")
     blob = max(
         (item for page in obstore.list(store) for item in page), key=lambda item: item["size"]
@@ -88,7 +88,7 @@ def measure(cache: Cache, folder: Path, server: s3.Seaweed) -> None:
         hand=lambda: forget() or timed(by_hand),
     )
     forget()
-    peaks["pull"] = peak_of_chores(cache, "pull", path)
+    peaks["pull"] = peak_of_file_workers(cache, "pull", path)
     target(
         f"pull ({found['ours']:.1f} s) over download, checksum and test-load",
         found["ours"] / found["hand"],

@@ -18,13 +18,13 @@ import psutil
 import ortcache
 from benchmarks.common import in_turns, ms, real_models, scratch, target, timed
 from ortcache import connection, request
+from ortcache.cli import control
 from ortcache.compiler.ask import Ask, Runtime, interpreter
 from ortcache.compiler.plan import make_plan
 from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
-from ortcache.daemon import control
 from ortcache.protocol import frame
-from ortcache.workers.process import Crew, Pool
+from ortcache.workers.process import Pool, WorkerGroup
 from tests.support.graphs import save, seeded
 from tests.support.harness import Cache, cli, until
 
@@ -190,15 +190,15 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
     syncs = []
 
     def by_hand() -> float:
-        sessions = Sessions(plan, Crew(Pool(), urgent=True), 600)
+        sessions = Sessions(plan, WorkerGroup(Pool(), urgent=True), 600)
         shutil.rmtree(built := str(folder / "hand"), ignore_errors=True)
         os.mkdir(built)
         started = time.perf_counter()
         for model, options in (
             (str(path), next(plan.kinds[0].ways(plan.source_options(), built))),
-            (f"{built}/model.onnx", plan.load_options("graph", built)),
+            (f"{built}/model.onnx", plan.load_options(plan.kinds[0], built)),
         ):
-            with sessions.crew.session_worker(interpreter(plan.ask)) as worker:
+            with sessions.workers.session_worker(interpreter(plan.ask)) as worker:
                 cases = sessions.open(worker, model, options)["cases"]
                 if model == str(path):
                     trial = Trial(sessions, plan.kinds[0], random=name in ("Piper", "Kokoro"))

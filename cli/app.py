@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ortcache.cli import building, checking, lifecycle, models, running, status
+from ortcache.cli import build, config, daemon, gc, inspect, run, status
 from ortcache.protocol import VERSION
 
 app = typer.Typer(
@@ -16,10 +16,10 @@ app = typer.Typer(
 )
 
 _PANELS = {
-    "Cache": (building.watch, building.unwatch, building.build, building.lookup, running.run),
-    "Report": (status.status, status.explain, checking.doctor, checking.config),
-    "Models": (models.hash_models, models.inspect, models.diff),
-    "Store": (checking.gc, checking.verify, building.push, building.pull),
+    "Cache": (build.watch, build.unwatch, build.build, build.lookup, run.run),
+    "Report": (status.status, status.explain, config.doctor, config.config),
+    "Models": (inspect.hash_models, inspect.inspect, inspect.diff),
+    "Store": (gc.gc, gc.verify, build.push, build.pull),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
@@ -27,9 +27,9 @@ for _panel, _commands in _PANELS.items():
             _command.__name__.partition("_")[0],
             rich_help_panel=_panel,
             # Whatever follows the command that `run` starts belongs to that command.
-            context_settings={"allow_interspersed_args": _command is not running.run},
+            context_settings={"allow_interspersed_args": _command is not run.run},
         )(_command)
-app.add_typer(lifecycle.app, name="daemon", rich_help_panel="Cache")
+app.add_typer(daemon.app, name="daemon", rich_help_panel="Cache")
 
 
 def _show_version(wanted: bool) -> None:

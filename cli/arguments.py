@@ -89,7 +89,7 @@ def models(written: list[str]) -> list[str]:
             found.append(name)
             continue
         from ortcache.config import reading
-        from ortcache.daemon.tree import Tree
+        from ortcache.daemon.watch.tree import Tree
 
         found += sorted(Tree(name, reading.load().watch).models())
     if not found:

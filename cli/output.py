@@ -16,10 +16,10 @@ Part = str | tuple[str, str]
 
 COLOURS = {
     **dict.fromkeys(("ready", "hit", "ok", "built", "downloaded", "restamped", "checked"), "green"),
-    **dict.fromkeys(("pending", "building", "warning", "bypassed", "evicted", "remote"), "yellow"),
     **dict.fromkeys(
-        ("failed", "invalid", "error", "damaged", "unloadable", "unsound", "crashed"), "red"
+        ("pending", "building", "warning", "bypassed", "evicted", "remote", "mended"), "yellow"
     ),
+    **dict.fromkeys(("failed", "invalid", "error", "damaged", "unloadable", "crashed"), "red"),
 }
 # In a pipe, long work prints a line this often.
 PLAIN_PROGRESS_SECONDS = 10.0

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from ortcache.cli import control
 from ortcache.cli.output import Part, badge, emit, label, line, short_path
 from ortcache.config.units import format_duration, format_size, plural
-from ortcache.daemon import control
 from ortcache.protocol import printable
 
 FOLDERS_SHOWN = 3
@@ -66,7 +66,13 @@ def _rows(found: dict[str, Any], height: int | None) -> list[Row]:
 
 def _daemon(found: dict[str, Any]) -> Iterator[Row]:
     daemon = found["daemon"]
-    if daemon["running"]:
+    if daemon["running"] and "started" not in daemon:
+        yield [
+            label("daemon"),
+            ("busy", "yellow"),
+            f", process {daemon['pid']}; these figures are as last saved",
+        ]
+    elif daemon["running"]:
         uptime = format_duration(round(time.time() - daemon["started"]))
         yield [label("daemon"), ("running", "green"), f" for {uptime}, process {daemon['pid']}"]
     else:
@@ -77,6 +83,8 @@ def _daemon(found: dict[str, Any]) -> Iterator[Row]:
         ]
     for problem in daemon["problems"]:
         yield [label(""), (problem, "red")]
+    for text in daemon.get("mended", ()):
+        yield [label("mended"), (text, "yellow")]
     if remote := found["remote"]:
         yield [label("remote"), remote["url"], "" if remote["upload"] else " (read-only)"]
         if remote["problem"]:

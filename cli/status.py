@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from ortcache.cli import arguments, screen
+from ortcache.cli import arguments, control, screen
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, label, say, short_path
-from ortcache.daemon import control
 
 
 def status(

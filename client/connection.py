@@ -11,12 +11,11 @@ fail at once for as long as the late answer has not arrived on it.
 
 from __future__ import annotations
 
-import _socket
 import json
 import os
 import time
 
-from ortcache import host, launch, paths
+from ortcache import holds, host, launch, paths
 from ortcache.guest import Descriptor, let_through
 from ortcache.protocol import (
     HELLO,
@@ -53,8 +52,8 @@ class Connection:
 
     def __init__(self, kept: Descriptor | None = None) -> None:
         self.is_new = kept is None
-        self._kept = kept or Descriptor(_socket.socket(_socket.AF_UNIX).detach())
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._kept.fd)
+        self._kept = kept or Descriptor(host.local_socket().detach())
+        self._socket = host.local_socket(self._kept.fd)
         self._socket.settimeout(SILENCE_SECONDS)
         self._unread = b""
         self._keep_in: tuple[dict[str, Descriptor], str] | None = None
@@ -77,15 +76,14 @@ class Connection:
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
             raise NotRunning("the daemon is not running", "run `ortcache daemon start`") from None
         # The answers name files that the app will load.
-        if host.peer_uid(self._socket) != os.geteuid():
+        if host.peer_uid(self._socket) != host.user_id():
             raise Unreachable(f"the socket {path} is served by another user")
         for part in (path, os.path.dirname(path)):
             if not paths.is_private(part):
                 raise Unreachable(f"{part} is open to other users", f"run `chmod go= {part}`")
 
     def send(self, **members: object) -> None:
-        # An app may have restored SIGPIPE's default action, which kills.
-        self._socket.sendall(frame(**members), getattr(_socket, "MSG_NOSIGNAL", 0))
+        host.send_all(self._socket, frame(**members))
 
     def call(self, method: str, params: object, progress: Progress | None = None) -> Any:
         self.send(id=1, method=method, params=params)
@@ -108,7 +106,7 @@ class Connection:
     def is_silent(self) -> bool:
         self._socket.setblocking(False)
         try:
-            self._socket.recv(1, _socket.MSG_PEEK)
+            self._socket.recv(1)
         except OSError as error:
             let_through(error)
             return isinstance(error, BlockingIOError)
@@ -170,10 +168,10 @@ def _connect(connection: Connection, root: str, start: bool) -> bool:
     except NotRunning:
         if not start:
             raise
-        launch.start_daemon(root, lambda: _listens(path))
+        launch.start_daemon(root, lambda: listens(path))
         connection.open(path)
     try:
-        theirs = connection.call("hello", HELLO)["version"]
+        theirs = connection.call("hello", {**HELLO, "token": holds.token()})["version"]
     except OrtcacheError as error:
         if error.code != PROTOCOL_MISMATCH:
             raise
@@ -186,7 +184,7 @@ def _connect(connection: Connection, root: str, start: bool) -> bool:
     if launch.has_own_daemon():
         connection.call("shutdown", {})
         for _ in range(round(SILENCE_SECONDS / _POLL_SECONDS)):
-            if not _listens(path):
+            if not listens(path):
                 break
             time.sleep(_POLL_SECONDS)
     elif not launch.replace_daemon(root):
@@ -198,7 +196,7 @@ def _connect(connection: Connection, root: str, start: bool) -> bool:
     raise ConnectionResetError(f"version {theirs} is running, and {VERSION} is installed")
 
 
-def _listens(path: str) -> bool:
+def listens(path: str) -> bool:
     try:
         with Connection() as connection:
             connection.open(path)
@@ -216,5 +214,4 @@ def _forget() -> None:
         pass
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+host.after_fork(_forget)

@@ -9,12 +9,14 @@ once every session has run, so later runs cost nothing.
 
 from __future__ import annotations
 
+import atexit
 import itertools
-import os
 import weakref
+from os import mkdir, rmdir
 
-from ortcache import holds
+from ortcache import connection, holds, host
 from ortcache.guest import let_through
+from ortcache.protocol import HELLO, OrtcacheError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _RUNS = ("run", "run_with_ort_values", "run_with_ortvaluevector", "run_with_iobinding", "run_async")
 
 _numbers = itertools.count()
+_marks: set[str] = set()
 # By the id of each native session that has yet to run: a reference to it, and its hit.
 _waiting: dict[int, tuple[Any, dict[str, Any]]] = {}
 
@@ -32,21 +35,43 @@ def mark(hit: dict[str, Any]) -> str | None:
     try:
         if holds.join(hit["holds"]) is None:
             return None
+        if hit.setdefault("token", holds.token()) != holds.token():
+            _introduce()
         # A folder, since making one takes no descriptor.
         name = f"{hit['marks']}/{hit['key']}.{holds.token()}.{next(_numbers)}"
-        os.mkdir(name)
+        mkdir(name)
     except Exception as error:
         let_through(error)
         return None
+    _marks.add(name)
     return name
 
 
 def unmark(name: str | None) -> None:
+    _marks.discard(name or "")
     try:
         if name:
-            os.rmdir(name)
+            rmdir(name)
     except Exception as error:
         let_through(error)
+    finally:
+        if not _marks:
+            holds.leave_if_scarce()
+
+
+def _introduce() -> None:
+    """A forked child connects, so that the daemon can learn how it ends."""
+    try:
+        connection.call("hello", HELLO, start=False)
+    except OrtcacheError:
+        return
+
+
+def _unmark_all() -> None:
+    """ORT aborts a run that is still under way as the interpreter ends, on any model."""
+    _waiting.clear()
+    for name in list(_marks):
+        unmark(name)
 
 
 def watch(native: Any, hit: dict[str, Any]) -> None:
@@ -64,7 +89,7 @@ def _marking(owner: type, name: str) -> Callable[..., Any]:
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         found = waiting.get(id(self))
-        marked = found and mark(found[1])
+        marked = mark(found[1]) if found else None
         try:
             if marked and name == "run_async" and len(args) > 2:
                 callback, begun = args[2], marked
@@ -78,7 +103,7 @@ def _marking(owner: type, name: str) -> Callable[..., Any]:
             if name == "run_async" and len(args) > 2:
                 marked = None
         finally:
-            if marked:
+            if found:
                 unmark(marked)
         # Only a run that went through counts as the first.
         waiting.pop(id(self), None)
@@ -96,3 +121,7 @@ def _unwatch(owner: type) -> None:
         method: Any = vars(owner).get(name)
         if getattr(method, "marking", False) is method:
             setattr(owner, name, vars(method)["unmarked"])
+
+
+atexit.register(_unmark_all)
+host.after_fork(_marks.clear)

@@ -45,7 +45,7 @@ def token() -> int:
 
 
 def join(file: str) -> int | None:
-    """Have this process's locks in force in the file. Return its descriptor, if we can keep one."""
+    """Have this process's locks in force in the file, and return its descriptor."""
     with _opening:
         try:
             kept = _files.get(file)
@@ -54,9 +54,6 @@ def join(file: str) -> int | None:
             if kept:
                 _files.pop(file).close()
             kept = Descriptor(os.open(file, os.O_RDONLY | os.O_CREAT, 0o600))
-            if not kept.is_spare():
-                kept.close()
-                return None
             for byte in {token(), *(byte for _, of, byte in list(_held.values()) if of == file)}:
                 host.lock_byte(kept.fd, byte)
             _files[file] = kept
@@ -66,12 +63,19 @@ def join(file: str) -> int | None:
         return kept.fd
 
 
+def leave_if_scarce() -> None:
+    """Give the descriptors back to an app that has few."""
+    with _opening:
+        for file in [file for file, kept in _files.items() if not kept.is_spare()]:
+            _files.pop(file).close()
+
+
 def hold(file: str, folder: str, owner: object) -> None:
-    """Keep gc away from an artifact for as long as ``owner`` lives."""
+    """Keep gc away from an artifact for as long as ``owner`` lives. Call ``join`` first."""
     reference = weakref.ref(owner, _release)
     _held[id(reference)] = (reference, file, byte_of(folder))
-    if (fd := join(file)) is not None:
-        host.lock_byte(fd, byte_of(folder))
+    if (kept := _files.get(file)) and kept.is_ours():
+        host.lock_byte(kept.fd, byte_of(folder))
 
 
 def _release(reference: object) -> None:
@@ -94,9 +98,9 @@ def _after_fork() -> None:
             _files.pop(file).close()
         for file in {file for _, file, _ in _held.values()}:
             join(file)
+        leave_if_scarce()
     except Exception:
         pass
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+host.after_fork(_after_fork)

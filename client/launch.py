@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import time
+from time import monotonic, sleep
 
-from ortcache import paths
+from ortcache import host, paths
 from ortcache.guest import Descriptor, let_through
 from ortcache.protocol import Unreachable, one_line
 
@@ -22,7 +22,15 @@ _POLL_SECONDS = 0.02
 
 # `ortcache run` names its own interpreter here, for apps that have no ortcache installed.
 DAEMON_PYTHON = "ORTCACHE_DAEMON_PYTHON"
-BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
+_HERE = os.path.dirname(__file__)
+BOOTSTRAP = os.path.join(_HERE, "bootstrap")
+
+# Variables with which an app tunes or traces itself. They would hold for every later build.
+_THE_APPS_OWN = (
+    *("OMP_", "GOMP_", "KMP_", "MALLOC_", "LD_PRELOAD", "DYLD_INSERT_", "COVERAGE_", "TMPDIR"),
+    *("PYTHONWARNINGS", "PYTHONOPTIMIZE", "PYTHONINSPECT", "PYTHONDEVMODE", "PYTHONMALLOC"),
+    *("PYTHONTRACEMALLOC", "PYTHONVERBOSE", "PYTHONPROFILEIMPORTTIME"),
+)
 
 _failed: dict[str, tuple[float, str]] = {}
 _replaced: set[str] = set()
@@ -30,22 +38,20 @@ _replaced: set[str] = set()
 
 def has_own_daemon() -> bool:
     """Whether this interpreter has the whole of ortcache, and not the client alone."""
-    import importlib.util
-
-    return DAEMON_PYTHON not in os.environ and bool(importlib.util.find_spec("ortcache.daemon"))
+    return DAEMON_PYTHON not in os.environ and os.path.isdir(os.path.join(_HERE, "daemon"))
 
 
 def start_daemon(root: str, listens: Callable[[], bool]) -> None:
     """Return once a daemon listens. Of many apps that call at once, one starts it."""
     retry_at, reason = _failed.get(root, (0.0, ""))
-    if (started := time.monotonic()) >= retry_at:
+    if (started := monotonic()) >= retry_at:
         try:
             _start_in_turn(root, listens)
             return
         except OSError as error:
             let_through(error)
             reason = f"the daemon could not be started: {one_line(error)}"
-        _failed[root] = (started + RETRY_FACTOR * (time.monotonic() - started), reason)
+        _failed[root] = (started + RETRY_FACTOR * (monotonic() - started), reason)
     raise Unreachable(reason, "run `ortcache doctor`")
 
 
@@ -63,8 +69,6 @@ def replace_daemon(root: str) -> bool:
 
 
 def _start_in_turn(root: str, listens: Callable[[], bool]) -> None:
-    import fcntl
-
     os.makedirs(root, mode=0o700, exist_ok=True)
     turn = Descriptor(os.open(root, os.O_RDONLY))
     try:
@@ -72,33 +76,34 @@ def _start_in_turn(root: str, listens: Callable[[], bool]) -> None:
         for _ in range(round(START_SECONDS / _POLL_SECONDS)):
             if listens():
                 return
-            try:
-                fcntl.flock(turn.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(_POLL_SECONDS)
+            if not host.flock(turn.fd):
+                sleep(_POLL_SECONDS)
             else:
                 if not listens():
-                    _spawn(root, ["ortcache.daemon"], ["daemon", "run", "--detach"])
+                    problem = _spawn(root, ["ortcache.daemon"], ["daemon", "run", "--detach"])
+                    if not listens():
+                        raise ChildProcessError(problem or "it ended while starting")
                 return
         raise TimeoutError(f"it did not answer within {START_SECONDS:g} s")
     finally:
         # Closing is not enough if another thread has forked meanwhile.
-        fcntl.flock(turn.fd, fcntl.LOCK_UN)
+        host.funlock(turn.fd)
         turn.close()
 
 
-def _spawn(root: str, module: list[str], words: list[str]) -> None:
-    """Run one of our modules, or else the `ortcache` on PATH with these words."""
-    import shutil
-
-    env = {**os.environ, "ORTCACHE_DIR": root, "ORTCACHE_CONFIG": paths.config_file()}
+def _spawn(root: str, module: list[str], words: list[str]) -> str | None:
+    """Run one of our modules, or else the `ortcache` on PATH with these words. As ``_run``."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_THE_APPS_OWN)}
+    env |= {"ORTCACHE_DIR": root, "ORTCACHE_CONFIG": paths.config_file()}
     python = sys.executable if has_own_daemon() else env.get(DAEMON_PYTHON)
     if python != sys.executable or DAEMON_PYTHON in env:
         for name in ("PYTHONPATH", "PYTHONHOME", DAEMON_PYTHON):
             env.pop(name, None)
     if python:
         command = [python, "-P", "-m", *module]
-    elif program := shutil.which("ortcache"):
+    elif program := next(
+        filter(_is_program, (f"{at}/ortcache" for at in os.get_exec_path())), None
+    ):
         command = [os.path.abspath(program), *words]
     else:
         raise FileNotFoundError("there is no `ortcache` on PATH")
@@ -107,24 +112,18 @@ def _spawn(root: str, module: list[str], words: list[str]) -> None:
         # The app found us through a sys.path of its own making, as under pex or Bazel.
         search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
         problem = _run(command, env | {"PYTHONPATH": search})
-    if problem:
-        raise ChildProcessError(problem)
+    return problem
+
+
+def _is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 def _run(command: list[str], env: dict[str, str]) -> str | None:
-    import subprocess
-
+    """Return its last complaint, if it has one."""
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            cwd="/",
-            env=env,
-            start_new_session=True,
-            timeout=START_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
+        said = host.run_briefly(command, env, START_SECONDS)
+    except TimeoutError as error:
+        let_through(error)
         raise TimeoutError(f"it did not answer within {START_SECONDS:g} s") from None
-    lines = done.stderr.decode(errors="replace").strip().splitlines()
-    return (lines[-1] if lines else f"exit status {done.returncode}") if done.returncode else None
+    return said.decode(errors="replace").strip().rpartition("\n")[2] or None

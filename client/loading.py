@@ -7,7 +7,7 @@ wraps it, before us or after, sees the app's own path and options, and we see th
 from __future__ import annotations
 
 import os
-import time
+from time import perf_counter
 
 from ortcache import binding, connection, first_run, guest, holds, options, paths, request, views
 from ortcache.guest import let_through
@@ -47,8 +47,8 @@ def lookup(
     ``wait`` is how long to wait for a build: True, False, or seconds.
     """
     _check(wait)
-    wanted = Wanted(kwargs, wait, recipe)
-    found = wanted.ask(path_or_bytes, sess_options, providers, provider_options, hold=False)
+    call = SessionCall(kwargs, wait, recipe)
+    found = call.ask(path_or_bytes, sess_options, providers, provider_options, hold=False)
     request.warn_if_unrecorded(sess_options)
     return _result(found)
 
@@ -78,13 +78,13 @@ def session(
         "provider_options": provider_options,
     }
     given = {name: value for name, value in given.items() if value is not None} | kwargs
-    wanted = Wanted(kwargs, wait, recipe)
+    call = SessionCall(kwargs, wait, recipe)
     if issubclass(type(InferenceSession), type) and hasattr(InferenceSession, _CREATE):
         made = InferenceSession.__new__(InferenceSession)
-        wanted.construct(made, lambda: made.__init__(path_or_bytes, **given))
+        call.construct(made, lambda: made.__init__(path_or_bytes, **given))
     else:
         made = InferenceSession(path_or_bytes, **given)
-        wanted.tell(made, _bypassed(_REPLACED))
+        call.tell(made, _bypassed(_REPLACED))
     request.warn_if_unrecorded(sess_options)
     return made
 
@@ -101,7 +101,7 @@ class _Interrupted(BaseException):
     """Carries the app's own exception past the constructor, which would blame a provider."""
 
 
-class Wanted:
+class SessionCall:
     """One call for a session."""
 
     def __init__(self, kwargs: dict[str, Any], wait: Any, recipe: str | None) -> None:
@@ -128,8 +128,6 @@ class Wanted:
                 ask["recipe"] = self.recipe
             wait = self.wait if method == "lookup" else False
             params = {"path": path, "ask": ask, "wait": wait, "hold": hold}
-            if hold:
-                params["token"] = holds.token()
             reply = views.call(method, params)
         except Exception as error:  # nothing of ours may stop an app from loading its model
             let_through(error)
@@ -221,7 +219,7 @@ class Wanted:
     def _load_artifact(
         self, made: Any, load: Callable[[str, dict[str, Any]], None], asked: tuple[Any, ...]
     ) -> None:
-        reply, sess_options, started = self.reply, asked[1], time.perf_counter()
+        reply, sess_options, started = self.reply, asked[1], perf_counter()
         marked = first_run.mark(reply)
         try:
             holds.hold(reply["holds"], reply["folder"], load)
@@ -244,9 +242,12 @@ class Wanted:
             vars(made).update(_sess_options=chosen, _sess_options_initial=chosen)
         else:
             vars(made)["_sess_options"] = options.copy(sess_options)
-        first_run.watch(made._sess, {name: reply[name] for name in ("key", "holds", "marks")})
+        first_run.watch(
+            made._sess,
+            {name: reply[name] for name in ("key", "holds", "marks", "token") if name in reply},
+        )
         if self.reply is reply and reply["plain_seconds"]:
-            saved = reply["plain_seconds"] - (time.perf_counter() - started)
+            saved = reply["plain_seconds"] - (perf_counter() - started)
             connection.notify(
                 "loaded", {"path": reply["path"], "key": reply["key"], "saved": saved}
             )

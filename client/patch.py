@@ -93,8 +93,8 @@ def _patch_constructor(session_class: Any) -> None:
         if is_finalizing() or loading.is_intercepted(self):
             inner(self, *args, **kwargs)
         else:
-            wanted = loading.Wanted(kwargs, wait, recipe)
-            wanted.construct(self, lambda: inner(self, *args, **kwargs))
+            call = loading.SessionCall(kwargs, wait, recipe)
+            call.construct(self, lambda: inner(self, *args, **kwargs))
 
     init.ortcache = True  # type: ignore[attr-defined]
     session_class.__init__ = init

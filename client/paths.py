@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 
+from ortcache import host
 from ortcache.protocol import Unreachable
 
 # sockaddr_un holds 107 bytes on Linux and 103 on macOS.
@@ -24,8 +24,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
 def cache_dir() -> str:
     chosen = os.environ.get("ORTCACHE_DIR")
     if not chosen:
-        default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or default, "ortcache")
+        chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or host.CACHE_HOME, "ortcache")
     if (chosen := os.path.expanduser(chosen)).startswith("~/"):
         raise Unreachable("this user has no home folder for the cache; set ORTCACHE_DIR")
     return absolute(chosen)
@@ -50,10 +49,10 @@ def socket_path(root: str) -> str:
 
     # Not TMPDIR or XDG_RUNTIME_DIR: two apps of one user may disagree about those.
     name = hashlib.sha256(os.fsencode(real)).hexdigest()[:24]
-    return f"/tmp/ortcache-{os.geteuid()}/{name}.sock"
+    return f"/tmp/ortcache-{host.user_id()}/{name}.sock"
 
 
 def is_private(path: str) -> bool:
     """Whether this user owns the path, and nobody else has any right to it."""
     found = os.lstat(path)
-    return found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    return found.st_uid == host.user_id() and not found.st_mode & 0o077

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pathlib import Path
     from typing import Any, Literal
 
     State = Literal["hit", "building", "failed", "bypassed"]
@@ -34,6 +33,8 @@ class Lookup:
 
     @property
     def artifact(self) -> Path | None:
+        from pathlib import Path
+
         return None if self._artifact is None else Path(self._artifact)
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from ortcache import connection
+from ortcache.signature import signature
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,8 +24,15 @@ HINT = "give each container its own ORTCACHE_DIR, or mount the same files at the
 def named_in(path: str, ask: dict[str, Any]) -> list[str]:
     """The files that a request names."""
     folder = (ask.get("runtime") or {}).get("folder")
+    numpy = ask.get("numpy_site")
     libraries = (provider.get("library") for provider in ask.get("providers", ()))
-    named = (path, ask.get("python"), folder and f"{folder}/capi", *libraries)
+    named = (
+        path,
+        ask.get("python"),
+        folder and f"{folder}/capi",
+        numpy and f"{numpy}/numpy",
+        *libraries,
+    )
     return [name for name in named if name and os.path.isabs(name)]
 
 
@@ -40,13 +48,13 @@ def call(
     reply: dict[str, Any] = {}
     before = None
     for _ in range(_TRIES):
-        sees = {name: _signature(name) for name in named}
+        sees = {name: signature(name) for name in named}
         if sees == before and reply["miss"] == OTHER_FILES:
             break
         reply = connection.call(method, {**params, "sees": sees}, progress=progress)
         before = sees
         for name, theirs in reply.get("files", ()):
-            if _signature(name) != theirs:
+            if signature(name) != (theirs and tuple(theirs)):
                 reply = {
                     "state": "bypassed",
                     "artifact": None,
@@ -62,11 +70,3 @@ def call(
         # The daemon has counted it once.
         method = "peek" if method == "lookup" else method
     return reply
-
-
-def _signature(path: str) -> list[int] | None:
-    try:
-        s = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
-    return [s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns]

@@ -17,23 +17,23 @@ from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
 from ortcache.config.names import short_name
 from ortcache.config.units import plural
+from ortcache.signature import signature, unchanged
 from ortcache.store import artifacts
 from ortcache.store.artifacts import EP_CACHE, Manifest
 from ortcache.store.records import TRIED, UNTRIED, Model, StoredFile, graph_file, is_graph_file
-from ortcache.store.signature import signature, unchanged
-from ortcache.workers.process import Crew, Worker, WorkerError
+from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
 _ROLES = ("inputs", "outputs", "overridable initializers")
 _OPENVINO_FRONTEND = "libopenvino_ir_frontend"
 # The troubles that condemn one way of building, or one artifact.
-UNSOUND = ("refused", "crashed")
+UNSOUND = ("refused", "crashed", "unsound", "file")
 
 
 @dataclass
 class Pipeline:
     plan: Plan
     model: Model
-    crew: Crew
+    workers: WorkerGroup
     # A staging folder. The artifact grows in ``folder``, below it.
     scratch: Path
     timeout: float
@@ -43,7 +43,7 @@ class Pipeline:
         self.plan = self.plan.for_worker()
         self.folder = self.scratch / "artifact"
         self._graph = self.folder / graph_file(self.model.metadata)
-        self._sessions = Sessions(self.plan, self.crew, self.timeout)
+        self._sessions = Sessions(self.plan, self.workers, self.timeout)
 
     def build(self) -> Manifest:
         """Leave a sealed artifact in ``folder``, built in the first way that works."""
@@ -72,7 +72,8 @@ class Pipeline:
 
         It is in ``folder``, with one graph file at most. It gets this model's metadata.
         """
-        kind = self.plan.kind(manifest.kind)
+        kind = self.plan.kind_of(manifest.key, self.model)
+        manifest = replace(manifest, kind=kind.name)
         trial, metadata = self._trial(kind), None
         is_checked = bool(checksums.keys() & {TRIED, UNTRIED})
         if not is_checked and len({os.path.normpath(p) for p, _ in self.model.files}) < len(
@@ -86,7 +87,9 @@ class Pipeline:
                     raise WorkerError("it has no graph file", "corrupt")
                 del checksums[graphs[0]]
                 (self.folder / graphs[0]).rename(self.folder / BUILT_GRAPH)
-                stamped = self._stamp(self.crew, self.model.path, None if is_checked else DATA_FILE)
+                stamped = self._stamp(
+                    self.workers, self.model.path, None if is_checked else DATA_FILE
+                )
                 metadata = stamped["metadata"]
                 if stamped["data_changed"]:
                     checksums.pop(DATA_FILE, None)
@@ -128,7 +131,7 @@ class Pipeline:
                     mending = None
                     if not kind.loads_source:
                         mending = pool.submit(
-                            self._stamp, self.crew.beside(), source, BUILT_DATA, tune
+                            self._stamp, self.workers.beside(), source, BUILT_DATA, tune
                         )
                     trial.observe(compiler, built["cases"], source)
                 if mending:
@@ -159,7 +162,8 @@ class Pipeline:
     ) -> Manifest:
         self.announce("trying")
         loaded = self._test_load(tester, trial.kind, manifest.interface, metadata)
-        seal = self.crew.beside().chore
+        manifest = replace(manifest, interface=loaded["interface"])
+        seal = self.workers.beside().on_files
         with ThreadPoolExecutor(1) as pool:
             # Runs need a core, and sealing mostly the disk. But a run may add to a cache folder.
             sealed = None
@@ -185,13 +189,15 @@ class Pipeline:
             return self.model.path
         self.announce("copying")
         into = self.scratch / "source"
-        source: str = self.crew.chore("snapshot", files=self.model.files, into=str(into))
+        source: str = self.workers.on_files("snapshot", files=self.model.files, into=str(into))
         if not self.plan.quantize:
             return source
         self.announce("quantizing")
         target = str(into / "ortcache-int8.onnx")
         env = {**os.environ, "TMPDIR": str(into)}
-        self.crew.lone_chore("quantize", env, self.timeout, None, source=source, target=target)
+        self.workers.on_files_alone(
+            "quantize", env, self.timeout, None, source=source, target=target
+        )
         return target
 
     def _open_source(self, worker: Worker, source: str, options: LoadOptions) -> Any:
@@ -201,10 +207,12 @@ class Pipeline:
             error.args = (str(error).replace(source, self.model.path),)
             raise
 
-    def _stamp(self, crew: Crew, source: str, data: str | None, tune: bool = False) -> Any:
+    def _stamp(
+        self, workers: WorkerGroup, source: str, data: str | None, tune: bool = False
+    ) -> Any:
         """With ``data``, the name that the data file has now, it and the graph are mended too."""
         built = self.folder / BUILT_GRAPH
-        stamped = crew.chore(
+        stamped = workers.on_files(
             "stamp",
             graph=str(built),
             target=str(self._graph),
@@ -218,23 +226,26 @@ class Pipeline:
 
     def _test_load(self, tester: Worker, kind: Kind, interface: list[Any], metadata: Any) -> Any:
         loaded = self._load(tester, kind)
+        interface = interface or loaded["interface"]  # a manifest that was mended has none
         stale = [output[0] for output in interface[1] if output not in loaded["interface"][1]]
         if stale and not kind.loads_source:
-            self.crew.chore("pin_outputs", graph=str(self._graph), names=stale)
+            self.workers.on_files("pin_outputs", graph=str(self._graph), names=stale)
             loaded = self._load(tester, kind)
         for role, ours, theirs in zip(_ROLES, loaded["interface"], interface, strict=True):
             if ours != theirs:
                 odd = next((value for value in ours if value not in theirs), ours)
-                raise WorkerError(f"the artifact's {role} differ from the model's: {odd}")
-        if metadata and loaded["metadata"] != metadata:
-            raise WorkerError("the artifact's metadata differs from the model's")
+                raise WorkerError(
+                    f"the artifact's {role} differ from the model's: {odd}", "unsound"
+                )
+        if metadata and loaded["metadata"] and loaded["metadata"] != metadata:
+            raise WorkerError("the artifact's metadata differs from the model's", "file")
         return loaded
 
     def _load(self, tester: Worker, kind: Kind) -> Any:
         before = self._own_cache()
         model = self.model.path if kind.loads_source else str(self._graph)
         try:
-            options = self.plan.load_options(kind.name, str(self.folder))
+            options = self.plan.load_options(kind, str(self.folder))
             loaded = self._sessions.open(tester, model, options)
         except WorkerError as error:
             if error.kind not in UNSOUND:

@@ -14,12 +14,13 @@ from ortcache.compiler.kinds import KINDS, LEVEL, Kind, Lead, LoadOptions
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.providers import Description
 from ortcache.config.names import BUILT_IN, CPU, SUFFIX, short_name
-from ortcache.protocol import OrtcacheError
+from ortcache.protocol import OrtcacheError, one_line
 from ortcache.store.records import Model
 
 # Raise it when artifacts are built differently, so that the old ones are no longer served.
 RECIPE_VERSION = 1
 
+FACTS_SHOWN = 3
 _AZURE = "Azure" + SUFFIX
 
 
@@ -45,8 +46,9 @@ class Plan:
         """Whether an app does better to wait for the build than to load the source."""
         return self.quantize or self.kinds[0].compiles
 
-    def kind(self, name: str) -> Kind:
-        return next(kind for kind in self.kinds if kind.name == name)
+    def kind_of(self, key: str, model: Model) -> Kind:
+        """By the key, since the name that is stored with an artifact could be damaged."""
+        return self.kinds[self.keys(model).index(key) if len(self.kinds) > 1 else 0]
 
     def key(self, kind: Kind, model: Model) -> str:
         text = f"{self.id} {model.structure} {model.weights}"
@@ -75,8 +77,8 @@ class Plan:
             "provider_options": [dict(provider.options) for provider in ask.providers],
         }
 
-    def load_options(self, kind: str, folder: str) -> LoadOptions:
-        return self.kind(kind).for_loading(self.source_options(), folder)
+    def load_options(self, kind: Kind, folder: str) -> LoadOptions:
+        return kind.for_loading(self.source_options(), folder)
 
     def for_worker(self) -> "Plan":
         """Without what is applied at load, such as pointers into the app or a profile to write."""
@@ -193,3 +195,24 @@ def _recipe_facts(ask: Ask, active: list[Provider]) -> dict[str, str]:
         "providers": ", ".join(short_name(provider.name) for provider in active),
         **{f"{table}.{k}": str(v) for table, values in tables.items() for k, v in values.items()},
     }
+
+
+def describe_change(before: dict[str, str], after: dict[str, str]) -> tuple[str, str]:
+    """Why what was built under the first facts does not serve the second."""
+    names = [
+        name
+        for name in after | before
+        if before.get(name) != after.get(name) and name not in ("label", "hit")
+    ]
+    of_options = [name for name in names if not name.startswith(toolchain.PREFIX)]
+    if (version := toolchain.PREFIX + "onnxruntime") in names:
+        names = [version, *of_options]  # the rest of the toolchain goes with it
+    elif "providers" in names:
+        names = ["providers"]
+    shown = [
+        f"{name.removeprefix(toolchain.PREFIX)} is {one_line(after.get(name, 'not set'), 80)}, "
+        f"and was {one_line(before.get(name, 'not set'), 80)}"
+        for name in names[:FACTS_SHOWN]
+    ]
+    kind = "options" if of_options else "toolchain"
+    return kind, f"the {kind} {'differ' if of_options else 'differs'}: {'; '.join(shown)}"

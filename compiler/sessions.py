@@ -10,13 +10,13 @@ from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Runtime, interpreter, short_id
 from ortcache.compiler.kinds import LoadOptions
 from ortcache.compiler.plan import Plan, toolchain_facts
-from ortcache.workers.process import Crew, Worker, WorkerError
+from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
 
 @dataclass(frozen=True)
 class Sessions:
     plan: Plan
-    crew: Crew
+    workers: WorkerGroup
     timeout: float
 
     def worker(self) -> AbstractContextManager[Worker]:
@@ -25,7 +25,9 @@ class Sessions:
         # An accelerator's state and memory must end with each build. Some options hold for the
         # rest of a process, so the plan is part of the purpose.
         purpose = short_id([plan.id, vars(python), toolchain.stamp(plan.runtime)])
-        return self.crew.session_worker(python, None if plan.description.accelerated else purpose)
+        return self.workers.session_worker(
+            python, None if plan.description.accelerated else purpose
+        )
 
     def open(self, worker: Worker, model: str, options: LoadOptions) -> Any:
         """Create the worker's session, and return what it shows."""
@@ -39,7 +41,7 @@ class Sessions:
             "devices": {p.name: p.devices for p in ask.providers if p.devices},
             "accelerated": plan.description.accelerated,
         }
-        opened = self.crew.run(worker, job, self.timeout)
+        opened = self.workers.run(worker, job, self.timeout)
         runtime = msgspec.convert(opened["runtime"], Runtime)
         if not toolchain_facts(ask, runtime).items() <= plan.facts.items():
             raise WorkerError(
@@ -51,6 +53,6 @@ class Sessions:
             if name not in opened["providers"]:
                 words = worker.last_words()
                 raise WorkerError(
-                    f"{name} did not start, and ORT fell back{words and ': ' + words}"
+                    f"{name} did not start, and ORT fell back{words and ': ' + words}", "provider"
                 )
         return opened

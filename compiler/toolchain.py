@@ -12,12 +12,11 @@ from pathlib import Path
 from ortcache import host
 from ortcache.compiler.ask import Runtime
 from ortcache.compiler.providers import Description
-from ortcache.store.signature import Signature, signature
+from ortcache.signature import Signature, signature
 
 PREFIX = "toolchain."
 # The build information identifies these, and their files differ with the Python version.
 _CORE = ("onnxruntime_pybind11_state", "libonnxruntime.")
-_LIBRARY_FOLDERS = ("/usr/lib/*-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64", "/opt/rocm/lib")
 
 _cpu = functools.cache(host.cpu_features)
 
@@ -45,7 +44,7 @@ def facts(
         site = os.path.dirname(runtime.folder)
         folders = [
             *map(escape, [site, *env.get("LD_LIBRARY_PATH", "").split(":")]),
-            *_LIBRARY_FOLDERS,
+            *host.LIBRARY_FOLDERS,
         ]
         outside = [
             Path(path).resolve()

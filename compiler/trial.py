@@ -70,7 +70,7 @@ class Trial:
             except WorkerError as error:
                 raise error.within("the artifact failed its trial run") from error
             if difference:
-                raise WorkerError(f"the artifact failed its trial run: {difference}")
+                raise WorkerError(f"the artifact failed its trial run: {difference}", "unsound")
 
     def run_alone(self, worker: Worker, cases: list[Any]) -> None:
         """Raise if the worker's session crashes, for an artifact with nothing to compare it to."""
@@ -102,4 +102,4 @@ class Trial:
     def _run(self, worker: Worker, task: str, job: dict[str, Any], seconds: float) -> Any:
         job = {**job, "task": task, "seconds": seconds, "random": self.random}
         # The repeats of a run start within its time, and each has that time again.
-        return self.sessions.crew.run(worker, job, 2 * seconds + KILL_SECONDS)
+        return self.sessions.workers.run(worker, job, 2 * seconds + KILL_SECONDS)

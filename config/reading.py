@@ -15,6 +15,7 @@ from ortcache.config import units
 from ortcache.config.names import provider_name, suggestion
 from ortcache.config.settings import Folder, Recipe, Remote, Settings, Table
 from ortcache.protocol import OrtcacheError
+from ortcache.signature import signature
 
 REMOTE_SCHEMES = ("s3", "gs", "az", "file")
 _PARSERS = {units.Size: units.parse_size, units.Duration: units.parse_duration}
@@ -160,3 +161,34 @@ def _url(written: str) -> str:
     elif "@" in rest or "?" in rest:
         raise ValueError("put credentials in the cloud's own variables, not in the URL")
     return f"{scheme}://{rest.rstrip('/')}"
+
+
+class LiveSettings:
+    """Follows the file. While that is wrong, the last good settings stay in force."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self._seen = signature(file)
+        self.current = load(file)
+        self.problem: str | None = None
+
+    def reload(self) -> Settings:
+        if (seen := signature(self.file)) != self._seen:
+            try:
+                self.current, self.problem = load(self.file), None
+            except SettingsError as error:
+                self.problem = str(error)
+            self._seen = seen
+        return self.current
+
+    def checked(self) -> Settings:
+        """For a command, which must not go on with other settings than the file's."""
+        self.reload()
+        if self.problem:
+            raise OrtcacheError(self.problem)
+        return self.current
+
+    def limits(self) -> str:
+        """The settings that can make a build fail."""
+        store = self.current.store
+        return f"{store.max_size} {store.min_free} {self.current.build.timeout}"

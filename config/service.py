@@ -1,6 +1,5 @@
 """The files that make the daemon a user service, under systemd or launchd."""
 
-import os
 import plistlib
 import subprocess
 import sys
@@ -26,12 +25,12 @@ class Service:
 def for_this_host() -> Service:
     command = [sys.executable, "-P", "-m", "ortcache.daemon", "--foreground"]
     env = {"ORTCACHE_DIR": paths.cache_dir(), "ORTCACHE_CONFIG": paths.config_file()}
-    return (systemd if host.LINUX else launchd)(command, env)
+    return {"systemd": systemd, "launchd": launchd}[host.SERVICE_MANAGER](command, env)
 
 
 def systemd(command: list[str], env: dict[str, str]) -> Service:
     text = Template(files(__package__).joinpath("ortcache.service").read_text()).substitute(
-        command=" ".join(map(_quoted, command)),
+        command=" ".join(map(_quoted, command)).replace("$", "$$"),
         environment="\n".join(f"Environment={_quoted(f'{k}={v}')}" for k, v in env.items()),
     )
     file = Path(paths.config_home(), "systemd/user/ortcache.service")
@@ -53,7 +52,7 @@ def launchd(command: list[str], env: dict[str, str]) -> Service:
         "KeepAlive": {"SuccessfulExit": False},
     }
     file = Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
-    domain = f"gui/{os.getuid()}"
+    domain = f"gui/{host.user_id()}"
     return Service(
         file,
         plistlib.dumps(agent).decode(),

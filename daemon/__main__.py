@@ -5,15 +5,15 @@ With ``--foreground`` it is the daemon itself.
 
 import contextlib
 import os
-import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable
 
+from ortcache import connection, host
 from ortcache.daemon.lock import DaemonLock
 from ortcache.protocol import OrtcacheError, printable
-from ortcache.store.layout import Layout
+from ortcache.store.paths import StorePaths
 
 # A daemon that is stopping, or starting, holds the lock for a moment without listening.
 LOCK_SECONDS = 10.0
@@ -22,6 +22,9 @@ READY = b"ready"
 
 def main() -> int:
     os.umask(0o077)
+    os.chdir("/")
+    # In the foreground, whoever started it meant what they set.
+    host.become_service(shed="--foreground" not in sys.argv)
     problem = _run(lambda: None, foreground=True) if "--foreground" in sys.argv else _detach()
     if problem:
         print(printable(problem), file=sys.stderr, flush=True)
@@ -30,16 +33,12 @@ def main() -> int:
 
 def _detach() -> str | None:
     reader, writer = os.pipe()
-    if os.fork():
+    if not host.detach():
         os.close(writer)
         with open(reader, "rb") as answer:
             said = answer.read()
         return None if said == READY else os.fsdecode(said) or "it ended while starting"
-    os.setsid()
     os.close(reader)
-    null = os.open(os.devnull, os.O_RDWR)
-    for standard in range(3):
-        os.dup2(null, standard)
     with open(writer, "wb", buffering=0) as pipe:
 
         def tell(message: bytes = READY) -> None:
@@ -54,35 +53,31 @@ def _detach() -> str | None:
 
 
 def _run(ready: Callable[[], None], foreground: bool) -> str | None:
+    if host.is_crippled():
+        return "this process's limits on files or CPU time are too low for a daemon"
     try:
-        layout = Layout()
-        layout.create()
-        lock = DaemonLock(layout.lock)
+        store = StorePaths()
+        store.create()
+        lock = DaemonLock(store.lock)
         deadline = time.monotonic() + LOCK_SECONDS
         while not lock.acquire():
-            if _listens(layout):
+            if connection.listens(str(store.socket)):
                 return (
                     f"the daemon is running already, as process {lock.holder()}"
                     if foreground
                     else None
                 )
             if time.monotonic() > deadline:
-                return f"process {lock.holder()} holds {layout.lock}, but does not listen"
+                return f"process {lock.holder()} holds {store.lock}, but does not listen"
             time.sleep(0.02)
         from ortcache.daemon import lifecycle
 
-        lifecycle.serve(layout, lock, ready, foreground)
+        lifecycle.serve(store, lock, ready, foreground)
     except (OrtcacheError, OSError) as error:
         return str(error)
     except Exception:
         return traceback.format_exc().strip().splitlines()[-1]
     return None
-
-
-def _listens(layout: Layout) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        return probe.connect_ex(str(layout.socket)) == 0
 
 
 if __name__ == "__main__":

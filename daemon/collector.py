@@ -1,24 +1,23 @@
 """gc: keeps the store under its cap and the disk above its floor.
 
-An artifact is spared while a session holds the lock on its folder, and for a moment after it was
-handed out, until the app can take that lock. Removing one all the same would harm nobody: a live
-session keeps its mappings, and a load that fails falls back to the source.
+An artifact is spared while a session holds it, and for a moment after it was handed out, until the
+app can take its hold. Removing one all the same would harm nobody: a live session keeps its
+mappings, and a load that fails falls back to the source.
 """
 
 import math
-import shutil
-import time
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from ortcache.daemon.demands import Demands
-from ortcache.daemon.resources import Resources
-from ortcache.daemon.shelf import Shelf
-from ortcache.store import artifacts, eviction
+from ortcache.config.reading import LiveSettings
+from ortcache.daemon.policy import EVICTED
+from ortcache.daemon.state import Cause, State
+from ortcache.store import eviction
+from ortcache.store.disk import Disk
 from ortcache.store.records import Artifact
-from ortcache.store.summary import EVICTED
 
-# For a client that takes the lock at once, and for a program that was only given the path.
+# For a client that takes its hold at once, and for a program that was only given the path.
 HOLDER_GRACE_SECONDS = 1.0
 GRACE_SECONDS = 5.0
 # Other programs fill the disk too.
@@ -27,30 +26,32 @@ CHECK_SECONDS = 60.0
 RETRY_SECONDS = 2.0
 
 
+@dataclass
 class Collector:
-    def __init__(self, resources: Resources, shelf: Shelf, demands: Demands) -> None:
-        self._resources = resources
-        self._shelf = shelf
-        self._demands = demands
-        self._promised: dict[str, float] = {}
-        self._disk_bytes = shutil.disk_usage(resources.layout.root).total
-        self._due = 0.0
-        self._retry = RETRY_SECONDS
+    state: State
+    disk: Disk
+    settings: LiveSettings
+    clock: Callable[[], float]
+    _promised: dict[str, float] = field(default_factory=dict)
+    _due: float = -math.inf
+    _retry: float = RETRY_SECONDS
 
     def promise(self, key: str, seconds: float) -> None:
-        until = time.monotonic() + seconds
-        if until > self._promised.get(key, 0):
-            self._promised[key] = until
-
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self._resources.layout.root).free
+        self._promised[key] = max(self.clock() + seconds, self._promised.get(key, -math.inf))
 
     def floor(self) -> int:
-        return self._resources.settings.store.floor(self._disk_bytes)
+        return self.settings.current.store.floor(self.disk.total)
 
     def tick(self) -> None:
-        if time.monotonic() >= self._due:
+        if self.clock() >= self._due:
             self.collect()
+
+    def discard(self, doomed: list[Artifact], cause: Cause) -> list[Artifact]:
+        gone = self.state.discarded(doomed, cause) if doomed else []
+        for artifact in gone:
+            self._promised.pop(artifact.key, None)
+            self.disk.remove(artifact)
+        return gone
 
     def collect(
         self,
@@ -60,40 +61,30 @@ class Collector:
         room: int = 0,
     ) -> dict[str, Any]:
         """``room`` is how much more than the floor the disk should have free."""
-        settings, index = self._resources.settings.store, self._resources.index
+        cap, stored = self.settings.current.store.max_size, list(self.state.index.artifacts)
         limits = eviction.Limits(
-            settings.max_size if max_size is None else max_size,
-            self.floor() + room - self.free_bytes(),
-            -math.inf if older_than is None else time.time() - older_than,
+            cap if max_size is None else max_size,
+            self.floor() + room - self.disk.free(),
+            -math.inf if older_than is None else self.state.now() - older_than,
         )
         taken: list[Artifact] = []
         spared: list[Artifact] = []
-        with self._shelf.lock:
-            total = sum(artifact.size for artifact in index.artifacts)
-            if total > limits.max_bytes or limits.shortfall > 0 or older_than is not None:
-                wanted = self._demands.wanted()
+        total = sum(artifact.size for artifact in stored)
+        if total > limits.max_bytes or limits.shortfall > 0 or older_than is not None:
+            wanted = self.state.wanted()
 
-                def take(artifact: Artifact) -> bool:
-                    promised = self._promised.get(artifact.key, 0) > time.monotonic()
-                    if promised and artifact.key in wanted:
-                        return False
-                    with artifacts.unused(
-                        self._resources.layout, Path(self._shelf.folder(artifact))
-                    ) as unused:
-                        if unused and not dry_run:
-                            self._shelf.remove(artifact)
-                        return unused
+            def may_go(artifact: Artifact) -> bool:
+                promised = self._promised.get(artifact.key, -math.inf) > self.clock()
+                return not (promised and artifact.key in wanted) and not self.disk.is_held(artifact)
 
-                taken, spared = eviction.evict(index.artifacts, wanted, limits, take)
-            if taken and not dry_run:
-                self._shelf.discard(taken, ("evicted", EVICTED))
-                index.count("evictions", len(taken))
-                for artifact in taken:
-                    self._promised.pop(artifact.key, None)
+            taken, spared = eviction.choose(stored, wanted, limits, may_go)
+        if taken and not dry_run:
+            taken = self.discard(taken, ("evicted", EVICTED))
+            self.state.counted("evictions", len(taken))
         freed = sum(artifact.size for artifact in taken)
-        over = bool(spared) and total - freed > settings.max_size
+        over = bool(spared) and total - freed > cap
         self._retry = min(self._retry * 1.5, CHECK_SECONDS) if over and not taken else RETRY_SECONDS
-        self._due = time.monotonic() + (self._retry if over else CHECK_SECONDS)
+        self._due = self.clock() + (self._retry if over else CHECK_SECONDS)
         return {
             "removed": [{"key": a.key, "label": a.label, "bytes": a.size} for a in taken],
             "freed_bytes": freed,

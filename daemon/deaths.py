@@ -1,4 +1,4 @@
-"""The last line of defence: an artifact on which an app has died is kept from apps for a while.
+"""Noticing that an app has died in its first run on an artifact.
 
 An app leaves a mark during the load and the first run (``client/first_run.py``). A mark whose app
 no longer holds its lock means a death, and the kernel may still know of what.
@@ -6,51 +6,27 @@ no longer holds its lock means a death, and the kernel may still know of what.
 
 import contextlib
 import os
-import signal
 import threading
-import time
 
 from ortcache import host
-from ortcache.daemon.demands import Demands
-from ortcache.daemon.resources import Resources
-from ortcache.protocol import VERSION
+from ortcache.daemon.engine import Engine
 from ortcache.store import artifacts
-from ortcache.store.records import Failure, crash_key
-
-# Even a crash may have had another cause, so no pause is for good.
-CRASH_PAUSE_SECONDS = 7 * 86400.0
-# A death of unknown cause starts with this, and each soon after makes it so many times as long.
-FIRST_PAUSE_SECONDS = 60.0
-PAUSE_FACTOR = 60
-SOON_SECONDS = 86400.0
+from ortcache.store.paths import StorePaths
 
 
-def judge(key: str, code: int | None, last: Failure | None, now: float) -> Failure | None:
-    """What follows from an app's end with this exit code, or with None if that is unknown."""
-    crashes = host.crash_signals()
-    if code is not None and (number := -code if code < 0 else code - 128) in crashes:
-        how, pause = f"was ended by {signal.Signals(number).name}", CRASH_PAUSE_SECONDS
-    elif code is None or code > 0:
-        how, pause = "died" if code is None else f"exited with {code}", FIRST_PAUSE_SECONDS
-        if last and now < last.retry_at:
-            return None  # several apps at once are one event
-        if last and now < last.retry_at + SOON_SECONDS:
-            pause = min(CRASH_PAUSE_SECONDS, PAUSE_FACTOR * (last.retry_at - last.at))
-    else:
-        return None  # it was killed, or had finished
-    until = time.strftime("%b %d %H:%M", time.localtime(now + pause))
-    reason = (
-        f"an app {how} in its first run on the artifact, so apps load the model itself "
-        f"until {until}, or until `ortcache build` is run"
-    )
-    return Failure(crash_key(key), reason, now, retry_at=now + pause, limits=VERSION)
+def judge(code: int | None) -> tuple[str, str] | None:
+    """The kind of failure, and the words for it. The exit code is None if it is unknown."""
+    if code is None:
+        return "app died", "died"
+    # A program that handles a signal often exits as a shell reports it.
+    if host.is_crash(ended := 128 - code if code > 128 else code):
+        return "app crashed", host.describe_exit(ended)
+    return ("app died", host.describe_exit(code)) if code > 0 else None
 
 
 class Deaths:
-    def __init__(self, resources: Resources, demands: Demands) -> None:
-        self._resources = resources
-        self._demands = demands
-        self._marks = str(resources.layout.marks)
+    def __init__(self, engine: Engine, store: StorePaths) -> None:
+        self._engine, self._store, self._marks = engine, store, str(store.marks)
         self._apps: dict[int, host.Process] = {}
         self._lock = threading.Lock()
 
@@ -59,29 +35,15 @@ class Deaths:
             with self._lock:
                 self._apps[token] = self._apps.get(token) or host.Process(pid)
 
-    def verdict(self, key: str, forgive: bool) -> Failure | None:
-        self.review()
-        failures = self._resources.index.failures
-        if forgive:
-            failures.drop(crash_key(key))
-        found = failures.get(crash_key(key))
-        return found if found and found.stands(time.time(), "") else None
-
     def review(self) -> None:
-        try:
-            names = os.listdir(self._marks)
-        except FileNotFoundError:
-            with contextlib.suppress(OSError):
-                os.mkdir(self._marks)
-            return
-        for name in names:
-            key, _, token = name.rpartition(".")[0].partition(".")
-            if token.isdigit():
-                with artifacts.unlocked(self._resources.layout, int(token)) as is_dead:
-                    if is_dead:
-                        self._bury(name, key, int(token))
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self._marks):
+                key, _, token = name.rpartition(".")[0].partition(".")
+                if token.isdigit() and not artifacts.is_locked(self._store, int(token)):
+                    self._bury(name, key, int(token))
 
     def tick(self) -> None:
+        self._store.marks.mkdir(exist_ok=True)
         ended = [token for token, app in list(self._apps.items()) if app.has_ended()]
         self.review()
         with self._lock:
@@ -89,14 +51,7 @@ class Deaths:
                 self._apps.pop(token).close()
 
     def _bury(self, name: str, key: str, token: int) -> None:
-        failures = self._resources.index.failures
-        with self._lock:
-            try:
-                os.rmdir(f"{self._marks}/{name}")
-            except OSError:
-                return  # the app had removed it in time
-            code = app.exit_code() if (app := self._apps.get(token)) else None
-            if failure := judge(key, code, failures.get(crash_key(key)), time.time()):
-                failures.put(failure)
-                for path in self._demands.wanting(key):
-                    self._resources.record(path, "crashed", failure.reason)
+        with self._lock, contextlib.suppress(FileNotFoundError):  # the app removed it in time
+            os.rmdir(f"{self._marks}/{name}")
+            if verdict := judge(app.exit_code() if (app := self._apps.get(token)) else None):
+                self._engine.app_died(key, *verdict)

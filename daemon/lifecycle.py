@@ -1,37 +1,39 @@
-"""One daemon for each ``ORTCACHE_DIR``: taking the lock, wiring the parts, idling, stopping."""
+"""One daemon for each ``ORTCACHE_DIR``: wiring the parts, the threads that drive them, stopping.
 
-import contextlib
+The main thread writes the index and runs gc. It never looks at a user's file and needs no new
+thread, so neither a hung mount nor a shortage of threads keeps it from those, or from a clean stop.
+"""
+
 import gc
 import logging
 import logging.handlers
 import os
-import resource
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 
-from ortcache import host, protocol
-from ortcache.daemon.builder import Builder
-from ortcache.daemon.catalog import Catalog
+from ortcache import host, paths, protocol
+from ortcache.compiler.sharing import Sharing
+from ortcache.compiler.targets import Targets
+from ortcache.config.reading import LiveSettings
 from ortcache.daemon.collector import Collector
 from ortcache.daemon.deaths import Deaths
-from ortcache.daemon.demands import Demands
+from ortcache.daemon.engine import Engine
 from ortcache.daemon.lock import DaemonLock
-from ortcache.daemon.lookups import Lookups
 from ortcache.daemon.methods import Methods
-from ortcache.daemon.planner import Planner
-from ortcache.daemon.resources import Resources
 from ortcache.daemon.scheduler import Scheduler
-from ortcache.daemon.server import MAX_CONNECTIONS, Server
-from ortcache.daemon.sharing import Sharing
-from ortcache.daemon.shelf import Shelf
-from ortcache.daemon.warmer import Warmer
-from ortcache.daemon.watcher import Watcher
-from ortcache.daemon.watchlist import WatchList
+from ortcache.daemon.server import Server
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.watch.watcher import Watcher
+from ortcache.daemon.watch.watchlist import WatchList
+from ortcache.daemon.work import Work
 from ortcache.store import artifacts
-from ortcache.store.layout import Layout
+from ortcache.store.disk import Disk
+from ortcache.store.index import Index
+from ortcache.store.paths import StorePaths
+from ortcache.workers.tasks import Runner
 
 log = logging.getLogger(__name__)
 
@@ -40,112 +42,155 @@ TICK_SECONDS = 1.0
 MIN_TICK_SECONDS = 0.1
 BURST_SECONDS = 0.01
 STOP_SECONDS = 3.0
+# Polling what apps asked for takes at most this share of a core, however much that is.
+POLL_SHARE = 0.0003
+# A thread that warms is joined by another once it has hung on a file for this long.
+HUNG_SECONDS = 2.0
+MAX_HUNG = 16
 # Python's default lets a busy thread hold up a lookup for 5 ms at each of its system calls.
 SWITCH_SECONDS = 0.0002
 LOG_BYTES = 2_000_000
 LOGS_KEPT = 2
 
 
-def serve(layout: Layout, lock: DaemonLock, ready: Callable[[], None], to_terminal: bool) -> None:
-    _prepare_process()
-    _start_log(layout, to_terminal)
-    resources = Resources(layout)
-    artifacts.delete(list(layout.staging.iterdir()))
-    resources.index.open()
+def serve(
+    store: StorePaths, lock: DaemonLock, ready: Callable[[], None], to_terminal: bool
+) -> None:
+    sys.setswitchinterval(SWITCH_SECONDS)
+    _start_log(store, to_terminal)
+    settings, index, disk = LiveSettings(paths.config_file()), Index(store.index), Disk(store)
+    artifacts.delete(list(store.staging.iterdir()))
+    index.open()
+    folders, state = WatchList(store, settings), State(index, time.time, settings.limits)
+    for text in folders.mend():
+        state.store_mended(text)
+    work = Work(disk, settings, Sharing(settings), Targets(settings, index.probes.get))
+    runner, collector = Runner(), Collector(state, disk, settings, time.monotonic)
+    scheduler = Scheduler(state, work, runner, collector, Timers(), time.monotonic)
+    scheduler.reconcile()
+    disk.keep_outlines(list(index.models.rows))
+    engine, stopping = Engine(scheduler, folders.asks_for), threading.Event()
+    watcher, deaths, warming = Watcher(engine, folders), Deaths(engine, store), _Warming(engine)
+    server = Server(store.socket, Methods(engine, watcher, deaths, stopping).table())
 
-    demands = Demands(resources)
-    shelf = Shelf(resources, demands)
-    shelf.reconcile()
-    collector = Collector(resources, shelf, demands)
-    sharing = Sharing(resources)
-    scheduler = Scheduler(resources, Builder(resources, shelf, collector, sharing).run)
-    catalog = Catalog(resources, on_change=scheduler.supersede)
-    catalog.sweep()
-    planner = Planner(resources)
-    warmer = Warmer(resources, catalog, planner, demands, shelf, scheduler, WatchList(layout))
-    scheduler.after = warmer.notice_all
-    deaths = Deaths(resources, demands)
-    watcher = Watcher(warmer, catalog)
-    lookups = Lookups(
-        resources, catalog, planner, demands, shelf, collector, scheduler, warmer, deaths
-    )
-    server = Server(layout.socket, Methods(lookups, watcher, sharing).table())
+    def stop() -> None:
+        stopping.set()
+        state.changed.set()
 
-    _stop_on_signals(resources)
+    def poll() -> None:
+        before = time.thread_time()
+        engine.poll()
+        time.sleep(max(TICK_SECONDS, (time.thread_time() - before) / POLL_SHARE))
+
+    def follow_set_up() -> None:
+        settings.reload()
+        # As under tox. Its workers could not start, and the next app starts another daemon.
+        if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
+            log.warning("stopping, since this installation of ortcache is gone")
+            stop()
+        time.sleep(TICK_SECONDS)
+
+    def heed_signals() -> None:
+        wait_for_signal()
+        stop()
+
+    wait_for_signal = host.stop_signals()
     gc.freeze()
+    for loop in (
+        heed_signals,
+        lambda: scheduler.finish(runner.finished.get()),
+        poll,
+        follow_set_up,
+    ):
+        _repeat(loop)
+    _repeat(lambda: log.info("%s", state.news.get()))
     server.listen()
-    for work in (warmer.run, watcher.run):
-        threading.Thread(target=work, daemon=True).start()
+    upkeep = (
+        watcher.sync,
+        warming.tick,
+        runner.pool.reap,
+        deaths.tick,
+        collector.tick,
+        index.flush,
+    )
     log.info("ortcache %s started as process %d", protocol.VERSION, os.getpid())
     ready()
 
-    upkeep = (
-        resources.reload_settings,
-        resources.index.flush,
-        resources.pool.reap,
-        warmer.tick,
-        collector.tick,
-        deaths.tick,
-    )
     cpu_seconds, was_working = 0.0, False
-    while not resources.stopping.wait(MIN_TICK_SECONDS if resources.attention.is_set() else 0):
-        resources.attention.clear()
-        if not lock.is_ours():
-            break
+    while not stopping.wait(MIN_TICK_SECONDS if state.changed.is_set() else 0) and lock.is_ours():
+        state.changed.clear()
         for step in upkeep if server.is_reachable() else (server.listen,):
-            try:
-                step()
-            except Exception:
-                log.exception("in upkeep")
+            _guarded(step)
         # Once after each burst of work; an idle tick is far below this.
         worked = time.process_time() - cpu_seconds > BURST_SECONDS
         cpu_seconds = time.process_time()
         if was_working and not worked:
             host.release_memory()
         was_working = worked
-        resources.attention.wait(TICK_SECONDS)
+        state.changed.wait(TICK_SECONDS)
 
-    resources.stop()
+    stopping.set()
     server.close()
-    scheduler.stop(STOP_SECONDS)
-    resources.pool.reap(0)
+    deadline = time.monotonic() + STOP_SECONDS
+    for build in scheduler.stop():
+        build.done.wait(max(0, deadline - time.monotonic()))
+    runner.pool.reap(0)
     # If the folder was deleted, it may be another daemon's by now.
     if lock.is_ours():
-        resources.index.flush()
-        artifacts.delete(list(layout.staging.glob("*")))
+        _guarded(index.flush)
+        artifacts.delete(list(store.staging.glob("*")))
         log.info("stopped")
     time.sleep(0.02)  # lets the last answers out
 
 
-def _stop_on_signals(resources: Resources) -> None:
-    """Through a pipe and a thread, since a handler that takes a lock can deadlock."""
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
-    signal.set_wakeup_fd(told)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+class _Warming:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._threads = 0
+        # By thread: the path that it looks at, and since when.
+        self._busy: dict[int, tuple[str, float]] = {}
 
-    def wait() -> None:
-        os.read(heard, 1)
-        resources.stop()
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-def _prepare_process() -> None:
-    """Undo what the app that started us may have set up for itself."""
-    os.chdir("/")
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    sys.setswitchinterval(SWITCH_SECONDS)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = (
-            2 * MAX_CONNECTIONS
-            if hard == resource.RLIM_INFINITY
-            else min(2 * MAX_CONNECTIONS, hard)
+    def tick(self) -> None:
+        hung = sum(
+            since < time.monotonic() - HUNG_SECONDS for _, since in list(self._busy.values())
         )
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        if hung == self._threads < MAX_HUNG:
+            _repeat(self._step)
+            self._threads += 1
+
+    def _step(self) -> None:
+        timers = self._engine.timers
+        timers.woken.clear()
+        if not (path := self._engine.next_due()):
+            due = timers.next_time()
+            timers.woken.wait(due and min(max(0.01, due - time.monotonic()), 3600))
+        elif any(path == other for other, _ in list(self._busy.values())):
+            timers.add(path, time.monotonic() + HUNG_SECONDS)
+        else:
+            self._busy[threading.get_ident()] = (path, time.monotonic())
+            try:
+                self._engine.warm(path)
+            finally:
+                del self._busy[threading.get_ident()]
+
+
+def _repeat(step: Callable[[], object]) -> None:
+    def loop() -> None:
+        while True:
+            if not _guarded(step):
+                time.sleep(MIN_TICK_SECONDS)
+
+    threading.Thread(target=loop, daemon=True).start()
+
+
+def _guarded(step: Callable[[], object]) -> bool:
+    try:
+        step()
+    except Exception as error:
+        is_shortage = isinstance(error, (OSError, MemoryError)) or "new thread" in str(error)
+        log.error("in upkeep: %r", error, exc_info=not is_shortage)
+        return False
+    return True
 
 
 class _PlainText(logging.Formatter):
@@ -157,11 +202,11 @@ class _PlainText(logging.Formatter):
         return "\n".join("  " + protocol.printable(line) for line in lines)
 
 
-def _start_log(layout: Layout, to_terminal: bool) -> None:
+def _start_log(store: StorePaths, to_terminal: bool) -> None:
     logging.raiseExceptions = False  # a full disk must not fill standard error instead
     handlers: list[logging.Handler] = [
         logging.handlers.RotatingFileHandler(
-            layout.log, maxBytes=LOG_BYTES, backupCount=LOGS_KEPT, encoding="utf-8", delay=True
+            store.log, maxBytes=LOG_BYTES, backupCount=LOGS_KEPT, encoding="utf-8", delay=True
         )
     ]
     if to_terminal:

@@ -1,9 +1,10 @@
 """The lock that makes a process the daemon. It ends with its holder, however that ends."""
 
 import contextlib
-import fcntl
 import os
 from pathlib import Path
+
+from ortcache import host
 
 
 class DaemonLock:
@@ -13,9 +14,7 @@ class DaemonLock:
 
     def acquire(self) -> bool:
         fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not host.flock(fd):
             os.close(fd)
             return False
         self._fd = fd
@@ -35,9 +34,7 @@ class DaemonLock:
         """The daemon's process id, 0 if it could not write that, or None if there is no daemon."""
         try:
             with self._path.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if not host.flock(file.fileno(), shared=True):
                     return int(file.read() or 0)
         except (FileNotFoundError, NotADirectoryError):
             pass

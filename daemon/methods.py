@@ -2,44 +2,52 @@
 
 import math
 import os
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ortcache import paths, protocol
-from ortcache.compiler.ask import Message, parse
-from ortcache.daemon import watchlist
-from ortcache.daemon.flights import Flight
-from ortcache.daemon.lookups import Lookups, Miss, Reply, Request
+from ortcache import host, paths, protocol, views
+from ortcache.compiler.ask import Message, parse, short_id
+from ortcache.compiler.sharing import Access
+from ortcache.daemon import report, sight
+from ortcache.daemon.collector import GRACE_SECONDS, HOLDER_GRACE_SECONDS
+from ortcache.daemon.deaths import Deaths
+from ortcache.daemon.engine import Engine, Hit, Lookup, Miss, Wait
 from ortcache.daemon.server import Caller, Method
-from ortcache.daemon.sharing import Access, Sharing
-from ortcache.daemon.watcher import Watcher
+from ortcache.daemon.state import MAX_MENDED
+from ortcache.daemon.watch import watchlist
+from ortcache.daemon.watch.watcher import Watcher
 from ortcache.protocol import OrtcacheError
-from ortcache.store import explanation, summary
-from ortcache.store.signature import Signature
-from ortcache.workers.process import WorkerError
+from ortcache.signature import Signature
+from ortcache.store import artifacts
+from ortcache.store.records import graph_file
+from ortcache.workers.tasks import Task
 
 # `watch` waits this long for the first scan, so that `status` can list what it found.
 FIRST_SCAN_SECONDS = 2.0
+MAX_SAVED_SECONDS = 1e6
+NAMES = (
+    *("hello", "lookup", "peek", "loaded", "build", "push", "pull", "watch", "unwatch"),
+    *("status", "explain", "gc", "verify", "shutdown"),
+)
 
-T = TypeVar("T")
 Params = dict[str, Any]
+Reply = dict[str, Any]
 Seconds = Annotated[float, Meta(ge=0)]
 
 
-class Lookup(Message, frozen=True):
+class OfModel(Message, frozen=True):
     path: str
     ask: dict[str, Any] = {}
     wait: bool | Seconds | None = False
     hold: bool = False
     sees: dict[str, Signature | None] | None = None
-    token: Annotated[int, Meta(ge=1)] | None = None
 
 
-class Command(Lookup, frozen=True):
+class Command(OfModel, frozen=True):
     retry: bool = False
     force: bool = False
     # The command's own ORTCACHE_REMOTE and credentials.
@@ -70,28 +78,18 @@ class Status(Message, frozen=True):
 
 @dataclass
 class Methods:
-    lookups: Lookups
+    engine: Engine
     watcher: Watcher
-    sharing: Sharing
+    deaths: Deaths
+    stopping: threading.Event
+    started: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        self.resources = self.lookups.resources
-        self.started = time.time()
+        self.state, self.scheduler = self.engine.state, self.engine.scheduler
+        self.work, self.store = self.scheduler.work, self.engine.disk.paths
 
     def table(self) -> dict[str, Method]:
-        served = (
-            *(self.hello, self.lookup, self.peek, self.loaded, self.build, self.push, self.pull),
-            *(
-                self.watch,
-                self.unwatch,
-                self.status,
-                self.explain,
-                self.gc,
-                self.verify,
-                self.shutdown,
-            ),
-        )
-        return {method.__name__: method for method in served}
+        return {name: getattr(self, name) for name in NAMES}
 
     def hello(self, params: Params, caller: Caller) -> Reply:
         if params.get("protocol") != protocol.PROTOCOL:
@@ -100,180 +98,214 @@ class Methods:
                 f"and the client {params.get('protocol')}; upgrade the older of the two",
                 code=protocol.PROTOCOL_MISMATCH,
             )
+        if isinstance(token := params.get("token"), int):
+            self.deaths.follow(token, caller.pid)
         return {"protocol": protocol.PROTOCOL, "version": protocol.VERSION, "pid": os.getpid()}
 
-    def lookup(self, params: Params, caller: Caller, count: bool = True) -> Reply:
-        given: Lookup = parse(params, Lookup)
-        request = Request(
-            _path(given.path), given.ask, given.wait, caller, given.hold, sees=given.sees
-        )
-        if given.token:
-            self.lookups.deaths.follow(given.token, caller.pid)
-        return self.lookups.serve(request, count=count)
+    def lookup(self, params: Params, caller: Caller) -> Reply:
+        given: OfModel = parse(params, OfModel)
+        lookup = Lookup(_path(given.path), given.ask, given.wait)
+        found = self._resolve(lookup, given, caller, for_app=True)
+        missed = lookup.missed or (found.kind if isinstance(found, Miss) else None)
+        self.state.counted("misses" if missed else "hits")
+        if missed:
+            self.state.counted(report.MISS + missed)
+        return self._reply(lookup, found, given)
 
     def peek(self, params: Params, caller: Caller) -> Reply:
-        return self.lookup(params, caller, count=False)
+        given: OfModel = parse(params, OfModel)
+        lookup = Lookup(_path(given.path), given.ask, given.wait)
+        return self._reply(lookup, self._resolve(lookup, given, caller), given)
 
     def loaded(self, params: Params, caller: Caller) -> None:
         given: Loaded = parse(params, Loaded)
-        if 0 < given.saved < math.inf:
-            self.resources.index.count("seconds_saved", given.saved)
+        if 0 < given.saved < MAX_SAVED_SECONDS:
+            self.state.counted("seconds_saved", given.saved)
         if given.error:
-            self.resources.record(
-                given.path, "unloadable", f"an app could not load the artifact: {given.error}"
-            )
-            if artifact := self.lookups.shelf.find((given.key,)):
-                Flight(lambda: self.lookups.shelf.verify(artifact, urgent=False, everything=True))
+            self.engine.unloadable(given.key, protocol.one_line(given.error))
 
-    def build(self, params: Params, caller: Caller) -> Reply:
-        request, _ = self._command(params, caller)
-        return self.lookups.serve(request, count=False)
+    def build(self, params: Params, caller: Caller, may_compile: bool = True) -> Reply:
+        lookup, given = self._command(params, needs_remote=not may_compile)
+        lookup.may_compile = may_compile
+        return self._reply(lookup, self._resolve(lookup, given, caller), given)
 
     def pull(self, params: Params, caller: Caller) -> Reply:
-        request, _ = self._command(params, caller)
-        _required(request.access)
-        request.may_compile = False
-        return self.lookups.serve(request, count=False)
+        return self.build(params, caller, may_compile=False)
 
     def push(self, params: Params, caller: Caller) -> Reply:
-        request, given = self._command(params, caller)
-        access = _required(request.access)
-        doing = ["checking the shared cache"]
-        try:
-            model, artifact = self.lookups.resolve(request)
-            if request.plan and request.plan.description.by_path:
-                raise Miss("bypassed", f"{request.plan.lead} ties its cache to the model's path")
-            folder = self.lookups.shelf.folder(artifact)
-            sent = _attended(
-                caller,
-                lambda: self.sharing.upload(
-                    access, folder, model.metadata, given.force, doing.append, urgent=True
-                ),
-                lambda: doing[-1],
-            )
-        except Miss as miss:
-            return {"state": miss.state, "reason": miss.reason, "hint": miss.hint}
-        except WorkerError as error:
-            return {"state": "failed", "reason": str(error)}
-        return {"state": "hit", "reason": None, "sent_bytes": sent}
+        lookup, given = self._command(params, needs_remote=True)
+        found = self._resolve(lookup, given, caller)
+        if isinstance(found, Miss):
+            return {"state": found.state, "reason": found.reason, "hint": found.hint}
+        if found.plan.description.by_path:
+            reason = f"{found.plan.lead} ties its cache to the model's path"
+            return {"state": "bypassed", "reason": reason, "hint": None}
+        assert lookup.access
+        metadata = found.model.metadata
+        task = self.scheduler.upload(lookup.access, found.artifact, metadata, given.force, True)
+        if _finished(task, caller).error:
+            return {"state": "failed", "reason": str(task.error)}
+        return {"state": "hit", "reason": None, "sent_bytes": task.result}
 
     def watch(self, params: Params, caller: Caller) -> Reply:
         given: Folders = parse(params, Folders)
-        self._reload()
-        for body in watchlist.expanded(given.ask, self.resources.settings):
-            planned = _attended(caller, self.lookups.planner.make(body, urgent=True).result)
-            if planned.refusal:
-                raise OrtcacheError(planned.refusal[1], planned.hint)
+        parse(given.ask)
+        for body in watchlist.expanded(given.ask, self.work.settings.checked()):
+            task = _finished(self.scheduler.plan(body, urgent=True), caller)
+            if task.error or task.result.refusal:
+                raise task.error or OrtcacheError(task.result.refusal[1], task.result.hint)
         folders = list(map(_path, given.folders))
-        self.lookups.warmer.watchlist.add(folders, given.ask)
+        self.watcher.folders.add(folders, given.ask)
         deadline = time.monotonic() + FIRST_SCAN_SECONDS
         for root in self.watcher.sync():
             caller.wait(root.scanned, deadline, lambda: "scanning")
         return {"watched": [root for root in self.watcher.describe() if root["path"] in folders]}
 
     def unwatch(self, params: Params, caller: Caller) -> Reply:
-        given: Folders = parse(params, Folders)
-        self.lookups.warmer.watchlist.remove(
-            list(map(_path, given.folders)), self.resources.settings
-        )
+        self.watcher.folders.remove(list(map(_path, parse(params, Folders).folders)))
         return {"watched": self.watcher.describe()}
 
     def status(self, params: Params, caller: Caller) -> Reply:
-        given: Status = parse(params, Status)
-        resources = self.resources
-        resources.reload_settings()
-        self.lookups.deaths.review()
-        cap, unread = resources.settings.store.max_size, self.lookups.warmer.unread()
+        limit, settings = parse(params, Status).limit, self.work.settings
+        cap, unread = settings.reload().store.max_size, set(self.engine.unread)
+        self.deaths.review()
+        limits, other = host.inherited()
+        limits = [
+            f"it was started under a limit on {name}, which its builds share" for name in limits
+        ]
         return {
             "daemon": {
                 "running": True,
                 "pid": os.getpid(),
-                "socket": str(resources.layout.socket),
+                "socket": str(self.store.socket),
                 "version": protocol.VERSION,
                 "started": self.started,
-                "settings": resources.settings_file,
-                "problems": resources.problems(),
+                "settings": settings.file,
+                "problems": [*filter(None, (settings.problem, self.state.index.problem)), *limits],
+                "inherited": other,
+                "mended": self.state.index.mended[-MAX_MENDED:],
             },
             "watched": self.watcher.describe(),
-            "builds": self.lookups.scheduler.describe(),
-            "remote": self.sharing.describe(),
-            **summary.summarize(resources.index, cap, given.limit, unread),
+            "builds": self.scheduler.describe(),
+            "remote": self.work.sharing.describe(),
+            **caller.attend(lambda: report.status(self.state, cap, limit, unread)),
         }
 
     def explain(self, params: Params, caller: Caller) -> Reply:
-        path = _path(parse(params, Lookup).path)
-        if self.resources.index.demands.get(path) and os.path.exists(path):
-            _attended(caller, self.lookups.catalog.read(path, urgent=True).result)
-        self.lookups.deaths.review()
-        return explanation.explain(self.resources.index, path)
+        path = _path(parse(params, OfModel).path)
+        if self.state.wants(path) and os.path.exists(path) and not self.engine.current(path):
+            _finished(self.scheduler.read(path, urgent=True), caller)
+        self.deaths.review()
+        return caller.attend(lambda: report.explain(self.state, self.store, path))
 
     def gc(self, params: Params, caller: Caller) -> Reply:
         given: Collect = parse(params, Collect)
-        self._reload()
-        collect = self.lookups.collector.collect
-        return _attended(caller, lambda: collect(given.max_size, given.older_than, given.dry_run))
+        self.work.settings.checked()
+        collect = self.scheduler.collector.collect
+        return caller.attend(lambda: collect(given.max_size, given.older_than, given.dry_run))
 
     def verify(self, params: Params, caller: Caller) -> Reply:
-        shelf, progress = self.lookups.shelf, ["reconciling"]
-
-        def work() -> Reply:
-            found, damaged = shelf.reconcile(), []
-            stored = list(self.resources.index.artifacts)
-            for number, artifact in enumerate(stored, 1):
-                progress[0] = f"checking artifact {number:,} of {len(stored):,}"
-                if not shelf.verify(artifact, urgent=True, everything=True):
-                    damaged.append(artifact.key)
-            if damaged or found["missing"]:
-                self.lookups.warmer.notice_all(list(self.resources.index.models.rows))
-            return {"checked": len(stored), "damaged": damaged, **found}
-
-        return _attended(caller, work, lambda: progress[0])
+        found, damaged = caller.attend(self.scheduler.reconcile), []
+        keys = list(self.state.index.artifacts.rows)
+        for number, key in enumerate(keys, 1):
+            while artifact := self.state.index.artifacts.get(key):
+                is_busy = artifact.folder in self.scheduler.tasks
+                task = self.scheduler.restamp(artifact, None, key, urgent=True)
+                task.doing = f"checking artifact {number:,} of {len(keys):,}"
+                if getattr(_finished(task, caller).error, "kind", None) == "damaged":
+                    damaged.append(key)
+                elif task.error and not is_busy:
+                    raise task.error
+                elif not is_busy:
+                    break
+        return {"checked": len(keys), "damaged": damaged, **found}
 
     def shutdown(self, params: Params, caller: Caller) -> Reply:
-        self.resources.stop()
+        self.stopping.set()
+        self.state.changed.set()
         return {"pid": os.getpid()}
 
-    def _reload(self) -> None:
-        self.resources.reload_settings()
-        if self.resources.settings_problem:
-            raise OrtcacheError(self.resources.settings_problem)
-
-    def _command(self, params: Params, caller: Caller) -> tuple[Request, Command]:
+    def _command(self, params: Params, needs_remote: bool) -> tuple[Lookup, Command]:
         given: Command = parse(params, Command)
-        self._reload()
-        access = self.sharing.access(given.remote_env)
-        return Request(
-            _path(given.path),
-            given.ask,
-            given.wait,
-            caller,
-            False,
-            given.retry,
-            access,
-            sees=given.sees,
-        ), given
+        self.work.settings.checked()
+        access: Access | None = self.work.sharing.access(given.remote_env)
+        if needs_remote and not access:
+            hint = "set ORTCACHE_REMOTE, or url under [remote] in the settings"
+            raise OrtcacheError("there is no shared cache", hint)
+        return Lookup(_path(given.path), given.ask, given.wait, given.retry, access), given
+
+    def _resolve(
+        self, lookup: Lookup, given: OfModel, caller: Caller, for_app: bool = False
+    ) -> Hit | Miss:
+        known = None if lookup.retry else self.work.targets.known(given.ask)
+        needs_probe = not known and not parse(given.ask).runtime
+        if problem := sight.of_request(lookup.path, given.ask, given.sees, caller.pid):
+            return Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
+        if not needs_probe:
+            lookup.target = known or self.work.targets.make(given.ask, None)
+        self.deaths.review()
+        try:
+            while isinstance(found := self.engine.advance(lookup), Wait):
+                caller.wait(
+                    found.task.done if found.task else self.stopping, found.until, found.doing
+                )
+        finally:
+            self.engine.abandon(lookup)
+        if isinstance(found, Hit):
+            if given.sees is None and (problem := sight.of_process(caller.pid, found.files)):
+                return Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
+            self.state.used(found.artifact, found.plan.id if for_app else None)
+            if for_app:
+                grace = HOLDER_GRACE_SECONDS if given.hold else GRACE_SECONDS
+                self.scheduler.collector.promise(found.artifact.key, grace)
+        return found
+
+    def _reply(self, lookup: Lookup, found: Hit | Miss, given: OfModel) -> Reply:
+        reply: Reply = {"state": "hit", "artifact": None, "load_options": None, "reason": None}
+        if (plan := lookup.target and lookup.target.plan) and plan.alters_source:
+            reply["source_options"] = plan.source_options()
+        if isinstance(found, Miss):
+            state, reason, kind, hint = found
+            return reply | {
+                "state": state,
+                "reason": reason,
+                "hint": hint,
+                "miss": lookup.missed or kind,
+            }
+        plan, model, artifact, files = found
+        folder, of_kind = self.engine.disk.folder(artifact), plan.kind_of(artifact.key, model)
+        reply |= {
+            "artifact": f"{folder}/{graph_file(model.metadata)}",
+            "load_options": plan.load_options(of_kind, folder),
+            "key": artifact.key,
+            "folder": folder,
+            "plain_seconds": 0 if lookup.missed else artifact.plain_seconds,
+            "confirm": None,
+        }
+        if of_kind.loads_source:
+            # ORT reads the source itself, so all this must be the same after the load.
+            names = artifacts.listing(self.store.artifacts / artifact.folder)
+            confirm = {
+                "source": short_id([artifact.folder, model.files]),
+                "folder": short_id(names),
+            }
+            reply |= {"artifact": model.path, "confirm": confirm}
+        if given.sees is not None:
+            reply |= {
+                "files": files,
+                "holds": str(self.store.holds),
+                "marks": str(self.store.marks),
+            }
+        return reply
 
 
 def _path(given: str) -> str:
-    if not given.startswith("/") or "\0" in given:
-        raise OrtcacheError(
-            f"{given[:200]!r} is not an absolute path", None, protocol.INVALID_PARAMS
-        )
+    if not given.startswith("/"):
+        text = f"{given[:200]!r} is not an absolute path"
+        raise OrtcacheError(text, None, protocol.INVALID_PARAMS)
     return paths.absolute(given) if "/." in given or "//" in given or given[-1] == "/" else given
 
 
-def _required(access: Access | None) -> Access:
-    if access is None:
-        raise OrtcacheError(
-            "there is no shared cache", "set ORTCACHE_REMOTE, or url under [remote] in the settings"
-        )
-    return access
-
-
-def _attended(
-    caller: Caller, work: Callable[[], T], doing: Callable[[], str] = lambda: "working"
-) -> T:
-    """Do long work while the caller gets heartbeats."""
-    flight = Flight(work)
-    caller.wait(flight.done, math.inf, doing)
-    return flight.result()
+def _finished(task: Task, caller: Caller) -> Task:
+    caller.wait(task.done, math.inf, lambda: task.doing)
+    return task

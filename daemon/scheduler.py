@@ -1,192 +1,338 @@
-"""Which builds run when: one for each key, and the one that somebody waits for first.
+"""Starting the steps that the policy names, each once, and turning their outcomes into events.
 
-Work that nobody waits for leaves one place free, so that a waiter need not sit out a background
-build of half an hour.
+Nothing here waits, or looks at a user's file. ``finish`` is the only way that an outcome comes in.
 """
 
-import logging
-import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import contextlib
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from enum import IntEnum
+from functools import partial
 from typing import Any
 
-from ortcache.compiler.plan import Plan
-from ortcache.daemon.resources import Resources
-from ortcache.daemon.sharing import Access
-from ortcache.store.records import Model
-from ortcache.workers.process import Crew
+from ortcache.compiler.builder import Built
+from ortcache.compiler.sharing import Access
+from ortcache.compiler.targets import Body, Target
+from ortcache.config.units import format_duration, format_size
+from ortcache.daemon import policy
+from ortcache.daemon.builds import Build, Builds, Priority
+from ortcache.daemon.collector import HOLDER_GRACE_SECONDS, Collector
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.work import Work
+from ortcache.signature import SIZE
+from ortcache.store.records import Artifact, Model, Want
+from ortcache.workers.process import WorkerError
+from ortcache.workers.tasks import Runner, Task
 
-log = logging.getLogger(__name__)
-
-
-class Priority(IntEnum):
-    WAITED = 0
-    REQUESTED = 1
-    BACKGROUND = 2
+# The copy of the source, and an artifact of about its size.
+SPACE_FACTOR = 2
+# After a step that failed, warming comes back to its models this much later.
+RETRY_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class Job:
-    key: str
-    plan: Plan
-    cause: tuple[str, str]
-    crew: Crew
-    priority: Priority
-    # The files that hold this content. Any of them will do.
-    sources: dict[str, Model] = field(default_factory=dict)
-    source: Model | None = None
-    # False for `pull`, which only downloads.
-    may_compile: bool = False
-    access: Access | None = None
-    waiters: int = 0
-    doing: str = "queued"
-    started: float | None = None
-    # What the shared cache had to say, if it gave no artifact.
-    remote_note: str | None = None
-    begun: threading.Event = field(default_factory=threading.Event)
-    done: threading.Event = field(default_factory=threading.Event)
+class Shared(Task):
+    """Any step but a build. All who need it at the same time share it."""
+
+    name: Hashable
+    then: Callable[["Shared"], None]
+    # The paths to look at again when it has ended.
+    paths: set[str] = field(default_factory=set)
 
 
+@dataclass
 class Scheduler:
-    def __init__(self, resources: Resources, run: Callable[[Job], None]) -> None:
-        self._resources = resources
-        self._run = run
-        # Called with the paths of a job that has ended, however it went.
-        self.after: Callable[[list[str]], None] = lambda paths: None
-        self._lock = threading.Lock()
-        self._jobs: dict[str, Job] = {}
-        self._by_path: dict[str, set[Job]] = {}
-        self._queues: dict[Priority, OrderedDict[str, Job]] = {p: OrderedDict() for p in Priority}
-        self._running: set[Job] = set()
+    state: State
+    work: Work
+    runner: Runner
+    collector: Collector
+    timers: Timers
+    clock: Callable[[], float]
+    builds: Builds = field(default_factory=Builds)
+    tasks: dict[Hashable, Shared] = field(default_factory=dict)
+    stopping: bool = False
 
-    def submit(
+    def plan(self, body: Body, urgent: bool) -> Shared:
+        def then(task: Shared) -> None:
+            if task.result and task.result.probe:
+                self.state.probed(task.result.probe)
+
+        def make(task: Task) -> Target:
+            return self.work.targets.make(body, task.workers)
+
+        return self._share(("plan", repr(body)), "asking the interpreter", urgent, make, then)
+
+    def read(self, path: str, urgent: bool) -> Shared:
+        def then(task: Shared) -> None:
+            if task.result:
+                model, changes, size = task.result
+                self.state.counted("hashed_bytes", size)
+                self.model_read(model, changes)
+                self._note(task, [path])
+
+        work = partial(self.work.read, path=path)
+        return self._share(("read", path), "reading the model", urgent, work, then)
+
+    def model_read(self, model: Model, changes: list[str]) -> None:
+        with self.state.lock:
+            self.state.model_read(model, changes)
+            if model.trusted and not model.problem:
+                for build in self.builds.supersede(model):
+                    self._cancel_if_unwanted(build)
+
+    def restamp(self, artifact: Artifact, model: Model | None, key: str, urgent: bool) -> Shared:
+        """Without a model, compare all of its checksums. One task at a time has an artifact."""
+
+        def work(task: Task) -> Artifact:
+            if model is None:
+                return self.work.verify(task, artifact, everything=True)
+            needed = {other.metadata for other in self.state.index.models}
+            return self.work.restamp(task, artifact, model, needed)
+
+        def then(task: Shared) -> None:
+            paths = [model.path] if model else []
+            self._note(task, paths)
+            if task.error:
+                self._failed(task, key, model, "", artifact, paths)
+                return
+            self.state.published(task.result, replaces=artifact)
+            if model and not artifact.serves(model.metadata):
+                self.state.counted("restamps")
+                text = "only the metadata was new, so nothing was compiled"
+                self.state.noted(paths, "restamped", text)
+
+        return self._share(artifact.folder, "checking the artifact", urgent, work, then)
+
+    def upload(
+        self, access: Access, artifact: Artifact, metadata: str, force: bool, urgent: bool
+    ) -> Shared:
+        def then(task: Shared) -> None:
+            self.state.counted("uploads", bool(task.result))
+            self._note(task, [])
+
+        def work(task: Task) -> int:
+            return self.work.upload(task, access, artifact, metadata, force)
+
+        return self._share(object(), "checking the shared cache", urgent, work, then)
+
+    def build(
         self,
-        plan: Plan,
+        target: Target,
         model: Model,
-        cause: tuple[str, str],
+        want: Want,
         priority: Priority,
         access: Access | None = None,
         may_compile: bool = True,
-    ) -> Job:
-        key = plan.keys(model)[0]
-        with self._lock:
-            job = self._jobs.get(key)
-            if job is None:
-                job = Job(key, plan, cause, self._resources.crew(urgent=False), priority)
-                self._jobs[key] = self._queues[priority][key] = job
-            job.sources[model.path] = model
-            self._by_path.setdefault(model.path, set()).add(job)
-            job.may_compile |= may_compile
-            job.access = access or job.access
-            if priority < job.priority:
-                if self._queues[job.priority].pop(key, None):
-                    self._queues[priority][key] = job
-                job.priority = priority
-            if priority == Priority.WAITED:
-                job.crew.hurry()
-            self._dispatch()
-        return job
+    ) -> Build:
+        """Queue it or join it, with the lock held. ``dispatch`` must follow, without the lock."""
+        assert target.plan
+        key = want.keys[0]
+        build = self.builds.by_key.get(key) or Build(key, target.plan, target.ask.id, want.cause)
+        build.may_compile |= may_compile
+        build.access = access or build.access
+        self.builds.join(build, model, priority)
+        if priority == Priority.WAITED and not build.urgent:
+            build.urgent = True
+            if build.started is not None:
+                self.runner.hurry(build)
+        return build
 
-    @contextmanager
-    def waiting(self, job: Job) -> Iterator[None]:
-        with self._lock:
-            job.waiters += 1
+    def dispatch(self) -> None:
+        while True:
+            with self.state.lock:
+                places = 0 if self.stopping else self.work.settings.current.build.jobs
+                if not (build := self.builds.take(places)):
+                    return
+                build.source = source = next(iter(build.sources.values()), None)
+                build.stored = self.state.artifact(
+                    Want(keys=build.plan.keys(source) if source else ())
+                )
+                work = self._work_of(build)
+            try:
+                if source and not build.stored:
+                    self._make_room(source)
+            except (WorkerError, OSError) as error:
+                work = partial(_raise, error)
+            with self.state.lock:
+                build.started, build.doing = self.clock(), "starting"
+                self.runner.start(build, work)
+                self._cancel_if_unwanted(build)
+
+    def leave(self, build: Build) -> None:
+        with self.state.lock:
+            build.waiters -= 1
+            self._cancel_if_unwanted(build)
+
+    def finish(self, task: Task) -> None:
+        paths: Any = ()
         try:
-            yield
+            if isinstance(task, Shared):
+                paths = task.paths
+                task.then(task)
+            elif isinstance(task, Build):
+                paths = task.sources if task.may_compile else ()
+                self._built(task)
         finally:
-            with self._lock:
-                job.waiters -= 1
-                self._cancel_if_unwanted(job)
+            with self.state.lock:
+                if isinstance(task, Shared):
+                    del self.tasks[task.name]
+                elif isinstance(task, Build):
+                    self.builds.retire(task)
+                delay = RETRY_SECONDS if task.error and isinstance(task, Shared) else 0
+                for path in paths:
+                    self.timers.add(path, self.clock() + delay)
+                task.done.set()
+            self.timers.woken.set()
+            self.dispatch()
 
-    def supersede(self, model: Model) -> None:
-        """A file has been read again. Builds of what it held before are of no more use to it."""
-        with self._lock:
-            for job in list(self._by_path.get(model.path, ())):
-                if job.plan.keys(model)[0] == job.key:
-                    job.sources[model.path] = model
-                else:
-                    self._detach(job, model.path)
-                    del job.sources[model.path]
-                    self._cancel_if_unwanted(job)
+    def stop(self) -> list[Build]:
+        """Return the builds that have yet to end."""
+        with self.state.lock:
+            self.stopping = True
+            for build in list(self.builds.by_key.values()):
+                self._cancel_if_unwanted(build)
+            return list(self.builds.running)
 
-    def is_busy_with(self, key: str, path: str) -> bool:
-        job = self._jobs.get(key)
-        return job is not None and path in job.sources
+    def reconcile(self) -> dict[str, int]:
+        """Make the index agree with the disk. Adopted artifacts are checked at their first use."""
+        stored = list(self.state.index.artifacts)
+        busy = {*self.builds.by_key, *(a.key for a in stored if a.folder in self.tasks)}
+        found = self.work.disk.survey(stored, busy)
+        self._discard(found.missing, "its artifact was deleted")
+        for artifact, replaces in found.adopted:
+            self.state.published(artifact, replaces)
+        for _, text in found.notes:
+            self.state.store_mended(text)
+        return {
+            "missing": len(found.missing),
+            "adopted": len(found.adopted),
+            "strays": found.strays,
+        }
 
     def describe(self) -> dict[str, Any]:
-        with self._lock:
+        with self.state.lock:
             running = [
                 {
-                    "path": next(iter(job.sources), ""),
-                    "recipe": job.plan.label,
-                    "doing": job.doing,
-                    "seconds": round(time.monotonic() - (job.started or 0), 1),
-                    "waiters": job.waiters,
+                    "path": next(iter(build.sources), ""),
+                    "recipe": build.plan.label,
+                    "doing": build.doing,
+                    "seconds": round(self._took(build), 1),
+                    "waiters": build.waiters,
                 }
-                for job in self._running
+                for build in self.builds.running
             ]
-            return {"running": running, "queued": sum(map(len, self._queues.values()))}
+            return {"running": running, "queued": len(self.builds.by_key) - len(running)}
 
-    def stop(self, seconds: float) -> None:
-        with self._lock:
-            running = list(self._running)
-            for job in list(self._jobs.values()):
-                self._cancel(job)
-        deadline = time.monotonic() + seconds
-        for job in running:
-            job.done.wait(max(0, deadline - time.monotonic()))
+    def _discard(self, damaged: list[Artifact], reason: str) -> None:
+        gone = {artifact.key for artifact in self.collector.discard(damaged, ("damaged", reason))}
+        for path in self.state.wanting(gone) if gone else ():
+            self.timers.add(path, self.clock())
 
-    def _dispatch(self) -> None:
-        places = self._resources.settings.build.jobs
-        for priority, queue in self._queues.items():
-            while queue and len(self._running) < places and not self._resources.stopping.is_set():
-                unwaited = sum(job.priority != Priority.WAITED for job in self._running)
-                if priority != Priority.WAITED and unwaited >= max(1, places - 1):
-                    return
-                _, job = queue.popitem(last=False)
-                job.started = time.monotonic()
-                job.begun.set()
-                self._running.add(job)
-                threading.Thread(target=self._work, args=(job,), daemon=True).start()
+    def _share(
+        self,
+        name: Hashable,
+        doing: str,
+        urgent: bool,
+        work: Callable[[Task], Any],
+        then: Callable[[Shared], None],
+    ) -> Shared:
+        with self.state.lock:
+            if not (task := self.tasks.get(name)):
+                task = Shared(name, then, urgent=urgent, doing=doing, started=self.clock())
+                self.tasks[name] = task
+                self.runner.start(task, partial(work, task))
+            return task
 
-    def _work(self, job: Job) -> None:
-        try:
-            self._run(job)
-        finally:
-            with self._lock:
-                self._running.discard(job)
-                self._retire(job)
-                self._dispatch()
-            job.done.set()
-            if job.may_compile:
-                self.after(list(job.sources))
+    def _work_of(self, build: Build) -> Callable[[], Built | None]:
+        source, stored = build.source, build.stored
+        if not source or (stored and stored.is_checked and stored.key not in self.state.doubted):
+            return lambda: None
+        if stored:
+            return partial(self.work.check, build, build.plan, source, stored)
+        return partial(self.work.build, build, build.plan, source, build.access, build.may_compile)
 
-    def _cancel_if_unwanted(self, job: Job) -> None:
-        if not job.sources and not job.waiters and not job.done.is_set():
-            log.info(
-                "cancelled: the %s build of %s, whose model has changed", job.plan.label, job.key
+    def _make_room(self, model: Model) -> None:
+        needed = SPACE_FACTOR * sum(seen[SIZE] for _, seen in model.files if seen)
+        floor, disk = self.collector.floor(), self.collector.disk
+        if disk.free() < floor + needed:
+            self.collector.collect(room=needed)
+        if (free := disk.free()) < floor + needed:
+            raise WorkerError(
+                f"the disk has {format_size(free)} free, and the build needs "
+                f"{format_size(needed)} on top of store.min_free ({format_size(floor)})",
+                "disk",
             )
-            self._cancel(job)
 
-    def _cancel(self, job: Job) -> None:
-        job.crew.cancel()
-        self._retire(job)
-        if job not in self._running:
-            job.begun.set()
-            job.done.set()
+    def _built(self, build: Build) -> None:
+        state, source, paths = self.state, build.source, list(build.sources)
+        self._note(build, paths)
+        if build.error:
+            self._failed(build, build.key, source, build.ask, build.stored, paths, build.plan.label)
+        if not (built := build.result) or not source:
+            return
+        artifact = built.artifact
+        if build.waiters:
+            self.collector.promise(artifact.key, HOLDER_GRACE_SECONDS)
+        with state.lock:
+            spare = state.published(artifact, replaces=build.stored)
+            state.doubt(artifact.key, False)
+            state.forgiven(state.failure_keys(source, build.ask, Want(keys=(build.key,))))
+            if built.how == "checked":
+                state.noted(paths, "checked", "the artifact passed its checks, and is kept")
+            else:
+                state.counted("builds" if built.how == "built" else "downloads")
+                took, size = format_duration(self._took(build)), format_size(artifact.size)
+                text = f"for {build.plan.label} in {took}, {size}, because {build.cause[1]}"
+                state.noted(paths, built.how, text)
+        if spare:
+            self.collector.disk.remove(spare)
+        if built.upload:
+            self.upload(built.upload, artifact, source.metadata, built.repair, urgent=False)
+        with contextlib.suppress(OSError):
+            self.collector.collect()
 
-    def _retire(self, job: Job) -> None:
-        if self._jobs.get(job.key) is job:
-            del self._jobs[job.key]
-            self._queues[job.priority].pop(job.key, None)
-            for path in job.sources:
-                self._detach(job, path)
+    def _failed(
+        self,
+        task: Task,
+        key: str,
+        model: Model | None,
+        ask: str,
+        stored: Artifact | None,
+        paths: list[str],
+        label: str = "",
+    ) -> None:
+        kind, reason = getattr(task.error, "kind", "internal"), str(task.error)
+        if stored and kind == "damaged":
+            self._discard([stored], reason)
+        elif model and kind != "cancelled":
+            if kind == "changed":
+                self.state.distrusted(model)
+            kind = kind if kind in policy.RULES else "internal"
+            failure = self.state.failed(kind, reason, key, model, ask, self._took(task))
+            if failure and failure.retry_at != failure.at:
+                self.state.counted("build_failures", failure.state == "failed")
+                self.state.noted(
+                    paths, failure.state, f"for {label}: {reason}" if label else reason
+                )
 
-    def _detach(self, job: Job, path: str) -> None:
-        self._by_path[path].discard(job)
-        if not self._by_path[path]:
-            del self._by_path[path]
+    def _note(self, task: Task, paths: list[str]) -> None:
+        for kind, text in task.notes:
+            self.state.noted(paths, kind, text)
+            if kind == "mended":
+                self.state.store_mended(text)
+
+    def _took(self, task: Task) -> float:
+        return 0 if task.started is None else self.clock() - task.started
+
+    def _cancel_if_unwanted(self, build: Build) -> None:
+        if build.done.is_set() or ((build.sources or build.waiters) and not self.stopping):
+            return
+        if build not in self.builds.running:
+            self.builds.retire(build)
+            build.done.set()
+        elif build.started is not None:
+            self.runner.cancel(build)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,29 +1,36 @@
-"""The socket: JSON-RPC 2.0, one message a line, and a thread for each connection.
+"""The socket: JSON-RPC 2.0, one message a line, and a thread for each connection that is in use.
 
 Threads, not asyncio: a round trip is quicker, and a stat that hangs on a network mount holds up
-only the client that asked for it.
+only the client that asked for it. A connection that goes quiet gives its thread back.
 """
 
 import contextlib
 import json
 import logging
+import math
 import os
+import queue
+import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ortcache import host, protocol
 from ortcache.protocol import HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, OrtcacheError, frame
 
 log = logging.getLogger(__name__)
 
-# Each app keeps one. Past this, a new client is turned away and loads its model plainly.
-MAX_CONNECTIONS = 2048
+# Past this share of our descriptors, the connection that has been quiet longest is closed. Its
+# client connects again when it has something to ask.
+DESCRIPTOR_SHARE = 0.4
+QUIET_SECONDS = 0.5
 # How long the rest of a message may take once it has begun.
 HALF_SENT_SECONDS = 10.0
+
+T = TypeVar("T")
 
 
 class Caller:
@@ -48,6 +55,24 @@ class Caller:
             self.begin()
         return True
 
+    def attend(self, work: Callable[[], T]) -> T:
+        """Do long work with heartbeats, or without if no thread is to be had for them."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with contextlib.suppress(Gone):
+                self.wait(done, math.inf, lambda: "working")
+
+        heart = threading.Thread(target=beat, daemon=True)
+        with contextlib.suppress(RuntimeError):
+            heart.start()
+        try:
+            return work()
+        finally:
+            done.set()
+            if heart.ident:
+                heart.join()
+
     def send(self, message: bytes) -> None:
         try:
             self._connection.sendall(message)
@@ -66,21 +91,23 @@ class Server:
     def __init__(self, path: Path, methods: Mapping[str, Method]) -> None:
         self._path = path
         self._methods = methods
-        self._places = threading.Semaphore(MAX_CONNECTIONS)
         self._listener: socket.socket | None = None
         self._inode = 0
+        # For the thread that watches: new listeners, and connections that have gone quiet.
+        self._handed: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        self._woken, self._wake = socket.socketpair()
+        self._wake.setblocking(False)
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def listen(self) -> None:
         """Only the holder of the daemon's lock calls this, so any socket in the way is dead."""
         self.close()
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
         self._path.unlink(missing_ok=True)
-        self._listener = listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        listener.bind(str(self._path))
-        self._path.chmod(0o600)
-        listener.listen(socket.SOMAXCONN)
+        self._listener = host.listen(str(self._path))
+        self._listener.setblocking(False)
         self._inode = self._path.stat().st_ino
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        self._hand_over(self._listener)
 
     def is_reachable(self) -> bool:
         try:
@@ -89,35 +116,69 @@ class Server:
             return False
 
     def close(self) -> None:
-        if listener := self._listener:
-            self._listener = None
-            if self.is_reachable():
-                self._path.unlink()
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
-            listener.close()
+        if self._listener and self.is_reachable():
+            self._path.unlink()
+        self._listener = None
 
-    def _accept(self, listener: socket.socket) -> None:
-        while self._listener is listener:
-            try:
-                connection, _ = listener.accept()
-                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
-            except (OSError, RuntimeError):  # closed, or out of descriptors or threads
-                time.sleep(0.05)
+    def _hand_over(self, one: socket.socket) -> None:
+        self._handed.put(one)
+        with contextlib.suppress(BlockingIOError):  # it has enough to wake for
+            self._wake.send(b".")
 
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, Gone):
-            # A request names an interpreter to run.
-            if (uid := host.peer_uid(connection)) != os.geteuid():
-                log.warning("refused a connection from user %d", uid)
-            elif self._places.acquire(blocking=False):
+    def _watch(self) -> None:
+        selector, quiet = selectors.DefaultSelector(), dict[socket.socket, None]()
+        selector.register(self._woken, selectors.EVENT_READ)
+        most = int(host.descriptor_limit() * DESCRIPTOR_SHARE)
+        while True:
+            for key, _ in selector.select():
+                one: Any = key.fileobj
                 try:
-                    caller = Caller(connection)
-                    for line in _lines(connection):
-                        if reply := self._answer(line, caller):
-                            caller.send(reply)
-                finally:
-                    self._places.release()
+                    if one in quiet:
+                        del quiet[selector.unregister(one).fileobj]  # type: ignore[arg-type]
+                        self._start(one)
+                    elif one is self._woken:
+                        one.recv(4096)
+                        while not self._handed.empty():
+                            selector.register(handed := self._handed.get(), selectors.EVENT_READ)
+                            if handed.gettimeout():  # a listener has none
+                                quiet[handed] = None
+                    elif connection := self._accept(one):
+                        selector.register(connection, selectors.EVENT_READ)
+                        quiet[connection] = None
+                except (OSError, MemoryError):  # out of descriptors, or of memory
+                    time.sleep(0.01)
+            while len(quiet) > most:
+                del quiet[oldest := next(iter(quiet))]
+                selector.unregister(oldest)
+                oldest.close()
+
+    def _accept(self, listener: socket.socket) -> socket.socket | None:
+        connection, _ = listener.accept()
+        # A request names an interpreter to run.
+        if (uid := host.peer_uid(connection)) != host.user_id():
+            log.warning("refused a connection from user %d", uid)
+            connection.close()
+            return None
+        return connection
+
+    def _start(self, connection: socket.socket) -> None:
+        try:
+            threading.Thread(
+                target=self._serve, args=(connection, QUIET_SECONDS), daemon=True
+            ).start()
+        except RuntimeError:  # no thread can start, and so no work that would keep this one long
+            self._serve(connection, 0.001, QUIET_SECONDS)
+
+    def _serve(self, connection: socket.socket, patience: float, rest: float | None = None) -> None:
+        with contextlib.suppress(OSError, Gone):
+            caller = Caller(connection)
+            for line in _lines(connection, patience, rest or HALF_SENT_SECONDS):
+                if line is None:
+                    self._hand_over(connection)
+                    return
+                if reply := self._answer(line, caller):
+                    caller.send(reply)
+        connection.close()
 
     def _answer(self, line: bytes, caller: Caller) -> bytes | None:
         try:
@@ -142,6 +203,9 @@ class Server:
                 )
             if not isinstance(params, dict):
                 raise OrtcacheError("params must be an object", None, protocol.INVALID_PARAMS)
+            if b"\\u" in line and not _is_text(params):
+                text = "a string has a NUL, or a surrogate that stands for no byte"
+                raise OrtcacheError(text, None, protocol.INVALID_PARAMS)
             reply = frame(id=number, result=self._methods[name](params, caller))
         except OrtcacheError as error:
             reply = _error(number, error)
@@ -154,18 +218,37 @@ class Server:
         return reply if "id" in message else None
 
 
-def _lines(connection: socket.socket) -> Iterator[bytes]:
+def _lines(connection: socket.socket, patience: float, rest: float) -> Iterator[bytes | None]:
+    """None once the connection is quiet between two messages. ``rest`` is for the rest of one."""
     unread = b""
-    while data := connection.recv(1 << 16):
-        had_half = bool(unread)
+    while True:
+        connection.settimeout(rest if unread else patience)
+        try:
+            data = connection.recv(1 << 16)
+        except TimeoutError:
+            if unread:
+                raise
+            yield None
+            continue
+        if not data:
+            return
+        # Also how long a client may take to read its answer.
+        connection.settimeout(rest)
         *lines, unread = (unread + data).split(b"\n")
         if len(unread) > MAX_REQUEST_BYTES:
             text = f"the message is longer than {MAX_REQUEST_BYTES:,} bytes"
             connection.sendall(_error(None, OrtcacheError(text, None, protocol.INVALID_REQUEST)))
             return
-        if had_half != bool(unread):
-            connection.settimeout(HALF_SENT_SECONDS if unread else None)
         yield from filter(bytes.strip, lines)
+
+
+def _is_text(params: object) -> bool:
+    """Whether each string could be a file's name, and so be stored and be given to a worker."""
+    text = json.dumps(params, ensure_ascii=False).replace("\\\\", "")
+    try:
+        return b"\\u0000" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
 
 
 def _error(number: object, error: OrtcacheError) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ortcache import host, views
-from ortcache.store.signature import Seen, Signature, from_stat, signature
+from ortcache.signature import Seen, Signature, from_stat, signature
 
 # These lead elsewhere for each process.
 _PER_PROCESS = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdin")

@@ -30,8 +30,8 @@ PAGE_BYTES = 4096
 MIN_MAPPED_BYTES = 1024
 # Moving the rest of the data file is not worth a smaller saving than this share of it.
 MIN_SAVING = 0.01
-# Room for the sizes of a Split into 8,000 parts.
-MAX_SHAPE_BYTES = 64 << 10
+# Room for the sizes of a Split into 500,000 parts.
+MAX_SHAPE_BYTES = 4 << 20
 
 # An offset and a length.
 Place = tuple[int, int]
@@ -50,7 +50,8 @@ def arrange(model: pb.ModelProto, saved: Path, target: Path, source: Files) -> b
             raise ModelError(f"{target.name} was not written in full")
         elif _is_shape(tensor) and len(places := list(_places(entry))) == 1:
             with saved.open("rb") as data:
-                _inline(tensor, os.pread(data.fileno(), places[0][1], places[0][0]))
+                data.seek(places[0][0])
+                _inline(tensor, data.read(places[0][1]))
     large = [
         tensor
         for graph in graphs(model.graph)

@@ -16,7 +16,7 @@ import time
 
 from ortcache import host, paths
 from ortcache.model.errors import ModelError, Unfinished
-from ortcache.store.signature import (
+from ortcache.signature import (
     COARSE_TICK_SECONDS,
     SIZE,
     Seen,
@@ -61,14 +61,14 @@ class File:
                 raise ModelError(
                     f"{self.what} is {_KINDS.get(kind, 'a device')}, not a regular file"
                 )
-            self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            self.fd = host.open_to_read(self.path)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise Unfinished(f"{self.what} does not exist") from error
         except PermissionError as error:
             raise ModelError(f"{self.what} cannot be read: permission denied") from error
 
     def read(self, offset: int, length: int) -> bytes:
-        data = os.pread(self.fd, length, offset)
+        data = host.read_at(self.fd, length, offset)
         if len(data) != length:
             raise Unfinished(CHANGED)
         return data

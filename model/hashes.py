@@ -15,7 +15,7 @@ from ortcache.model.ranges import Range, digest_ranges
 from ortcache.model.scope import ONNX_DOMAINS, Reading, Scope
 from ortcache.model.tensors import Constant, Tensors
 from ortcache.model.walk import Body, digest, read_attributes, text
-from ortcache.store.signature import Signature, unchanged
+from ortcache.signature import Signature, unchanged
 
 # The digests of ranges that were read before, by their file's signature, offset and length.
 Memo = dict[tuple[Signature, int, int], bytes]

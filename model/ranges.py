@@ -4,7 +4,6 @@ A value of up to one chunk is hashed as it is. A longer one is hashed as the dig
 chunks, so that a single huge tensor spreads over the cores too.
 """
 
-import os
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -118,7 +117,7 @@ def _digest_run(run: list[Range], buffer: memoryview, digests: dict[Range, bytes
     state = xxh3_128()
     for at in range(start, end, BLOCK_BYTES):
         block = buffer[: min(BLOCK_BYTES, end - at)]
-        if os.preadv(file.fd, [block], at) != len(block):
+        if host.read_into(file.fd, block, at) != len(block):
             raise Unfinished(CHANGED)
         if len(run) == 1:
             state.update(block)

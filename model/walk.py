@@ -20,7 +20,7 @@ from ortcache.model.proto import pb
 from ortcache.model.ranges import Range, digest_ranges
 from ortcache.model.scope import Node, Reading, Scope
 from ortcache.model.tensors import Constant
-from ortcache.store.layout import HASH_VERSION
+from ortcache.model.version import HASH_VERSION
 
 _A = pb.AttributeProto
 _PLAIN = frozenset(

@@ -2,7 +2,7 @@
 # Installs into .tools/ what some tests and benchmarks need. `make tools` runs it; it needs micromamba.
 #   older/             Python 3.10 with an older onnxruntime and ortcache-client
 #   newer/             the same Python with the next onnxruntime, to upgrade to
-#   onnxruntime-1.N/   that release and no ortcache, for each in ORTCACHE_TEST_RELEASES
+#   onnxruntime-1.N/   that release and no ortcache, for four and those in ORTCACHE_TEST_RELEASES
 #   python2.7/         an interpreter that is too old for the client
 #   guests/            gevent and other libraries that patch a process
 #   ortcache-0.1.0/    the first release, whole, to write stores and to be an old client
@@ -37,7 +37,7 @@ conda python3.10 python=3.10
 conda seaweedfs seaweedfs
 venv older "$tools/python3.10/bin/python" onnxruntime==1.22.1 "${client[@]}"
 venv newer "$tools/python3.10/bin/python" onnxruntime==1.23.2
-for release in ${ORTCACHE_TEST_RELEASES:-1.20 1.22 1.24 1.30}; do
+for release in 1.20 1.22 1.24 1.30 ${ORTCACHE_TEST_RELEASES:-}; do
     [ "$release" = newest ] || venv "onnxruntime-$release" "$PYTHON" "onnxruntime==$release.*"
 done
 conda python2.7 python=2.7

@@ -34,7 +34,7 @@ def main() -> None:
         db.execute("UPDATE probes SET body = replace(body, ?, '/opt/venv')", [sys.prefix])
         db.execute("VACUUM")
         db.close()
-        skipped = shutil.ignore_patterns("daemon.*", "staging-v1", "CACHEDIR.TAG")
+        skipped = shutil.ignore_patterns("daemon.*", "staging-v1", "first-runs-v1", "CACHEDIR.TAG")
         shutil.copytree(SCRATCH, target, ignore=skipped)
         shutil.rmtree(target / "models")
         (target / "status.json").write_text(json.dumps(cli_json("status"), indent=1) + "\n")

@@ -4,14 +4,13 @@ Each folder describes itself in a manifest, so the index can be rebuilt from the
 never change. Only graph files for other metadata come and go, each by one rename.
 """
 
-import fcntl
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ import xxhash
 from msgspec.structs import replace
 
 from ortcache import holds, host
-from ortcache.store.layout import Layout, sync, write_atomically
+from ortcache.signature import signature
+from ortcache.store.paths import StorePaths, sync, write_atomically
 from ortcache.store.records import Artifact, StoredFile
-from ortcache.store.signature import signature
 
 MANIFEST = "manifest.json"
 # The subfolder that belongs to the EP, in an artifact of the kind "folder".
@@ -41,10 +40,10 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 @contextmanager
-def staging(layout: Layout) -> Iterator[Path]:
+def staging(store: StorePaths) -> Iterator[Path]:
     """A scratch folder on the store's file system. A crash leaves it to the next start."""
-    layout.staging.mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(dir=layout.staging))
+    store.staging.mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=store.staging))
     try:
         yield folder
     finally:
@@ -111,12 +110,12 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     sync(folder)
 
 
-def publish(layout: Layout, staged: Path, manifest: Manifest, now: float) -> Artifact:
+def publish(store: StorePaths, staged: Path, manifest: Manifest, now: float) -> Artifact:
     write_manifest(staged, manifest)
-    folder = layout.artifacts / f"{manifest.key}-{os.urandom(4).hex()}"
-    layout.artifacts.mkdir(exist_ok=True)
+    folder = store.artifacts / f"{manifest.key}-{os.urandom(4).hex()}"
+    store.artifacts.mkdir(exist_ok=True)
     staged.rename(folder)
-    sync(layout.artifacts)
+    sync(store.artifacts)
     return described(folder.name, replace(manifest, files=signed(folder, manifest.files)), now)
 
 
@@ -130,29 +129,18 @@ def described(folder: str, manifest: Manifest, used: float) -> Artifact:
     return Artifact(m.key, folder, m.kind, m.label, m.files, m.plain_seconds, used)
 
 
-@contextmanager
-def unused(layout: Layout, folder: Path) -> Iterator[bool]:
-    """Whether no session holds the artifact. If so, none can until the block ends."""
-    with ExitStack() as opened:
-        free = opened.enter_context(unlocked(layout, holds.byte_of(folder.name)))
-        # Release 0.1.0's client, and those in other languages, lock the folder itself.
-        with suppress(FileNotFoundError):
-            opened.callback(os.close, fd := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                free = False
-        yield free
+def is_held(store: StorePaths, folder: Path) -> bool:
+    """Release 0.1.0's client, and those in other languages, lock the folder itself."""
+    return is_locked(store, holds.byte_of(folder.name)) or bool(host.is_flocked(str(folder)))
 
 
-@contextmanager
-def unlocked(layout: Layout, byte: int) -> Iterator[bool]:
-    """Whether no app has this byte of the file of holds."""
-    if not layout.holds.exists():
-        yield True
-        return
-    with layout.holds.open("r+b") as file:
-        yield host.lock_byte(file.fileno(), byte, exclusive=True)
+def is_locked(store: StorePaths, byte: int) -> bool:
+    """Whether an app has this byte of the file of holds."""
+    try:
+        with store.holds.open("r+b") as file:
+            return not host.lock_byte(file.fileno(), byte, exclusive=True)
+    except FileNotFoundError:
+        return False
 
 
 def stage(staged: Path, folder: Path, names: Iterable[str]) -> None:
@@ -163,9 +151,9 @@ def stage(staged: Path, folder: Path, names: Iterable[str]) -> None:
             host.copy_contents(source.fileno(), target.fileno())
 
 
-def remove(layout: Layout, folder: Path) -> None:
+def remove(store: StorePaths, folder: Path) -> None:
     """Gone in one step, so that no half artifact is left. Live sessions keep their mappings."""
-    doomed = layout.staging / f"removed-{folder.name}"
+    doomed = store.staging / f"removed-{folder.name}"
     try:
         folder.rename(doomed)
     except OSError:

@@ -1,7 +1,7 @@
 """Which artifacts gc removes, and in what order. No I/O."""
 
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortcache.store.records import Artifact
 
@@ -15,13 +15,13 @@ class Limits:
     used_after: float = 0.0
 
 
-def evict(
+def choose(
     artifacts: Iterable[Artifact],
     wanted: Container[str],
     limits: Limits,
-    take: Callable[[Artifact], bool],
+    may_go: Callable[[Artifact], bool],
 ) -> tuple[list[Artifact], list[Artifact]]:
-    """Offer artifacts to ``take`` until the limits hold; return those taken and those refused.
+    """Return those to remove so that the limits hold, and those that were spared on the way.
 
     The expired go first, then those whose content no model has any more, then the rest,
     and within each group the least recently used.
@@ -32,9 +32,12 @@ def evict(
     for artifact in order:
         if excess <= 0 and artifact.used >= limits.used_after:
             break
-        if take(artifact):
+        if may_go(artifact):
             taken.append(artifact)
             excess -= artifact.size
         else:
             spared.append(artifact)
+    if sum(artifact.size for artifact in taken) < limits.shortfall:
+        # The disk would still be short, and the store empty too.
+        return choose(order, wanted, replace(limits, shortfall=0), may_go)
     return taken, spared

@@ -13,9 +13,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ortcache.store import reader
-from ortcache.store.records import Artifact, Counter, Demand, Document, Event, Failure, Model
+from ortcache.store.records import (
+    CHECKSUM,
+    Artifact,
+    Counter,
+    Demand,
+    Document,
+    Event,
+    Failure,
+    Model,
+)
 
 if TYPE_CHECKING:
     from ortcache.store.writer import Writer
@@ -67,6 +77,8 @@ class Index:
             name: table for name, table in vars(self).items() if isinstance(table, Table)
         }
         self.problem: str | None = None
+        # What was wrong with the store and has been put right, for `status` and `doctor`.
+        self.mended: list[str] = []
         self._events: list[Event] = []
         self._flushing = threading.Lock()
         self._counting = threading.Lock()
@@ -77,10 +89,29 @@ class Index:
         """Read every table. Rows that are in memory already are newer, and counters add up."""
         for name, rows in reader.read_tables(self.file).items():
             table = self._tables[name]
-            for row in rows:
+            for row in self._believable(rows) if name == "models" else rows:
                 key = getattr(row, row.__struct_fields__[0])
                 if table.rows.setdefault(key, row) is not row and name == "counters":
                     self.count(key, row.value)
+
+    def _believable(self, rows: list[Model]) -> Iterator[Any]:
+        """One whose checksum is wrong says nothing. Those of release 0.1.0 have none yet."""
+        while rows:
+            row = rows.pop()
+            if not row.traits or not row.traits[-1].startswith(CHECKSUM):
+                self.models.dirty.add(row.path)
+                yield row
+            elif row.traits[-1] == row.checksum():
+                yield replace(row, traits=row.traits[:-1])
+            else:
+                self.mended.append(f"the index's row for {row.path} was wrong")
+                self.record(
+                    row.path, "mended", "its row in the index was wrong, so it is read again"
+                )
+                self.models.dirty.add(row.path)
+                yield Model(
+                    row.path, (), False, traits=("unfinished",), problem="it is to be read again"
+                )
 
     def open(self) -> None:
         """Load as the owner, who migrates and repairs, and does without the index if need be."""
@@ -160,6 +191,7 @@ class Index:
 
     def _discard(self, error: Exception) -> None:
         log.warning("the index is damaged (%s); starting a new one", error)
+        self.mended.append(f"the index was damaged ({error}), and was started anew")
         self._unread = False
         for suffix in ("", "-wal", "-shm"):
             Path(f"{self.file}{suffix}").unlink(missing_ok=True)

@@ -1,18 +1,20 @@
 """The rows of the index. The first field of each is its key."""
 
+import os
 from sys import intern
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
+from xxhash import xxh3_64_hexdigest
 
-from ortcache.protocol import VERSION
-from ortcache.store.layout import HASH_VERSION
-from ortcache.store.signature import Seen, Signature
+from ortcache.model.version import HASH_VERSION
+from ortcache.signature import Seen, Signature
 
 # Each artifact that has had its checks holds one of these files, with a sentence on its trial.
 # One that release 0.1.0 stored has neither.
 TRIED, UNTRIED = "tried.txt", "untried.txt"
+CHECKSUM = "sum:"
 
 
 class Model(Struct, frozen=True, gc=False):
@@ -35,6 +37,11 @@ class Model(Struct, frozen=True, gc=False):
         # The daemon holds every row in memory, so equal strings are kept once.
         force_setattr(self, "path", intern(self.path))
         force_setattr(self, "files", tuple([(intern(path), seen) for path, seen in self.files]))
+
+    def checksum(self) -> str:
+        """Stored among the traits, since a hash that is wrong would serve another model."""
+        text = f"{self.path} {self.structure} {self.weights} {self.metadata} {self.layout}"
+        return CHECKSUM + xxh3_64_hexdigest(os.fsencode(text))
 
     @property
     def content(self) -> tuple[str, str]:
@@ -101,12 +108,22 @@ class Artifact(Struct, gc=False):
     def serves(self, metadata: str) -> bool:
         return graph_file(metadata) in self.files or not any(map(is_graph_file, self.files))
 
+    def needed(self, folder: str, metadata: str) -> list[Seen]:
+        """The files that serve this metadata, as they were when their checksums were right."""
+        graph = graph_file(metadata)
+        return [
+            (f"{folder}/{name}", file.signature)
+            for name, file in self.files.items()
+            if name == graph or not is_graph_file(name)
+        ]
+
     @property
     def is_checked(self) -> bool:
         return TRIED in self.files or UNTRIED in self.files
 
 
 class Failure(Struct, frozen=True, gc=False):
+    # An artifact's key, and perhaps after a space what narrows it to one file or one ask.
     key: str
     reason: str
     at: float
@@ -116,9 +133,6 @@ class Failure(Struct, frozen=True, gc=False):
     retry_at: float = 0.0
     # The release of ortcache, or the settings, that it ran into. It ends when they change.
     limits: str = ""
-
-    def stands(self, now: float, limits: str) -> bool:
-        return not 0 < self.retry_at <= now and self.limits in (VERSION, limits)
 
 
 class Counter(Struct, gc=False):
@@ -145,11 +159,6 @@ TABLES: dict[str, type[Struct]] = {
 }
 # The newest migration in `migrations/versions`.
 REVISION = "0001"
-
-
-def crash_key(key: str) -> str:
-    """The key of the failure that keeps an artifact from apps, after one died on it."""
-    return f"{key} crashed"
 
 
 def graph_file(metadata: str) -> str:

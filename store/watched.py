@@ -1,26 +1,57 @@
-"""The folders given to `ortcache watch`, each with the ways to build what it holds."""
+"""The folders given to `ortcache watch`, each with the ways to build what it holds.
 
+The list cannot be worked out again, so it is kept twice.
+"""
+
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ortcache.protocol import OrtcacheError
-from ortcache.store.layout import write_atomically
+from ortcache.store.paths import StorePaths, write_atomically
 
 Watched = dict[str, list[dict[str, Any]]]
 
 
-def read(file: Path) -> Watched:
+class _Ask(msgspec.Struct):
+    """As much of an ask as is read before it is planned."""
+
+    providers: list[dict[str, Any]] = []
+    options: dict[str, str] = {}
+    recipe: str | None = None
+
+
+def read(store: StorePaths) -> Watched:
+    found = _read(store.watched)
+    return (_read(store.spare_watched) or {}) if found is None else found
+
+
+def write(store: StorePaths, watched: Watched) -> None:
+    for file in (store.watched, store.spare_watched):
+        write_atomically(file, json.dumps(watched, indent=1).encode())
+
+
+def mend(store: StorePaths) -> list[str]:
+    """Make both copies whole, and say what was wrong. A damaged list is put aside."""
+    found, spare = _read(store.watched), _read(store.spare_watched)
+    trouble = "was missing" if found is None and spare else None
+    with contextlib.suppress(OSError):
+        if found is None and store.watched.exists():
+            trouble = f"was damaged, is kept as {store.watched.with_suffix('.damaged')},"
+            store.watched.replace(store.watched.with_suffix(".damaged"))
+        if found != spare:
+            write(store, read(store))
+    outcome = "was restored from its copy" if spare else "is empty now; run `ortcache watch` again"
+    return [f"the list of watched folders {trouble} and {outcome}"] if trouble else []
+
+
+def _read(file: Path) -> Watched | None:
+    """None if it is missing or damaged."""
     try:
-        return msgspec.convert(json.loads(file.read_bytes()), Watched)
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        message = f"the list of watched folders, {file}, cannot be read: {error}"
-        raise OrtcacheError(message, "mend or delete it") from error
-
-
-def write(file: Path, watched: Watched) -> None:
-    write_atomically(file, json.dumps(watched, indent=1).encode())
+        found: Watched = json.loads(file.read_bytes())
+        msgspec.convert(found, dict[str, list[_Ask]])
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    return found

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ortcache.protocol import OrtcacheError
 from ortcache.store import reader, schema
-from ortcache.store.records import REVISION, Event
+from ortcache.store.records import REVISION, Event, Model
 
 EVENTS_PER_MODEL = 20
 # Keeps the daemon's memory flat when thousands of rows change at once.
@@ -100,6 +100,8 @@ class Writer:
 
 def _values(row: msgspec.Struct) -> dict[str, Any]:
     values: dict[str, Any] = msgspec.to_builtins(row)
+    if isinstance(row, Model):
+        values["traits"] = [*row.traits, row.checksum()]
     if "path" in values:
         values["path"] = os.fsencode(values["path"])
     return values

@@ -1,6 +1,6 @@
-"""The chore that reads a model for the index.
+"""Reading a model for the index.
 
-Beside the index, each model has a note that only this chore reads: its outline, to say later what
+Beside the index, each model has a note that only this task reads: its outline, to say later what
 changed, and the digests of its data files' ranges, so that only a changed file is read again.
 """
 
@@ -15,9 +15,9 @@ from ortcache.model.errors import ModelError, OrtFormat, Unfinished
 from ortcache.model.files import Files
 from ortcache.model.hashes import Analysis, analyze
 from ortcache.model.outline import Outline, outline
-from ortcache.store.layout import write_atomically
+from ortcache.signature import Signature
+from ortcache.store.paths import write_atomically
 from ortcache.store.records import Model
-from ortcache.store.signature import Signature
 
 
 class Note(msgspec.Struct):

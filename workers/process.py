@@ -1,10 +1,11 @@
 """Worker processes: JSON lines in and out, a time limit, and no life beyond the daemon's."""
 
 import contextlib
+import errno
 import json
+import math
 import os
 import selectors
-import signal
 import subprocess
 import sys
 import threading
@@ -24,28 +25,23 @@ IDLE_SECONDS = 3.0
 # Enough for two builds and a reader.
 MAX_IDLE = 10
 # For work with no limit of its own, such as reading a file from a disk that has hung.
-CHORE_SECONDS = 3600.0
+FILE_SECONDS = 3600.0
 PROBE_SECONDS = 120.0
 # A worker with nothing to do that is slower than this to say so is replaced.
 ANSWER_SECONDS = 1.0
+# A worker is stuck once it has been stopped for this many looks, a second apart...
+STOPPED_LOOKS = 4
+# ...or has done nothing at all for this many. But a compile may wait for its device.
+INACTIVE_LOOKS = 120
 _OUTPUT_KEPT_BYTES = 4000
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
-# refused: trying again gives the same. changed: the source is not what it was.
-# disk: it is full or failing. corrupt: the remote's content is wrong.
-# setup: the fault of one interpreter or of the moment, which says nothing about the key.
-# crashed: the worker's own code ended it. killed: something else did.
+# ``daemon/policy.py`` has what follows from each. Those that it lacks:
+# corrupt: the remote's content is wrong. damaged: a stored artifact is of no use.
 Trouble = Literal[
-    "refused",
-    "changed",
-    "disk",
-    "setup",
-    "corrupt",
-    "crashed",
-    "killed",
-    "timeout",
-    "oversize",
-    "cancelled",
-]
+    "refused", "bypassed", "oversize", "unsound", "crashed", "file", "changed", "setup", "provider",
+    "memory", "killed", "timeout", "disk", "internal", "corrupt", "damaged", "cancelled",
+]  # fmt: skip
 Progress = Callable[[int, int], None]
 
 
@@ -60,7 +56,10 @@ class WorkerError(OrtcacheError):
 
 class Worker:
     def __init__(self, command: list[str], env: dict[str, str], urgent: bool) -> None:
-        lifeline, self._lifeline = os.pipe()
+        try:
+            lifeline, self._lifeline = os.pipe()
+        except OSError as error:
+            raise WorkerError(f"no worker can be started: {error.strerror}", "memory") from error
         try:
             self._process = subprocess.Popen(
                 command,
@@ -71,13 +70,14 @@ class Worker:
                 cwd="/",
                 env={**env, "ORTCACHE_DISABLE": "1", "ORT_DISABLE_TELEMETRY": "1"},
                 pass_fds=[lifeline],
-                process_group=0,
+                **host.OWN_GROUP,
             )
             host.kill_on_close(lifeline, self._process.pid)
         except (OSError, ValueError) as error:
             os.close(self._lifeline)
             cause = getattr(error, "strerror", error)
-            raise WorkerError(f"{command[0]} cannot be run: {cause}", "setup") from error
+            kind: Trouble = "memory" if getattr(error, "errno", 0) in _SHORTAGES else "setup"
+            raise WorkerError(f"{command[0]} cannot be run: {cause}", kind) from error
         finally:
             os.close(lifeline)
         self.urgent = urgent
@@ -85,14 +85,15 @@ class Worker:
         self.idle_since = 0.0
         # Set once it has not answered a job, after which it cannot be given another.
         self.lost = False
+        self.is_stuck = False
+        self.inactive_looks = math.inf
+        self._activity: object = None
+        self._looks = 0
         if not urgent:
             self.renice(BACKGROUND_NICENESS)
 
     def renice(self, by: int) -> None:
-        """Most systems let only root take niceness back."""
-        with contextlib.suppress(OSError):
-            own = os.getpriority(os.PRIO_PROCESS, 0)
-            os.setpriority(os.PRIO_PGRP, self._process.pid, own + by)
+        host.renice_group(self._process.pid, by)
 
     def call(self, job: object, patience: float, progress: Progress | None = None) -> Any:
         """Do one job, which must end or report progress within ``patience`` seconds."""
@@ -103,12 +104,14 @@ class Worker:
             while unsent:
                 unsent = unsent[process.stdin.write(unsent) :]
         unread, deadline = bytearray(), time.monotonic() + patience
-        self.lost = True
+        self.lost, self._looks = True, 0
         with selectors.DefaultSelector() as selector:
             for pipe in (process.stderr, process.stdout):
                 selector.register(pipe, selectors.EVENT_READ)
             while (left := deadline - time.monotonic()) > 0:
-                for key, _ in selector.select(min(left, 86400)):
+                if not (ready := selector.select(min(left, 1))):
+                    self._check_not_stuck()
+                for key, _ in ready:
                     data = os.read(key.fd, 1 << 16)
                     if key.fileobj is process.stderr:
                         self.output = (self.output + data)[-_OUTPUT_KEPT_BYTES:]
@@ -132,6 +135,15 @@ class Worker:
                         progress(*reply["progress"])
         raise WorkerError(f"it did not finish within {format_duration(patience)}", "timeout")
 
+    def _check_not_stuck(self) -> None:
+        activity = host.activity(self._process.pid)
+        self._looks = self._looks + 1 if activity and activity == self._activity else 0
+        self._activity = activity
+        if self._looks >= (STOPPED_LOOKS if activity and activity[0] else self.inactive_looks):
+            self.is_stuck = True
+            self.kill()
+            raise WorkerError("the worker was stuck", "killed")
+
     def last_words(self) -> str:
         lines = self.output.decode(errors="replace").strip().splitlines()
         return one_line(lines[-1]) if lines else ""
@@ -140,13 +152,9 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         code = self._process.returncode or 0
-        how = (
-            f"was ended by {signal.Signals(-code).name}"
-            if -32 < code < 0
-            else f"exited with {code}"
-        )
+        how = host.describe_exit(code)
         words = self.last_words()
-        kind: Trouble = "crashed" if -code in host.crash_signals() else "killed"
+        kind: Trouble = "crashed" if host.is_crash(code) else "killed"
         return WorkerError(f"the worker {how}{words and ': ' + words}", kind)
 
     def is_alive(self) -> bool:
@@ -154,15 +162,19 @@ class Worker:
 
     def kill(self) -> None:
         if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            host.kill_group(self._process.pid)
 
     def close(self) -> None:
         if self._lifeline >= 0:
             self.kill()
-            with self._process:  # closes the pipes, and reaps
-                os.close(self._lifeline)
+            os.close(self._lifeline)
             self._lifeline = -1
+            for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
+                assert pipe
+                pipe.close()
+            # One that hangs on a mount cannot even die. subprocess reaps it later.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(ANSWER_SECONDS)
 
 
 _REPLIES = (b'{"result"', b'{"error"', b'{"progress"')
@@ -217,31 +229,35 @@ class Interpreter:
         return Worker(command, base | self.env | own, urgent)
 
 
-def chore_worker(env: dict[str, str], urgent: bool) -> Worker:
-    return Worker([sys.executable, "-P", "-m", "ortcache.workers.chores"], env, urgent)
+def file_worker(env: dict[str, str], urgent: bool) -> Worker:
+    worker = Worker([sys.executable, "-P", "-m", "ortcache.workers.files"], env, urgent)
+    worker.inactive_looks = INACTIVE_LOOKS
+    return worker
 
 
-class Crew:
+class WorkerGroup:
     """The workers of one piece of work, one at a time. Another thread may hurry or cancel it."""
 
     def __init__(self, pool: Pool, urgent: bool) -> None:
         self.urgent = urgent
         self.cancelled = False
+        # A sentence for each worker that was stuck.
+        self.replaced: list[str] = []
         self._pool = pool
         self._current: Worker | None = None
         self._lock = threading.Lock()
 
-    def chore(self, name: str, /, **arguments: object) -> Any:
-        worker = self._rested("chores") or chore_worker(dict(os.environ), self.urgent)
+    def on_files(self, name: str, /, **arguments: object) -> Any:
+        worker = self._rested("files") or file_worker(dict(os.environ), self.urgent)
         try:
-            result = self.run(worker, {"task": name, **arguments}, CHORE_SECONDS)
+            result = self.run(worker, {"task": name, **arguments}, FILE_SECONDS)
         except BaseException:
             worker.close()
             raise
-        self._pool.give_back("chores", worker)
+        self._pool.give_back("files", worker)
         return result
 
-    def lone_chore(
+    def on_files_alone(
         self,
         name: str,
         env: dict[str, str],
@@ -250,8 +266,8 @@ class Crew:
         /,
         **arguments: object,
     ) -> Any:
-        """A chore in a process of its own, for its environment or for the size of its imports."""
-        with contextlib.closing(chore_worker(env, self.urgent)) as worker:
+        """In a process of its own, for its environment or for the size of its imports."""
+        with contextlib.closing(file_worker(env, self.urgent)) as worker:
             return self.run(worker, {"task": name, **arguments}, patience, progress)
 
     @contextlib.contextmanager
@@ -284,9 +300,9 @@ class Crew:
                 return None
         return worker
 
-    def beside(self) -> "Crew":
-        """For a short step that runs at the same time as one of this crew's."""
-        return Crew(self._pool, self.urgent)
+    def beside(self) -> "WorkerGroup":
+        """For a short step that runs at the same time as one of this workers's."""
+        return WorkerGroup(self._pool, self.urgent)
 
     def run(
         self, worker: Worker, job: object, patience: float, progress: Progress | None = None
@@ -300,6 +316,8 @@ class Crew:
         try:
             return worker.call(job, patience, progress)
         except WorkerError as error:
+            if worker.is_stuck or (patience == ANSWER_SECONDS and error.kind == "timeout"):
+                self.replaced.append("a worker was stuck, and was replaced")
             if self.cancelled:
                 raise WorkerError("it was cancelled", "cancelled") from error
             raise

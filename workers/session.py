@@ -13,12 +13,18 @@ import importlib.util
 import json
 import os
 import queue
+import re
 import sys
 import threading
 import time
 from typing import Any
 
 HERE = os.path.dirname(os.path.realpath(__file__))
+SHORTAGES = {
+    "memory": "MemoryError|bad_alloc|allocate memory|[Oo]ut of memory|pthread_create|new thread"
+    "|Resource temporarily unavailable|Too many open files|failed to map segment",
+    "disk": "No space left|File too large|quota exceeded|Input/output error",
+}
 METADATA = (
     "producer_name",
     "graph_name",
@@ -123,7 +129,10 @@ class Tasks:
         result["ended"], result["cpu_seconds"] = time.time(), time.process_time() - cpu_before
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
         result["interface"] = [[(v.name, v.type, v.shape) for v in group] for group in groups]
-        result["metadata"] = {name: getattr(session.get_modelmeta(), name) for name in METADATA}
+        try:
+            result["metadata"] = {name: getattr(session.get_modelmeta(), name) for name in METADATA}
+        except UnicodeDecodeError:  # an app cannot read it either, and the model runs all the same
+            result["metadata"] = None
         result["providers"] = session.get_providers()
         result["cases"] = self.trial.cases(session)
         return result
@@ -146,11 +155,13 @@ def read_jobs(jobs: queue.SimpleQueue[str]) -> None:
 
 
 def failure(error: Exception) -> dict[str, str]:
-    short_of_memory = isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("bad_alloc", "Failed to allocate memory")
-    )
-    passing = short_of_memory or isinstance(error, (ImportError, OSError))
-    return {"error": str(error) or repr(error), "kind": "setup" if passing else "refused"}
+    """Only ORT's own word is a refusal of the model, and not even that if it names a shortage."""
+    text = str(error) or repr(error)
+    kind = next((kind for kind, words in SHORTAGES.items() if re.search(words, text)), None)
+    if isinstance(error, (ImportError, OSError)):
+        kind = kind or "setup"
+    is_orts = type(error) is RuntimeError or type(error).__module__.startswith("onnxruntime")
+    return {"error": text, "kind": kind or ("refused" if is_orts else "file")}
 
 
 def main() -> None:

@@ -10,6 +10,5 @@ if sys.platform == "linux":
 else:
     from ortcache.host.darwin import *  # noqa: F403
 
-LINUX = sys.platform == "linux"
 # Elsewhere the client passes through before it calls any of this.
-SUPPORTED = LINUX or sys.platform == "darwin"
+SUPPORTED = sys.platform in ("linux", "darwin")

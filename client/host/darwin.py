@@ -10,6 +10,11 @@ from ortcache.host.posix import *  # noqa: F403
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
+    from typing import Any
+
+CACHE_HOME = "~/Library/Caches"
+SERVICE_MANAGER = "launchd"
+LIBRARY_FOLDERS: tuple[str, ...] = ()
 
 
 def peer_uid(connected: socket) -> int:
@@ -75,4 +80,16 @@ def accelerators() -> str:
 
 
 def watch_limit() -> int | None:
+    return None
+
+
+def make_durable(fd: int) -> None:
+    os.fsync(fd)
+
+
+def activity(pid: int) -> tuple[bool, str] | None:
+    return None
+
+
+def folder_events() -> Any:
     return None

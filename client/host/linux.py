@@ -9,6 +9,16 @@ import sys
 from ortcache.host import posix
 from ortcache.host.posix import *  # noqa: F403
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CACHE_HOME = "~/.cache"
+SERVICE_MANAGER = "systemd"
+# Globs for where providers' libraries are installed.
+LIBRARY_FOLDERS = ("/usr/lib/*-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64", "/opt/rocm/lib")
+# By machine: the numbers of ioprio_set, which the C library does not wrap.
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
 # File systems that another machine can change, with no event and no lease to tell of it.
 _REMOTE = ("nfs", "cifs", "smb", "9p", "fuse.", "virtiofs", "ceph", "lustre", "gpfs", "vboxsf")
 # The instruction sets that kernels choose by. Other flags vary with the hypervisor and microcode.
@@ -208,6 +218,48 @@ def watch_limit() -> int | None:
     """How many folders this user may watch in all, where there is such a limit."""
     text = _read("/proc/sys/fs/inotify/max_user_watches")
     return int(text) if text else None
+
+
+def make_durable(fd: int) -> None:
+    os.fsync(fd)
+
+
+def activity(pid: int) -> tuple[bool, str] | None:
+    """Whether a process is stopped, and a text that changes with any work. None if it can run."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if not fields or fields[0] == "R":
+        return None
+    return fields[0] in "Tt", f"{fields[11:13]} {_read(f'/proc/{pid}/io')}"
+
+
+def folder_events() -> Any:
+    """The class that gives events for single folders, if the system has one."""
+    from ortcache.host.inotify import Inotify
+
+    return Inotify
+
+
+def become_service(shed: bool) -> None:  # type: ignore[no-redef]
+    import contextlib
+    import ctypes
+
+    if shed:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("0")
+        if number := _IOPRIO_SET.get(os.uname().machine):
+            ctypes.CDLL(None).syscall(number, 1, 0, 0)  # this process, to the default class
+    posix.become_service(shed)
+
+
+def inherited() -> tuple[list[str], list[str]]:  # type: ignore[no-redef]
+    limits, other = posix.inherited()
+    if os.sched_getscheduler(0) == os.SCHED_IDLE:
+        other.append("the idle scheduling class")
+    return limits, other
 
 
 def _read(path: str) -> str:

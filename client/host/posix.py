@@ -2,18 +2,88 @@
 
 from __future__ import annotations
 
+import _socket
+import _thread
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Callable
+    from socket import socket
+    from typing import Any, NoReturn
+
+# For subprocess, so that a worker and all that it starts can be ended together.
+OWN_GROUP: dict[str, Any] = {"process_group": 0}
+_LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "CPU time"}
 
 
-def crash_signals() -> Container[int]:
-    """Those that a process's own code brings on it."""
-    from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP
+def user_id() -> int:
+    return os.geteuid()
 
-    return SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP
+
+def after_fork(in_child: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+
+
+def local_socket(fd: int | None = None) -> _socket.socket:
+    return _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
+
+
+def send_all(connected: _socket.socket, data: bytes) -> None:
+    # An app may have restored SIGPIPE's default action, which kills.
+    connected.sendall(data, getattr(_socket, "MSG_NOSIGNAL", 0))
+
+
+def listen(path: str) -> socket:
+    import socket
+
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    listener.bind(path)
+    os.chmod(path, 0o600)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def open_to_read(path: str) -> int:
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+
+def read_at(fd: int, length: int, offset: int) -> bytes:
+    return os.pread(fd, length, offset)
+
+
+def read_into(fd: int, block: memoryview, offset: int) -> int:
+    return os.preadv(fd, [block], offset)
+
+
+def flock(fd: int, *, shared: bool = False) -> bool:
+    """Try for a lock on a whole file or folder, which ends when all its descriptors are closed."""
+    import fcntl
+
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def funlock(fd: int) -> None:
+    import fcntl
+
+    fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def is_flocked(path: str) -> bool:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        return not flock(fd)
+    finally:
+        os.close(fd)
 
 
 def lock_byte(fd: int, offset: int, *, exclusive: bool = False) -> bool:
@@ -53,3 +123,192 @@ def copy_contents(source: int, target: int) -> None:
     with open(target, "wb", closefd=False) as out:
         while block := os.read(source, 1 << 20):
             out.write(block)
+
+
+def is_crash(code: int) -> bool:
+    """Whether a process that ends so has brought that on itself. The code is as subprocess's."""
+    from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP
+
+    return -code in (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP)
+
+
+def describe_exit(code: int) -> str:
+    from signal import Signals
+
+    return f"was ended by {Signals(-code).name}" if -32 < code < 0 else f"exited with {code}"
+
+
+def ask_to_stop(pid: int) -> None:
+    """Also a process that is frozen."""
+    _signal(pid, "SIGTERM", "SIGCONT")
+
+
+def kill(pid: int) -> None:
+    _signal(pid, "SIGKILL")
+
+
+def kill_group(leader: int) -> None:
+    _signal(-leader, "SIGKILL")
+
+
+def _signal(pid: int, *names: str) -> None:
+    import signal
+
+    for name in names:
+        _attempt(os.kill, pid, getattr(signal, name))
+
+
+def renice_group(leader: int, by: int) -> None:
+    """Relative to this process. Most systems let only root take niceness back."""
+    _attempt(os.setpriority, os.PRIO_PGRP, leader, os.getpriority(os.PRIO_PROCESS, 0) + by)
+
+
+def become(command: list[str], env: dict[str, str]) -> NoReturn:
+    """Replace this process, which leaves the exit code and the signals to the command."""
+    import signal
+
+    if os.getpid() == 1:
+        _stay_as_init()
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, env)
+
+
+def _stay_as_init() -> None:
+    """Return in a child, and reap for it.
+
+    The first process of a container is given every orphan, the daemon too. An app that waits for
+    all of its children would wait for ever.
+    """
+    import signal
+
+    heard = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+    if not (child := os.fork()):
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        return
+    while True:
+        if sys.platform == "linux" and (info := signal.sigwaitinfo(heard)).si_code <= 0:
+            os.kill(child, info.si_signo)  # what a terminal sends has reached it already
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == child:
+                code = os.waitstatus_to_exitcode(ended[1])
+                os._exit(code if code >= 0 else 128 - code)
+
+
+def run_briefly(command: list[str], env: dict[str, str], seconds: float) -> bytes:
+    """Run a program in a process group of its own, and return its standard error.
+
+    Not with subprocess: an app may have mocked it, made it green, or a module by the name of one
+    that it imports.
+    """
+    import posix
+
+    ours, theirs = _socket.socketpair()
+    said = b""
+    try:
+        streams: Any = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 2)]
+        streams += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
+        pid = posix.posix_spawn(command[0], command, env, file_actions=streams, setpgroup=0)
+        theirs.close()
+        ours.settimeout(seconds)
+        try:
+            while data := ours.recv(4096):
+                said += data
+        except TimeoutError:
+            _attempt(posix.kill, pid, 9)
+            raise
+        finally:
+            _attempt(posix.waitpid, pid, 0)
+    finally:
+        ours.close()
+        theirs.close()
+    return said
+
+
+def detach() -> bool:
+    """Return twice: True in a new process with no terminal and no streams."""
+    if os.fork():
+        return False
+    os.setsid()
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    return True
+
+
+def become_service(shed: bool) -> None:
+    """Undo what the app that started us has set up for itself. Call it before any thread starts.
+
+    With ``shed``, also its files, priority and soft limits. A hard limit is meant to stay.
+    """
+    import resource
+    import signal
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.alarm(0)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # As many as are allowed: macOS refuses too many, and only root gets more than the hard limit.
+    for wanted in sorted(n for n in (hard, 4096, 16384) if soft < n <= 16384):
+        limits = (wanted, hard if hard < 0 else max(wanted, hard))
+        _attempt(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    if shed:
+        os.closerange(3, 1 << 16)
+        _attempt(
+            resource.setrlimit,
+            resource.RLIMIT_STACK,
+            (8 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1]),
+        )
+        _thread.stack_size(8 << 20)  # the C library has read the old limit already
+        _attempt(os.setpriority, os.PRIO_PROCESS, 0, 0)
+        for limit in (getattr(resource, f"RLIMIT_{name}") for name in (*_LIMITS, "NPROC")):
+            _attempt(resource.setrlimit, limit, (resource.getrlimit(limit)[1],) * 2)
+
+
+def inherited() -> tuple[list[str], list[str]]:
+    """What still holds this process back: its limits, and anything else."""
+    import resource
+
+    limits = [
+        words
+        for name, words in _LIMITS.items()
+        if resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0] != resource.RLIM_INFINITY
+    ]
+    niceness = os.getpriority(os.PRIO_PROCESS, 0)
+    other = [f"the niceness of {niceness}"] if niceness > 0 else []
+    for limit, what in (
+        (resource.RLIMIT_NOFILE, "open files"),
+        (resource.RLIMIT_NPROC, "processes"),
+    ):
+        if 0 <= (most := resource.getrlimit(limit)[0]) < 1024:
+            other.append(f"the limit of {most} {what}")
+    return limits, other
+
+
+def is_crippled() -> bool:
+    """Whether this process's limits are too low to serve any app."""
+    import resource
+
+    lowest = {resource.RLIMIT_NOFILE: 128, resource.RLIMIT_FSIZE: 1 << 20, resource.RLIMIT_CPU: 600}
+    return any(0 <= resource.getrlimit(limit)[0] < least for limit, least in lowest.items())
+
+
+def stop_signals() -> Callable[[], object]:
+    """Return a function that waits for a signal to stop. A handler that took a lock could hang."""
+    import signal
+
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    return lambda: os.read(heard, 1)
+
+
+def _attempt(call: Callable[..., object], *arguments: object) -> None:
+    try:
+        call(*arguments)
+    except (OSError, ValueError):
+        return

@@ -12,6 +12,7 @@ import numpy
 import onnxruntime
 import pytest
 
+import ortcache
 from tests.support.graphs import save, seeded
 from tests.support.harness import ORTCACHE, cli, missing, run, tool
 
@@ -159,8 +160,8 @@ APPS = {
 }
 
 
-def guest(code, path, python=None, prefix=(), **kwargs):
-    command = [python or tool("guests"), "-X", "dev", "-c", PRELUDE + textwrap.dedent(code)]
+def guest(text, path, python=None, prefix=(), **kwargs):
+    command = [python or tool("guests"), "-X", "dev", "-c", PRELUDE + textwrap.dedent(text)]
     done = run(*prefix, ORTCACHE, "run", "--", *command, path, ORTCACHE, cwd=path.parent, **kwargs)
     assert done.stderr == ""
     return done.stdout.splitlines()
@@ -191,6 +192,49 @@ def test_a_wrapper_from_before_us_sees_the_apps_arguments_and_we_see_its(cache, 
         assert (session.run(None, feed)[0] == expected).all()"""
     done = run(sys.executable, "-c", PRELUDE + textwrap.dedent(code), path)
     assert (done.stdout, done.stderr) == ("hit\n", "")
+
+
+@pytest.mark.parametrize("name", ["json", "signal", "select", "shutil"])
+def test_a_module_of_the_apps_that_has_a_standard_name(cache, path, name):
+    path.with_name(f"{name}.py").write_text("print('mine')")
+    code = f"import onnxruntime as o; o.InferenceSession(path); print('made'); import {name}"
+    command = [tool("onnxruntime-1.24"), "-c", PRELUDE + code, path]
+    assert (
+        cli("run", "--", *command, cwd=path.parent).stdout == run(*command, cwd=path.parent).stdout
+    )
+
+
+def test_the_daemon_is_started_past_mocks_and_from_any_thread(cache, path):
+    code = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, onnxruntime as ort
+        from unittest import mock
+        create = lambda: ort.InferenceSession(path, wait=True)
+        with mock.patch("subprocess.Popen") as popen, mock.patch("time.perf_counter") as clock:
+            state(gevent.get_hub().threadpool.apply(create))
+        assert not popen.called and not clock.called"""
+    assert guest(code, path) == ["hit"]
+
+
+def test_the_first_process_of_a_container_waits_for_its_children(cache, path):
+    container = ("unshare", "--pid", "--kill-child", "--mount-proc")
+    if run(*container, "true", code=None).returncode:
+        missing("a process namespace needs root")
+    code = """
+        import signal, time, onnxruntime as ort
+        state(ort.InferenceSession(path, wait=True))
+        try:
+            os.wait()
+        except ChildProcessError:
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
+            os.kill(1, signal.SIGTERM)
+            time.sleep(60)"""
+    assert guest(code, path, prefix=container, code=42) == ["hit"]
+
+
+def test_run_brings_its_own_client_to_an_app_that_has_the_first_release(cache, path):
+    code = "import ortcache; print(ortcache.__version__); state(ortcache.session(path, wait=True))"
+    assert guest(code, path, tool("ortcache-0.1.0")) == [ortcache.__version__, "hit"]
 
 
 @pytest.mark.parametrize("how", ["a file", "a mock"])

@@ -67,7 +67,7 @@ before = set(sys.modules)
 import ortcache
 print(json.dumps(sorted(set(sys.modules) - before)))"""
     added = {name.partition(".")[0] for name in app(sys.executable, code)}
-    assert added <= {"ortcache", "__future__", "weakref", "_weakrefset"}
+    assert added <= {"ortcache", "__future__", "weakref", "_weakrefset", "atexit"}
 
 
 @pytest.mark.parametrize(

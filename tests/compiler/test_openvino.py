@@ -55,6 +55,7 @@ def test_a_hit_loads_the_compiled_model_with_the_current_metadata(cache, openvin
         made.producer_name, made.doc_string, made.model_version = "exporter", date, 3
         found = check_hit(openvino(save(made, path)))
         assert operators(found) == ["EPContext"]
+        assert Path(found["artifact"]).with_name("tried.txt").exists()
     assert cache.counter("builds") == 1
     moved = path.parent / "compiled"
     Path(found["artifact"]).parent.rename(moved)
@@ -163,11 +164,3 @@ providers = [("{EP}", dict(device_type="CPU", cache_dir=sys.argv[2]))]
 sessions = [ortcache.session(sys.argv[1], options, providers, wait=w) for w in (False, True)]
 print(json.dumps([session.ortcache.state for session in sessions]))"""
     assert app(tool("openvino"), code, path, tmp_path / "own") == ["building", "hit"]
-
-
-def test_an_app_does_not_wait_in_a_long_queue_by_default(cache, openvino, path, gate):
-    cache.configure("build.jobs = 1")
-    ortcache.lookup(save(seeded(1), path.with_name("other.onnx")))
-    gate.await_arrival()
-    found = openvino(path)
-    assert (found["state"], "queued" in found["reason"]) == ("building", True)

@@ -38,7 +38,7 @@ def test_tensorrt():
         "Tensorrt", trt_fp16_enable="1", trt_engine_cache_path="/own", user_compute_stream="7"
     )
     assert made.id == plan("Tensorrt", trt_fp16_enable="1").id != plan("Tensorrt").id
-    loaded = made.load_options("context", "/a")["provider_options"][0]
+    loaded = made.load_options(made.kinds[0], "/a")["provider_options"][0]
     assert loaded == {"trt_fp16_enable": "1", "user_compute_stream": "7"}
     built = next(made.kinds[0].ways(made.for_worker().source_options(), "/a"))["provider_options"][
         0
@@ -52,7 +52,7 @@ def test_tensorrt():
 
 def test_a_cache_folder_belongs_to_one_content_under_one_name():
     made = plan("CoreML", ModelCacheDirectory="/own")
-    assert made.load_options("folder", "/a")["provider_options"][0] == {
+    assert made.load_options(made.kinds[0], "/a")["provider_options"][0] == {
         "ModelCacheDirectory": "/a/cache"
     }
     models = [Model(path, (), True, "s", "w", "m", layout) for path, layout in ("aa", "ab", "ba")]

@@ -145,6 +145,13 @@ def test_the_systemd_unit(tmp_path):
     ]
 
 
+def test_systemd_neither_expands_the_command_nor_stops_for_one_worker():
+    text = service.systemd(["/a$b/python"], {"A": "$c"}).text
+    assert {'ExecStart="/a$$b/python"', 'Environment="A=$c"', "OOMPolicy=continue"} <= set(
+        text.splitlines()
+    )
+
+
 def test_the_launchd_agent():
     agent = plistlib.loads(service.launchd(["python", "-m", "x"], {"A": "<b>"}).text.encode())
     assert (agent["ProgramArguments"], agent["EnvironmentVariables"]) == (

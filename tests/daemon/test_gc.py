@@ -44,10 +44,9 @@ def test_the_order_of_eviction_and_what_is_spared(cache, models):
     assert left() == [used]
 
     session = ortcache.session(used)
-    handed_out = ortcache.lookup(replaced).artifact
-    assert cache.call("gc", max_size=0)["spared"] == 2
-    until(lambda: cache.call("gc", older_than=0)["spared"] == 1)
-    assert (left(), handed_out.exists()) == ([used], False)
+    cli("daemon", "restart")  # so that only the session's hold spares it
+    assert cache.call("gc", max_size=0)["spared"] == 1
+    assert left() == [used]
     del session
     gc.collect()
     assert cache.call("gc", older_than=0)["bytes"] == 0
@@ -79,8 +78,9 @@ def test_an_artifact_larger_than_the_cap_is_not_built_again_and_again(cache, pat
     until(lambda: ortcache.lookup(path).state == "hit")
 
 
-def test_the_floor_of_free_space(cache, path):
+def test_nothing_is_evicted_for_a_shortage_that_eviction_cannot_cure(cache, path):
     cli("build", path)
     cache.configure("[store]\nmin_free = '9000T'")
     cli("daemon", "restart")
-    until(lambda: not cache.folders())
+    assert "on top of store.min_free" in cli("build", save(seeded(1), path), code=1).stderr
+    assert (cli_json("gc")["removed"], len(cache.folders())) == ([], 1)

@@ -43,6 +43,12 @@ def test_bad_messages_hurt_nobody(cache, path):
         request("lookup", path="/a\0b"): -32602,
         request("lookup", path=str(path), wait=-1): -32602,
         request("lookup", path=str(path), ask={"from_the_future": 1}): -32602,
+        request("lookup", path="/\ud800"): -32602,
+        request("lookup", path=str(path), ask={"env": {"A": "\0"}}): -32602,
+        request("lookup", path=str(path), ask={"providers": [1]}): -32602,
+        request("lookup", path=str(path), wait=float("nan")): -32602,
+        request("watch", folders=["/"], ask={"providers": 1}): -32602,
+        request("loaded", path="/\ud800", key="", error="x"): -32602,
         request("gc", max_size="big"): -32602,
         request("hello", protocol=0): 2,
     }
@@ -58,12 +64,11 @@ def test_bad_messages_hurt_nobody(cache, path):
         one.close()
 
 
-def test_a_half_sent_message_is_not_waited_for_for_ever(monkeypatch):
-    monkeypatch.setattr(server, "HALF_SENT_SECONDS", 0.01)
+def test_a_half_sent_message_is_not_waited_for_for_ever():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(b"whole\nhalf")
-        lines = server._lines(ours)
+        lines = server._lines(ours, 60, 0.01)
         assert next(lines) == b"whole"
         with pytest.raises(TimeoutError):
             next(lines)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -6,8 +7,10 @@ import psutil
 import pytest
 
 import ortcache
+from ortcache import host
 from ortcache.config.settings import Watch
-from ortcache.daemon.tree import Tree
+from ortcache.daemon.watch.events import Watchdog
+from ortcache.daemon.watch.tree import Tree
 from tests.support.graphs import observe, plain, save, seeded
 from tests.support.harness import ORTCACHE, cli, freeze, missing, program, run, until
 
@@ -69,6 +72,61 @@ def test_folders_that_are_moved_in_renamed_and_moved_out(cache, models, tmp_path
         cache.await_build(link / str(number) / "model.onnx", 1)
     (models / "in").rename(tmp_path / "outside")
     until(lambda: not cache.model(link / "in/model.onnx"))
+
+
+def watches(cache):
+    infos = Path(f"/proc/{cache.pid()}/fdinfo").iterdir()
+    with contextlib.suppress(OSError):
+        return [line for info in infos for line in info.read_text().splitlines() if "wd:" in line]
+
+
+def test_skipped_folders_cost_no_watch_and_a_rename_no_scan(cache, models, tmp_path):
+    for name in ("node_modules", ".git", "env", "kept"):
+        for number in range(20):
+            (models / name / str(number)).mkdir(parents=True)
+    (models / "env/pyvenv.cfg").touch()
+    (models / "later.onnx").symlink_to(tmp_path / "outside.bin")
+    cli("watch", models)
+    until(lambda: len(watches(cache) or ()) == 22)
+    # No event tells of this one, so only a full scan would find it.
+    save(seeded(1), tmp_path / "outside.bin")
+    (models / "kept").rename(models / "renamed")
+    cache.await_build(save(seeded(0), models / "renamed/7/model.onnx"), 1)
+    assert (len(watches(cache)), cache.model(models / "later.onnx")) == (22, {})
+    (models / "renamed/pyvenv.cfg").touch()
+    until(lambda: len(watches(cache) or ()) == 1 and not cache.status()["models"])
+
+
+def test_a_link_to_a_folder_is_renamed(cache, models, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (models / "a").symlink_to(tmp_path / "outside")
+    cli("watch", models)
+    (models / "a").rename(models / "b")
+    for seed in range(2):
+        save(seeded(seed), tmp_path / f"outside/{seed}.onnx")
+        cache.await_build(models / f"b/{seed}.onnx", seed + 1)
+
+
+def test_a_change_of_attributes_alone_is_an_event(cache, models, path):
+    cli("watch", models)
+    cache.await_build(path, 1)
+    before = cache.counter("hashed_bytes")
+    path.chmod(0o600)
+    until(lambda: cache.counter("hashed_bytes") > before)
+
+
+@pytest.mark.parametrize("source", [host.folder_events(), Watchdog], ids=["host", "watchdog"])
+def test_each_source_of_events(source, models, path):
+    def heard(change):
+        until(lambda: change in list(events.read(0.1)))
+
+    with contextlib.closing(source(str(models))) as events:
+        events.add(f"{models}/")
+        path.chmod(0o600)
+        heard((str(path), False))
+        (models / "new").mkdir()
+        heard((str(models / "new"), True))
+        assert events.has(f"{models}/")
 
 
 def test_the_root_is_moved_deleted_and_made_again(cache, models, path):

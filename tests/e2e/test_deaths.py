@@ -1,5 +1,7 @@
 """An app that dies in its first run on an artifact is spared that artifact at its next start."""
 
+import os
+import re
 import signal
 import sys
 
@@ -12,12 +14,17 @@ from tests.support.awkward import parse
 from tests.support.graphs import observe, plain, rand, save
 from tests.support.harness import cli, run
 
+# Before that, an app that has been reaped has died of an unknown cause.
+TELLS_THE_CAUSE = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [6, 15]
 # It runs for as long as its input says.
 LOOP = """g(float[1,32] x, int64 n) => (float[1,32] y) { y = Loop(n, "", x) <
     body = b(int64 i, bool c, float[1,32] a) => (bool d, float[1,32] e) {
     d = Identity(c) e = MatMul(a, w) }> }"""
 APP = """import os, sys, threading, time, numpy as np, ortcache
 path, number, how = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+if how == "with few descriptors":
+    import onnxruntime, resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
 session = ortcache.session(path)
 assert session.ortcache.state == "hit"
 feed = {"x": np.ones((1, 32), "f"), "n": np.array(1)}
@@ -65,13 +72,16 @@ def die(path, number, how=""):
     )
 
 
-@pytest.mark.parametrize("how", ["run", "binding", "forked", "with the daemon"])
+@pytest.mark.parametrize(
+    "how", ["run", "binding", "forked", "with the daemon", "with few descriptors"]
+)
 def test_later_starts_get_a_plain_session_and_the_reason(cache, path, how):
     die(path, signal.SIGSEGV, how)
     for _ in ("at once", "after a restart"):
         found = ortcache.session(path, wait=True).ortcache
         assert (found.state, "in its first run on the artifact" in found.reason) == ("failed", True)
         assert cache.state(path) == "failed"
+        assert "SIGSEGV" in found.reason or how == "with the daemon" or not TELLS_THE_CAUSE
         cache.stop()
     assert "crashed: an app" in cache.history(path)
     cli("build", path)
@@ -83,12 +93,23 @@ def test_a_crash_in_a_later_run_is_not_blamed_on_the_artifact(cache, path):
     assert ortcache.lookup(path).state == "hit"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_kill_does_not_switch_the_cache_off(cache, path, number):
-    die(path, number)
+def test_an_exit_during_a_first_run_in_the_background_is_no_death(cache, path):
+    code = """import os, sys, threading, time, numpy as np, ortcache
+session, marks = ortcache.session(sys.argv[1]), os.environ["ORTCACHE_DIR"] + "/first-runs-v1"
+feed = {"x": np.ones((1, 32), "f"), "n": np.array(1 << 60)}
+threading.Thread(target=session.run, args=(None, feed), daemon=True).start()
+while not os.listdir(marks):
+    time.sleep(0.01)
+sys.exit(3)"""
+    run(sys.executable, "-c", code, path, code=None)
+    assert ortcache.lookup(path).state == "hit"
+
+
+@pytest.mark.parametrize(("number", "how"), [(signal.SIGKILL, ""), (signal.SIGTERM, "forked")])
+def test_a_kill_does_not_switch_the_cache_off(cache, path, number, how):
+    die(path, number, how)
     found = ortcache.lookup(path)
-    # Before Linux 6.15 the cause is unknown, and the pause is the shortest.
-    assert found.state == "hit" or "an app died" in found.reason
+    assert found.state == "hit" or (not TELLS_THE_CAUSE and "an app died" in found.reason)
 
 
 def test_runs_cost_nothing_once_each_session_has_run(cache, models):
@@ -113,22 +134,15 @@ def test_a_first_run_that_raises_leaves_no_mark(cache, models):
 
 
 @pytest.mark.parametrize(
-    ("deaths", "pause"),
+    ("code", "kind"),
     [
-        ([(0, -signal.SIGSEGV)], 7 * 86400),
-        ([(0, 128 + signal.SIGBUS)], 7 * 86400),
-        ([(0, -signal.SIGKILL)], None),
-        ([(0, 0)], None),
-        ([(0, 1)], 60),
-        ([(0, None)], 60),
-        ([(0, None), (1, None)], 60),
-        ([(0, None), (100, None)], 3600),
-        ([(0, None), (100, None), (4000, None), (300_000, None)], 7 * 86400),
-        ([(0, None), (100, None), (200_000, None)], 60),
+        (-signal.SIGSEGV, "app crashed"),
+        (128 + signal.SIGBUS, "app crashed"),
+        (-signal.SIGKILL, None),
+        (0, None),
+        (1, "app died"),
+        (None, "app died"),
     ],
 )
-def test_no_pause_is_for_good(deaths, pause):
-    last = None
-    for at, code in deaths:
-        last = judge("key", code, last, 1e9 + at) or last
-    assert (last and last.retry_at - last.at) == pause
+def test_what_an_exit_code_means(code, kind):
+    assert (judge(code) or [None])[0] == kind

@@ -93,7 +93,7 @@ def test_a_daemon_of_another_protocol_is_explained(cache, path):
     assert observe(session) == plain(path)
 
 
-def test_a_worker_that_always_dies_is_tried_three_times(cache, path, gate):
+def test_a_worker_that_always_dies_is_tried_three_times_and_again_later(cache, path, gate):
     ortcache.lookup(path)
     for attempt in (1, 2, 3):
         os.kill(gate.await_arrival(attempt), signal.SIGKILL)
@@ -103,11 +103,8 @@ def test_a_worker_that_always_dies_is_tried_three_times(cache, path, gate):
         "the worker was ended by SIGKILL, in 3 attempts",
     )
     gate.open()
-    cache.stop()
-    assert ortcache.lookup(path, wait=True).state == "failed"
-    assert len(gate.arrivals()) == 3
-    cli("build", path)
-    assert ortcache.lookup(path).state == "hit"
+    cache.await_build(path, 1)
+    assert len(gate.arrivals()) == 4
 
 
 def test_a_build_has_a_time_limit(cache, path, gate):

@@ -62,7 +62,7 @@ def test_a_wrong_artifact_is_built_again(cache, models):
     old("build", path)
     session = ortcache.session(path, wait=True)
     assert (session.ortcache.state, observe(session)) == ("hit", plain(path))
-    assert "unsound: an earlier release's artifact" in cache.history(path)
+    assert "an earlier release's artifact was unsound" in cache.history(path)
 
 
 def test_what_it_pushed_is_checked_when_it_is_pulled(

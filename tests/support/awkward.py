@@ -121,10 +121,10 @@ def ir_3():
 
 def large_shape_operand():
     nodes = [
-        node("Split", ["x", "sizes"], [f"p{i}" for i in range(200)], axis=1),
-        node("Sum", ["p0", "p199"], ["y"]),
+        node("Split", ["x", "sizes"], [f"p{i}" for i in range(9000)], axis=1),
+        node("Sum", ["p0", "p8999"], ["y"]),
     ]
-    return model(nodes, [tensor("sizes", np.ones(200, np.int64))], [value("x", (2, 200))])
+    return model(nodes, [tensor("sizes", np.ones(9000, np.int64))], [value("x", (2, 9000))])
 
 
 def constant_output():

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ortcache import connection, paths
-from ortcache.daemon import control
+from ortcache.cli import control
 from ortcache.daemon.lock import DaemonLock
 
 ROOT = Path(__file__).parents[2]
@@ -172,7 +172,7 @@ class Cache:
             with contextlib.suppress(psutil.Error):
                 last = "".join(process.cmdline()[-2:])
                 is_ours = any(
-                    name in last for name in ("ortcache.daemon", ".chores", "/session.py")
+                    name in last for name in ("ortcache.daemon", "workers.files", "/session.py")
                 )
                 if is_ours and process.environ().get("ORTCACHE_DIR") == str(self.root):
                     found.append(process)

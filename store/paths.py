@@ -7,11 +7,9 @@ from pathlib import Path
 
 import xxhash
 
-from ortcache import paths
+from ortcache import host, paths
+from ortcache.model.version import HASH_VERSION
 from ortcache.protocol import OrtcacheError
-
-# Goes into every hash. Raise it when any digest changes; each model is then read again.
-HASH_VERSION = 1
 
 _HINT = "set ORTCACHE_DIR to a folder for ortcache alone"
 _TAG = (
@@ -20,7 +18,7 @@ _TAG = (
 )
 
 
-class Layout:
+class StorePaths:
     def __init__(self, root: str | None = None) -> None:
         self.root = Path(root or paths.cache_dir())
         self.index = self.root / "index.sqlite3"
@@ -29,6 +27,7 @@ class Layout:
         self.staging = self.root / "staging-v1"
         # Not in the index: it is the one thing here that cannot be worked out again.
         self.watched = self.root / "watched-v1.json"
+        self.spare_watched = self.root / "spare-watched-v1.json"
         # Apps lock bytes of this for the artifacts that they use, and mark their first runs here.
         self.holds = self.root / "holds-v1"
         self.marks = self.root / "first-runs-v1"
@@ -37,18 +36,29 @@ class Layout:
         self.socket = Path(paths.socket_path(str(self.root)))
 
     def create(self) -> None:
+        """A folder with somebody else's files is never tagged, and used only if it is private."""
         emptied = (self.artifacts, self.outlines, self.staging, self.marks)
-        tag = self.root / "CACHEDIR.TAG"
+        tag, root = self.root / "CACHEDIR.TAG", self.root.resolve()
         # In this order, since another daemon that is just starting writes its tag first.
         taken = [folder for folder in emptied if folder.exists()]
-        if taken and not any(mark.exists() for mark in (tag, self.lock, self.index)):
+        is_tagged = tag.is_file() and b"ortcache" in tag.read_bytes()
+        if taken and not (tag.exists() or self.lock.exists() or self.index.exists()):
             raise OrtcacheError(
                 f"{taken[0]} is not ortcache's, so {self.root} cannot be the cache", _HINT
             )
-        for folder in (self.root.resolve(), self.socket.parent):
+        is_store = is_tagged or (self.index.exists() and self.artifacts.exists())
+        names = os.listdir(root) if root.is_dir() else []
+        others = set(names) - {"lost+found", os.path.basename(paths.config_file())}
+        if others and not is_store and not paths.is_private(str(root)):
+            raise OrtcacheError(
+                f"{self.root} holds other files, such as {min(others)}, so it cannot be the cache",
+                _HINT,
+            )
+        for folder in (root, self.socket.parent):
             _make_private(folder)
-        if not tag.exists():
+        if not others and not tag.exists():
             tag.write_text(_TAG)
+        self.lock.touch()
         for folder in emptied:
             folder.mkdir(mode=0o700, exist_ok=True)
 
@@ -62,7 +72,7 @@ class Layout:
 def _make_private(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+    if found.st_uid != host.user_id() or not stat.S_ISDIR(found.st_mode):
         raise OrtcacheError(f"{folder} is not a folder that this user owns", _HINT)
     if found.st_mode & stat.S_ISVTX or str(folder) == os.path.expanduser("~"):
         raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", _HINT)
@@ -87,6 +97,6 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 def sync(path: str | Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        host.make_durable(fd)
     finally:
         os.close(fd)

@@ -1,4 +1,4 @@
-"""The commands that read models afresh, and need no daemon."""
+"""`inspect`, `hash` and `diff`, which read models afresh and need no daemon."""
 
 import os
 from typing import Annotated

@@ -5,21 +5,22 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from ortcache import host, paths
+from ortcache.cli import control
 from ortcache.compiler.ask import interpreter, parse
 from ortcache.config import reading
 from ortcache.config.names import short_name
 from ortcache.config.settings import Settings
 from ortcache.config.units import format_size, plural
-from ortcache.daemon import control
-from ortcache.daemon.tree import Tree
+from ortcache.daemon.watch.tree import Tree
 from ortcache.protocol import VERSION, OrtcacheError
 from ortcache.store.index import Index
-from ortcache.store.layout import Layout
-from ortcache.workers.process import Crew, Pool, WorkerError
+from ortcache.store.paths import StorePaths
+from ortcache.workers.process import Pool, WorkerError, WorkerGroup
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Finding:
 
 
 def examine() -> Iterator[Finding]:
-    layout = Layout()
+    store = StorePaths()
     try:
         settings, status = reading.load(), control.status(limit=0)
     except OrtcacheError as error:
@@ -42,8 +43,8 @@ def examine() -> Iterator[Finding]:
         "settings", "ok", file if os.path.exists(file) else f"the defaults; there is no {file}"
     )
     yield from _daemon(status)
-    yield from _privacy(layout)
-    yield _disk(layout, settings, status["store"]["bytes"])
+    yield from _privacy(store)
+    yield _disk(store, settings, status["store"]["bytes"])
     yield from _watching(status, settings)
     index = control.stored_index([])
     yield from _interpreters(index, settings)
@@ -54,7 +55,7 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
     daemon, restart = status["daemon"], "run `ortcache daemon restart`"
     for problem in daemon["problems"]:
         yield Finding("daemon", "error", problem, restart)
-    if not daemon["running"]:
+    if "version" not in daemon:
         if not daemon["problems"]:
             remedy = "any lookup starts it; `ortcache daemon install` keeps it running"
             yield Finding(
@@ -62,6 +63,10 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
             )
         return
     yield Finding("daemon", "ok", f"process {daemon['pid']} answers on {daemon['socket']}")
+    for text in daemon.get("inherited", ()):
+        yield Finding("daemon", "warning", f"it kept {text} of the app that started it", restart)
+    for text in daemon.get("mended", ()):
+        yield Finding("mended", "warning", text, "if this happens again, check the disk")
     if daemon["version"] != VERSION:
         yield Finding(
             "daemon", "warning", f"it is {daemon['version']}, and this is {VERSION}", restart
@@ -79,10 +84,10 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
         )
 
 
-def _privacy(layout: Layout) -> Iterator[Finding]:
+def _privacy(store: StorePaths) -> Iterator[Finding]:
     parts = {
         str(path)
-        for path in (layout.root.resolve(), layout.socket.parent, layout.socket)
+        for path in (store.root.resolve(), store.socket.parent, store.socket)
         if path.exists()
     }
     exposed = sorted(part for part in parts if not paths.is_private(part))
@@ -97,9 +102,9 @@ def _privacy(layout: Layout) -> Iterator[Finding]:
         yield Finding("permissions", "ok", "the store and the socket are this user's alone")
 
 
-def _disk(layout: Layout, settings: Settings, stored: int) -> Finding:
+def _disk(store: StorePaths, settings: Settings, stored: int) -> Finding:
     total, _, free = shutil.disk_usage(
-        next(p for p in (layout.root, *layout.root.parents) if p.exists())
+        next(p for p in (store.root, *store.root.parents) if p.exists())
     )
     text = f"{format_size(free)} free, {format_size(stored)} stored"
     if free > settings.store.floor(total):
@@ -136,7 +141,10 @@ def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
                 f"{root['path']} holds no model",
                 "check watch.include and watch.exclude",
             )
-        folders += sum(1 for _ in os.walk(root["path"]))
+        entered: list[str] = []
+        for _ in Tree(root["path"], settings.watch).models(enter=partial(_count, entered)):
+            pass
+        folders += len(entered)
     limit = host.watch_limit()
     if limit is not None and folders:
         text = f"{plural(folders, 'folder')} to watch, of at most {limit:,} for this user"
@@ -151,13 +159,20 @@ def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
             yield Finding("watch limit", "ok", text)
 
 
+def _count(entered: list[str], folder: str) -> bool:
+    entered.append(folder)
+    return True
+
+
 def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
     known: dict[str, dict[str, Any]] = {sys.executable: {}}
     known |= {recipe.python: {} for recipe in settings.recipes.values() if recipe.python}
     known |= {ask.body["python"]: ask.body for ask in index.asks if ask.body.get("python")}
     for python, ask in known.items():
         try:
-            found = Crew(Pool(), urgent=True).probe(interpreter(parse({**ask, "python": python})))
+            found = WorkerGroup(Pool(), urgent=True).probe(
+                interpreter(parse({**ask, "python": python}))
+            )
         except WorkerError as error:
             yield Finding(
                 "interpreter",

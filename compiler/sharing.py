@@ -4,7 +4,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,10 @@ from ortcache.compiler.pipeline import UNSOUND, Pipeline
 from ortcache.config import reading
 from ortcache.config.settings import Remote
 from ortcache.config.units import format_duration, format_size
-from ortcache.daemon.flights import Flight
-from ortcache.daemon.resources import Resources
 from ortcache.store.artifacts import Manifest
 from ortcache.store.records import graph_file
-from ortcache.workers.process import Crew, WorkerError
+from ortcache.workers.process import WorkerError, WorkerGroup
+from ortcache.workers.tasks import Task
 
 # After the remote has failed, builds leave it alone for this long.
 BACKOFF_SECONDS = 60.0
@@ -44,15 +45,15 @@ class Access:
 
 
 class Sharing:
-    def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+    def __init__(self, settings: reading.LiveSettings) -> None:
+        self._settings = settings
         self._problem: tuple[str | None, str] | None = None
         self._rest_until = 0.0
         self._uploading = threading.Lock()
 
     def access(self, env: dict[str, str] | None = None) -> Access | None:
         """The daemon's own, or that of a command that brings its variables along."""
-        remote = self._resources.settings.remote
+        remote = self._settings.current.remote
         merged = dict(os.environ)
         if env:
             remote = reading.with_url(remote, env.get("ORTCACHE_REMOTE"))
@@ -62,7 +63,7 @@ class Sharing:
         return Access(remote, merged) if remote.url else None
 
     def describe(self) -> dict[str, Any] | None:
-        remote = self._resources.settings.remote
+        remote = self._settings.current.remote
         url, problem = self._problem or (remote.url, None)
         return {"url": url, "upload": remote.upload, "problem": problem} if url else None
 
@@ -79,12 +80,14 @@ class Sharing:
                 raise WorkerError(f"it is slower than {format_size(MIN_BYTES_PER_SECOND)}/s")
 
         def work() -> Manifest | None:
-            plan, room = pipeline.plan, self._resources.settings.store.max_size
+            plan, room = pipeline.plan, self._settings.current.store.max_size
             for kind, key in zip(plan.description.kinds, plan.keys(pipeline.model), strict=True):
                 pipeline.clear()
                 pipeline.announce("asking the shared cache")
                 arguments = {"key": key, "folder": str(pipeline.folder), "room": room}
-                if found := self._transfer("pull", access, pipeline.crew, progress, 1, arguments):
+                if found := self._transfer(
+                    "pull", access, pipeline.workers, progress, 1, arguments
+                ):
                     manifest = msgspec.convert(found[0], Manifest)
                     try:
                         if manifest.kind != kind:
@@ -98,49 +101,33 @@ class Sharing:
         result: Manifest | None = self._watched(access, "download", work)
         return result
 
-    def upload(
-        self,
-        access: Access,
-        folder: str,
-        metadata: str,
-        force: bool,
-        announce: Callable[[str], None],
-        urgent: bool,
-    ) -> int:
+    def upload(self, task: Task, access: Access, folder: str, metadata: str, force: bool) -> int:
+        """Return how many bytes were sent. Those that nobody waits for go one at a time."""
+
         def progress(done: int, total: int) -> None:
-            announce(f"uploading {format_size(done)} of {format_size(total)}")
+            task.announce(f"uploading {format_size(done)} of {format_size(total)}")
 
-        crew = self._resources.crew(urgent)
         arguments = {"folder": folder, "graph": graph_file(metadata), "force": force}
-        sent: int = self._watched(
-            access,
-            "upload",
-            lambda: self._transfer("push", access, crew, progress, UPLOAD_PATIENCE, arguments),
+        push = partial(
+            self._transfer, "push", access, task.workers, progress, UPLOAD_PATIENCE, arguments
         )
-        if sent:
-            self._resources.index.count("uploads")
+        with nullcontext() if task.urgent else self._uploading:
+            is_due = task.urgent or (Path(folder).exists() and time.monotonic() >= self._rest_until)
+            sent: int = self._watched(access, "upload", push) if is_due else 0
         return sent
-
-    def upload_later(self, access: Access, folder: str, metadata: str, force: bool) -> None:
-        def work() -> None:
-            with self._uploading:
-                if Path(folder).exists() and time.monotonic() >= self._rest_until:
-                    self.upload(access, folder, metadata, force, lambda _: None, urgent=False)
-
-        Flight(work)
 
     def _transfer(
         self,
         name: str,
         access: Access,
-        crew: Crew,
+        workers: WorkerGroup,
         progress: Callable[[int, int], None],
         patience: int,
         arguments: dict[str, Any],
     ) -> Any:
         seconds = access.remote.timeout * patience
         try:
-            return crew.lone_chore(
+            return workers.on_files_alone(
                 name,
                 access.env,
                 START_SECONDS + seconds,
@@ -158,7 +145,7 @@ class Sharing:
         try:
             result = work()
         except WorkerError as error:
-            if error.kind in ("cancelled", "changed", "setup"):
+            if error.kind in ("cancelled", "changed", "setup", "memory", "provider"):
                 raise
             problem = f"the {what} from the shared cache failed: {error}"
             problem = problem.replace("upload from", "upload to")

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from ortcache import connection, guest, launch
+from ortcache import connection, guest, host, launch
 from ortcache.cli.output import complain
 from ortcache.protocol import HELLO, VERSION, OrtcacheError, release
 
@@ -30,12 +29,9 @@ def run(
         with contextlib.suppress(OrtcacheError, OSError):
             if release(connection.call("hello", HELLO, start=False)["version"]) < release(VERSION):
                 connection.call("hello", HELLO)
-    # Python ignores these, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
     try:
         # Becoming the command leaves its exit code and its signals to itself.
-        os.execvpe(command[0], command, env)
+        host.become(command, env)
     except OSError as error:
         complain(f"{command[0]} cannot be run: {error.strerror}")
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None

@@ -4,7 +4,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ortcache.config.settings import Watch
 
@@ -45,13 +45,18 @@ def _compiled(globs: Iterable[str]) -> re.Pattern[str]:
 
 class Tree:
     def __init__(self, root: str, settings: Watch) -> None:
-        self.root = root
+        self.root, self.settings = root, settings
         self.prefix = os.path.join(root, "")
         self._include = _Globs(settings.include)
         self._exclude = _Globs((*settings.exclude, "._*"))  # macOS's resource forks
 
-    def models(self, within: Iterable[str] = ("",)) -> Iterator[str]:
-        """Follows links to folders, after the real ones, and visits no folder twice."""
+    def models(
+        self, within: Iterable[str] = ("",), enter: Callable[[str], bool] = bool
+    ) -> Iterator[str]:
+        """Follows links to folders, after the real ones, and visits no folder twice.
+
+        ``enter`` is told of each folder before it is listed, and may refuse it.
+        """
         visited = set()
         folders, links = list(within), list[str]()
         while folders or links:
@@ -61,10 +66,10 @@ class Tree:
                 if (found.st_dev, found.st_ino) in visited:
                     continue
                 visited.add((found.st_dev, found.st_ino))
+                if (below and self._is_marked(below)) or not enter(self.prefix + below):
+                    continue
                 entries = list(os.scandir(self.prefix + below))
             except OSError:
-                continue
-            if below and any(entry.name in MARKERS for entry in entries):
                 continue
             for entry in entries:
                 if not _is_folder(entry):
@@ -83,8 +88,11 @@ class Tree:
         return (
             (folder or self._takes(belows[-1], name))
             and all(map(self._enters, belows, parents))
-            and not any(os.path.exists(self.prefix + b + m) for b in belows[1:] for m in MARKERS)
+            and not any(map(self._is_marked, belows[1:]))
         )
+
+    def _is_marked(self, below: str) -> bool:
+        return any(os.access(self.prefix + below + name, os.F_OK) for name in MARKERS)
 
     def _takes(self, below: str, name: str) -> bool:
         return self._include.match(below, name) and not self._exclude.match(below, name)

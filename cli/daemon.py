@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ortcache.cli import control
 from ortcache.cli.output import say
-from ortcache.daemon import control
 
 app = typer.Typer(help="Start, stop or install the daemon.", no_args_is_help=True)
 
@@ -48,9 +48,9 @@ def logs(
     ] = False,
 ) -> None:
     """Print the end of the daemon's log."""
-    from ortcache.store.layout import Layout
+    from ortcache.store.paths import StorePaths
 
-    file, shown, first = Layout().log, 0, True
+    file, shown, first = StorePaths().log, 0, True
     if not follow and not file.exists():
         say(f"there is no log yet at {file}")
     while first or follow:

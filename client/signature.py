@@ -4,8 +4,13 @@ Size and mtime alone are not enough: `cp -p` restores both, and inodes are reuse
 program can set ctime.
 """
 
+from __future__ import annotations
+
 import os
-from collections.abc import Iterable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 Signature = tuple[int, int, int, int, int]
 # A file with its signature, or None if it was not there.

@@ -5,25 +5,29 @@ import threading
 from typing import Any
 
 from ortcache.config.names import short_name
+from ortcache.config.reading import LiveSettings
 from ortcache.config.settings import Settings
-from ortcache.daemon.tree import Tree
+from ortcache.daemon.watch.tree import Tree
 from ortcache.protocol import OrtcacheError
 from ortcache.store import watched
-from ortcache.store.layout import Layout
+from ortcache.store.paths import StorePaths
 
 Body = dict[str, Any]
 
 
 class WatchList:
-    def __init__(self, layout: Layout) -> None:
-        self._file = layout.watched
-        self._stored = watched.read(self._file)
+    def __init__(self, store: StorePaths, settings: LiveSettings) -> None:
+        self.settings, self._store = settings, store
+        self._stored = watched.read(store)
         self._lock = threading.Lock()
         self._made: tuple[object, object, dict[str, tuple[Tree, list[Body]]]] = (None, None, {})
 
-    def folders(self, settings: Settings) -> dict[str, tuple[Tree, list[Body]]]:
+    def mend(self) -> list[str]:
+        return watched.mend(self._store)
+
+    def folders(self) -> dict[str, tuple[Tree, list[Body]]]:
         """The same object for as long as nothing changes."""
-        stored = self._stored
+        stored, settings = self._stored, self.settings.current
         if self._made[0] is not settings or self._made[1] is not stored:
             asks = {folder: list(bodies) for folder, bodies in stored.items()}
             for folder in settings.watch.folders:
@@ -39,11 +43,11 @@ class WatchList:
             self._made = (settings, stored, made)
         return self._made[2]
 
-    def asks_for(self, path: str, settings: Settings) -> list[Body]:
+    def asks_for(self, path: str, found_in: str | None = None) -> list[Body]:
         return [
             body
-            for tree, bodies in self.folders(settings).values()
-            if tree.holds(path)
+            for tree, bodies in self.folders().values()
+            if tree.root == found_in or tree.holds(path)
             for body in bodies
         ]
 
@@ -60,7 +64,7 @@ class WatchList:
                 stored[folder] = [*others, body]
             self._save(stored)
 
-    def remove(self, folders: list[str], settings: Settings) -> None:
+    def remove(self, folders: list[str]) -> None:
         with self._lock:
             stored = dict(self._stored)
             for folder in folders:
@@ -68,7 +72,7 @@ class WatchList:
                     name for name in stored if os.path.realpath(name) == os.path.realpath(folder)
                 ]
                 if not names:
-                    if folder in self.folders(settings):
+                    if folder in self.folders():
                         raise OrtcacheError(
                             f"{folder} is watched by the settings",
                             "remove it from watch.folders there",
@@ -82,9 +86,11 @@ class WatchList:
 
     def _save(self, stored: watched.Watched) -> None:
         try:
-            watched.write(self._file, stored)
+            watched.write(self._store, stored)
         except OSError as error:
-            raise OrtcacheError(f"{self._file} cannot be written: {error.strerror}") from error
+            raise OrtcacheError(
+                f"{self._store.watched} cannot be written: {error.strerror}"
+            ) from error
         self._stored = stored
 
 
@@ -96,7 +102,9 @@ def expanded(body: Body, settings: Settings) -> list[Body]:
 
 
 def describe(body: Body) -> str:
-    providers = ",".join(short_name(provider["name"]) for provider in body.get("providers", ()))
+    providers = ",".join(
+        short_name(str(provider.get("name"))) for provider in body.get("providers", ())
+    )
     options = [f"{name}={value}" for name, value in body.get("options", {}).items()]
     python = [f"under {body['python']}"] if body.get("python") else []
     return " ".join([body.get("recipe") or providers or "CPU", *options, *python])

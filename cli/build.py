@@ -1,4 +1,4 @@
-"""The commands that name models and a way to build them."""
+"""`build`, and the others that name a way to build: `watch`, `lookup`, `push` and `pull`."""
 
 import contextlib
 import os

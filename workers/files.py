@@ -20,7 +20,7 @@ from ortcache.model.files import CHANGED, Files
 from ortcache.model.proto import pb
 from ortcache.protocol import OrtcacheError
 from ortcache.store import artifacts
-from ortcache.store.layout import write_atomically
+from ortcache.store.paths import write_atomically
 from ortcache.store.records import StoredFile
 from ortcache.workers import indexing
 from ortcache.workers.snapshot import snapshot
@@ -111,9 +111,9 @@ class _Progress:
             print(json.dumps({"progress": [done, total]}), file=self.replies, flush=True)
 
 
-CHORES: dict[str, Callable[..., Any]] = {
-    chore.__name__: chore
-    for chore in (
+TASKS: dict[str, Callable[..., Any]] = {
+    task.__name__: task
+    for task in (
         indexing.read,
         snapshot,
         stamp,
@@ -130,17 +130,19 @@ CHORES: dict[str, Callable[..., Any]] = {
 
 def _answer(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {"result": msgspec.to_builtins(CHORES[job.pop("task")](**job))}
+        return {"result": msgspec.to_builtins(TASKS[job.pop("task")](**job))}
     except Unfinished as error:
         return {"error": str(error), "kind": "changed"}
+    except ModelError as error:
+        return {"error": str(error), "kind": "file"}
     except OrtcacheError as error:
         return {"error": str(error), "kind": getattr(error, "kind", "refused")}
     except OSError as error:
         return {"error": error.strerror or str(error), "kind": "disk"}
     except MemoryError:
-        raise
+        return {"error": "it ran out of memory", "kind": "memory"}
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}", "kind": "refused"}
+        return {"error": f"{type(error).__name__}: {error}", "kind": "file"}
 
 
 def main() -> None:

@@ -3,17 +3,17 @@
 What is needed only without a daemon is imported only then, to keep `status` quick.
 """
 
-import contextlib
 import os
-import signal
 import sys
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ortcache import connection, paths
+from ortcache import connection, host, paths
 from ortcache.protocol import HELLO, NotRunning, OrtcacheError, Unreachable
 
 if TYPE_CHECKING:
+    from ortcache.config.reading import LiveSettings
+    from ortcache.daemon.situation import Situation
     from ortcache.store.index import Index
 
 # The time that a daemon gets to stop by itself, and then again to die.
@@ -28,9 +28,9 @@ def start() -> int:
 def stop() -> int | None:
     """Return the process that was stopped, if there was one. Works on a frozen daemon too."""
     from ortcache.daemon.lock import DaemonLock
-    from ortcache.store.layout import Layout
+    from ortcache.store.paths import StorePaths
 
-    lock = DaemonLock(Layout().lock)
+    lock = DaemonLock(StorePaths().lock)
     try:
         pid: int = connection.call("shutdown", start=False)["pid"]
     except Unreachable:
@@ -38,27 +38,21 @@ def stop() -> int | None:
         time.sleep(0.05 if lock.holder() else 0)  # a new holder has written its id by then
         if not (pid := lock.holder() or 0):
             return None
-        _signal(pid, signal.SIGTERM, signal.SIGCONT)
-    for last_resort in (signal.SIGKILL, 0):
+        host.ask_to_stop(pid)
+    for _ in ("asked", "killed"):
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
             if lock.holder() not in (pid, 0):
                 return pid
             time.sleep(0.01)
-        _signal(pid, last_resort)
+        host.kill(pid)
     raise OrtcacheError(f"the daemon, process {pid}, does not end")
-
-
-def _signal(pid: int, *numbers: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        for number in numbers:
-            os.kill(pid, number)
 
 
 def become_daemon(detach: bool) -> NoReturn:
     """Replace this process, so that the daemon does not carry the command line's imports."""
     flags = [] if detach else ["--foreground"]
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "ortcache.daemon", *flags])
+    host.become([sys.executable, "-P", "-m", "ortcache.daemon", *flags], dict(os.environ))
 
 
 def status(limit: int | None = None) -> dict[str, Any]:
@@ -70,19 +64,21 @@ def status(limit: int | None = None) -> dict[str, Any]:
         pass
     except Unreachable as error:
         problems.append(str(error))
-    from ortcache.config import reading
-    from ortcache.daemon import watchlist
-    from ortcache.store import summary
-    from ortcache.store.layout import Layout
+    from ortcache.daemon import report
+    from ortcache.daemon.lock import DaemonLock
+    from ortcache.daemon.watch import watchlist
+    from ortcache.store.paths import StorePaths
 
-    layout, settings = Layout(), reading.load()
-    index = stored_index(problems)
-    folders = watchlist.WatchList(layout).folders(settings)
+    store, live, now = StorePaths(), *_stored(problems)
+    folders, settings = watchlist.WatchList(store, live).folders(), live.current
+    # One that is busy, frozen or still starting holds the lock all the same.
+    if (pid := DaemonLock(store.lock).holder()) is not None and not problems:
+        problems.append("the daemon does not listen yet, or any more")
     return {
         "daemon": {
-            "running": False,
-            "pid": None,
-            "socket": str(layout.socket),
+            "running": pid is not None,
+            "pid": pid,
+            "socket": str(store.socket),
             "settings": paths.config_file(),
             "problems": problems,
         },
@@ -93,7 +89,7 @@ def status(limit: int | None = None) -> dict[str, Any]:
         "builds": {"running": [], "queued": 0},
         "remote": settings.remote.url
         and {"url": settings.remote.url, "upload": settings.remote.upload, "problem": None},
-        **summary.summarize(index, settings.store.max_size, limit),
+        **report.status(now, settings.store.max_size, limit),
     }
 
 
@@ -102,18 +98,27 @@ def explain(path: str) -> dict[str, Any]:
         answer: dict[str, Any] = connection.call("explain", {"path": path}, start=False)
         return answer
     except Unreachable:
-        from ortcache.store import explanation
+        from ortcache.daemon import report
+        from ortcache.store.paths import StorePaths
 
-        return explanation.explain(stored_index([]), path)
+        return report.explain(_stored([])[1], StorePaths(), path)
+
+
+def _stored(problems: list[str]) -> "tuple[LiveSettings, Situation]":
+    from ortcache.config.reading import LiveSettings
+    from ortcache.daemon.situation import Situation
+
+    settings = LiveSettings(paths.config_file())
+    return settings, Situation(stored_index(problems), time.time, settings.limits)
 
 
 def stored_index(problems: list[str]) -> "Index":
     """The index as it is on disk; empty, with the reason in ``problems``, if it cannot be read."""
     from ortcache.store import reader
     from ortcache.store.index import Index
-    from ortcache.store.layout import Layout
+    from ortcache.store.paths import StorePaths
 
-    index = Index(Layout().index)
+    index = Index(StorePaths().index)
     try:
         index.load()
     except (reader.Damaged, reader.Busy) as error:

@@ -1,0 +1,82 @@
+"""`config` and `doctor`."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+from ortcache import paths
+from ortcache.cli.arguments import Json
+from ortcache.cli.output import badge, emit, say
+from ortcache.config import units
+from ortcache.config.units import format_size
+
+
+def doctor(as_json: Json = False) -> None:
+    """Check the set-up, with a remedy for each finding. Exits with 1 on an error.
+
+    Example: ortcache doctor
+    """
+    from ortcache.cli.findings import examine
+
+    findings = []
+    for finding in examine():
+        findings.append(finding)
+        if not as_json:
+            say(badge(finding.level), (f"{finding.check:<13}", "bold"), finding.text)
+            if finding.remedy:
+                say(" " * 22, (finding.remedy, "cyan"))
+    if as_json:
+        emit({"findings": [vars(finding) for finding in findings]})
+    raise typer.Exit(any(finding.level == "error" for finding in findings))
+
+
+def config(
+    example: Annotated[
+        bool, typer.Option("--example", help="Print an annotated settings file.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show each setting in force, and where it comes from.
+
+    Example: ortcache config --example
+    """
+    from importlib.resources import files
+
+    import msgspec
+
+    from ortcache.config import reading
+
+    if example:
+        print(files("ortcache.config").joinpath("example.toml").read_text(), end="")
+        return
+    file = paths.config_file()
+    places = {
+        "ORTCACHE_CONFIG": ("settings file", file),
+        "ORTCACHE_DIR": ("cache folder", paths.cache_dir()),
+    }
+    rows = [
+        (name, value, variable if os.environ.get(variable) else "default")
+        for variable, (name, value) in places.items()
+    ]
+    formats = {units.Size: format_size, units.Duration: units.format_duration}
+    settings = {}
+    for name, value, origin in reading.origins(file):
+        readable = formats.get(type(value))
+        plain = type(value).__mro__[1](value) if readable else msgspec.to_builtins(value)
+        settings[name] = {"value": plain, "origin": origin}
+        rows.append(
+            (name, readable(plain) if readable else json.dumps(plain, ensure_ascii=False), origin)
+        )
+    if as_json:
+        emit({"file": file, "cache_dir": paths.cache_dir(), "settings": settings})
+        return
+    width = max(len(name) for name, _, _ in rows) + 2
+    for name, text, origin in rows:
+        absent = ", absent" if text == file and not os.path.exists(file) else ""
+        say(
+            (f"{name:<{width}}", "bold"),
+            text,
+            (f"  ({origin}{absent})", "dim" if origin == "default" else "cyan"),
+        )

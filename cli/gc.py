@@ -1,0 +1,71 @@
+"""`gc` and `verify`."""
+
+from typing import Annotated
+
+import typer
+
+from ortcache import connection
+from ortcache.cli.arguments import Json, checked
+from ortcache.cli.output import emit, progress, say
+from ortcache.config import units
+from ortcache.config.units import format_size, plural
+
+
+def gc(
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Shrink to this size, such as 5G, in place of the cap."),
+    ] = None,
+    older_than: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Also remove what has not been used for this long, such as 30d."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Only say what would go.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Free space: superseded artifacts go first, then the least recently used.
+
+    Example: ortcache gc --max-size 5G --older-than 30d
+    """
+    params = {
+        "max_size": None if max_size is None else checked(units.parse_size, max_size, "--max-size"),
+        "older_than": None
+        if older_than is None
+        else checked(units.parse_duration, older_than, "--older-than"),
+        "dry_run": dry_run,
+    }
+    found = connection.call("gc", params)
+    if as_json:
+        emit(found)
+        return
+    removed = f"{plural(len(found['removed']), 'artifact')} ({format_size(found['freed_bytes'])})"
+    verb = "would remove" if dry_run else "removed"
+    say(f"{verb} {removed}, leaving {format_size(found['bytes'])}")
+    if found["spared"]:
+        say((f"spared {plural(found['spared'], 'artifact')} in use or just handed out", "dim"))
+
+
+def verify(as_json: Json = False) -> None:
+    """Check every artifact's checksums, and the index against the disk. Exits with 1 on damage.
+
+    Damaged artifacts are removed and built again. Example: ortcache verify
+    """
+    with progress("verifying") as report:
+        found = connection.call("verify", progress=report)
+    lost = len(found["damaged"]) + found["missing"]
+    if as_json:
+        emit(found)
+    else:
+        say(
+            f"checked {plural(found['checked'], 'artifact')}: ",
+            (f"{lost:,} damaged or missing, and removed", "red")
+            if lost
+            else ("all intact", "green"),
+        )
+        if found["adopted"] or found["strays"]:
+            say(f"indexed {found['adopted']:,} more, removed {plural(found['strays'], 'stray')}")
+    raise typer.Exit(bool(lost))

@@ -1,0 +1,86 @@
+"""Linux's events for single folders.
+
+watchdog watches every folder below a root or none, also those that we skip, and loses the watch on
+one that is renamed at once. Here a scan adds each folder that it enters.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import select
+import struct
+from collections.abc import Iterator
+
+_ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 4, 8, 0x40, 0x80, 0x100, 0x200
+_OVERFLOW, _IGNORED, _ONLYDIR, _ISDIR = 0x4000, 0x8000, 0x1000000, 0x40000000
+# Not opens and reads, which our own would feed. Not each write either, since closing is reported.
+_MASK = _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _ONLYDIR
+_HEADER = struct.Struct("iIII")
+
+
+class Inotify:
+    def __init__(self, root: str) -> None:
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._fd = self._checked(self._libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
+        self._poll = select.poll()
+        self._poll.register(self._fd, select.POLLIN)
+        self._folders: dict[int, str] = {}
+        # By each folder's name, which ends in a slash: its watch, and the folders in it.
+        self._watches: dict[str, tuple[int, set[str]]] = {}
+
+    def add(self, folder: str) -> bool:
+        """Return False if it is watched under another name. Raises OSError when watches run out."""
+        number = self._libc.inotify_add_watch(self._fd, os.fsencode(folder), _MASK)
+        if number < 0 and ctypes.get_errno() not in (errno.ENOSPC, errno.ENOMEM):
+            return True
+        if self._folders.setdefault(self._checked(number), folder) != folder:
+            return False
+        self._watches.setdefault(folder, (number, set()))
+        if parent := self._watches.get(_parent(folder)):
+            parent[1].add(folder)
+        return True
+
+    def has(self, folder: str) -> bool:
+        """A folder that is deleted and made again may have the same inode, but has no watch."""
+        return folder in self._watches and self._watches[folder][0] in self._folders
+
+    def remove(self, folder: str) -> None:
+        """With all that is below it."""
+        if parent := self._watches.get(_parent(folder)):
+            parent[1].discard(folder)
+        doomed = [folder]
+        while doomed:
+            number, children = self._watches.pop(doomed.pop(), (-1, set()))
+            doomed += children
+            if self._folders.pop(number, None):
+                self._libc.inotify_rm_watch(self._fd, number)
+
+    def read(self, seconds: float) -> Iterator[tuple[str, bool] | None]:
+        """Each path that has changed, and whether it is or was a folder; None if some were lost."""
+        data, at = os.read(self._fd, 1 << 16) if self._poll.poll(seconds * 1000) else b"", 0
+        while at < len(data):
+            number, mask, _, length = _HEADER.unpack_from(data, at)
+            at += _HEADER.size + length
+            name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
+            if mask & _OVERFLOW:
+                yield None
+            elif mask & _IGNORED:
+                self._folders.pop(number, None)
+            elif name and number in self._folders and mask != _ISDIR | _ATTRIB:
+                yield self._folders[number] + name, bool(mask & _ISDIR)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _checked(self, result: int) -> int:
+        if result < 0:
+            number = ctypes.get_errno()
+            words = "inotify watch limit reached" if number == errno.ENOSPC else os.strerror(number)
+            raise OSError(number, words)
+        return result
+
+
+def _parent(folder: str) -> str:
+    return folder[: folder.rfind("/", 0, -1) + 1]

@@ -1,0 +1,144 @@
+"""From an ask to its target: the plan that it comes to, made once and kept while that holds."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ortcache.compiler import ask as asks
+from ortcache.compiler import toolchain
+from ortcache.compiler.ask import Ask, Runtime
+from ortcache.compiler.options import Bypass
+from ortcache.compiler.plan import Plan, make_plan
+from ortcache.config.reading import LiveSettings
+from ortcache.config.settings import Settings
+from ortcache.protocol import OrtcacheError
+from ortcache.signature import Signature
+from ortcache.store.records import Document, Model
+from ortcache.workers.process import WorkerError, WorkerGroup
+
+# A broken interpreter is tried again after this long, and not once for each model.
+REFUSAL_SECONDS = 30.0
+# Drivers and libraries outside onnxruntime change without a sign, so look again at times.
+ACCELERATED_SECONDS = 60.0
+MAX_TARGETS = 512
+
+Body = dict[str, Any]
+Refusal = tuple[str, str]
+Probed = tuple[Runtime, Signature | None]
+
+
+@dataclass(frozen=True)
+class Target:
+    """An ask in the form to remember, with its plan or else the state and reason to answer."""
+
+    ask: Document
+    plan: Plan | None
+    refusal: Refusal | None = None
+    hint: str | None = None
+    # What it was made from.
+    runtime: Runtime | None = None
+    stamp: Signature | None = None
+    settings: Settings | None = None
+    expires: float = math.inf
+    # What the interpreter said, if it had to be asked.
+    probe: Document | None = None
+
+    def keys(self, model: Model | None) -> tuple[tuple[str, ...], Refusal | None]:
+        """The keys of the artifacts that would serve this model, or why none can."""
+        if not self.plan or not model or model.problem:
+            return (), self.refusal
+        try:
+            self.plan.check(model)
+        except Bypass as error:
+            return (), ("bypassed", str(error))
+        return self.plan.keys(model), None
+
+
+class Targets:
+    def __init__(self, settings: LiveSettings, probes: Callable[[str], Document | None]) -> None:
+        self._settings = settings
+        self._probes = probes
+        self._made: dict[str, Target] = {}
+
+    def known(self, body: Body) -> Target | None:
+        found = self._made.get(repr(body))
+        if found is None or time.monotonic() > found.expires:
+            return None
+        if found.runtime and toolchain.stamp(found.runtime) != found.stamp:
+            return None
+        return found if not found.settings or found.settings is self._settings.reload() else None
+
+    def make(self, body: Body, workers: WorkerGroup | None) -> Target:
+        """An ask that describes its runtime needs no workers."""
+        try:
+            given: Ask = asks.parse(body)
+        except OrtcacheError as error:  # only one from the index or the list of folders gets here
+            self._made[repr(body)] = Target(
+                Document(asks.short_id(body), body), None, ("failed", str(error))
+            )
+            return self._made[repr(body)]
+        lasting, settings = asks.lasting(given), self._settings.reload()
+        plan = refusal = hint = runtime = stamp = probe = None
+        lifetime = math.inf
+        try:
+            if given.recipe and self._settings.problem:
+                raise OrtcacheError(self._settings.problem)
+            ask = asks.completed(given, settings)
+            (runtime, stamp), probe = self._runtime(ask, workers)
+            plan = make_plan(
+                ask, runtime, bool(ask.recipe and settings.recipe(ask.recipe).quantize)
+            )
+            if plan.description.accelerated:
+                lifetime = ACCELERATED_SECONDS
+        except Bypass as error:
+            refusal = ("bypassed", str(error))
+        except WorkerError:  # of the moment, so not to be kept
+            raise
+        except OrtcacheError as error:
+            refusal, hint, lifetime = ("failed", str(error)), error.hint, REFUSAL_SECONDS
+        if len(self._made) >= MAX_TARGETS:
+            self._made.clear()
+        self._made[repr(body)] = target = Target(
+            Document(asks.short_id(lasting), lasting),
+            plan,
+            refusal,
+            hint,
+            runtime,
+            stamp,
+            settings if given.recipe else None,
+            time.monotonic() + lifetime,
+            probe,
+        )
+        return target
+
+    def _runtime(self, ask: Ask, workers: WorkerGroup | None) -> tuple[Probed, Document | None]:
+        """The onnxruntime of the ask's interpreter, which is asked only if that changed."""
+        if ask.runtime:
+            return (ask.runtime, toolchain.stamp(ask.runtime)), None
+        name = asks.short_id([ask.python, ask.env, ask.site])
+        known = (probe := self._probes(name)) and _probed(probe.body)
+        if known and known[1] and known[1] == toolchain.stamp(known[0]):
+            return known, None
+        assert workers
+        try:
+            found = workers.probe(asks.interpreter(ask))
+        except WorkerError as error:
+            if error.kind in ("killed", "memory", "cancelled"):
+                raise
+            named = str(ask.python) in str(error)
+            cause = str(error) if named else f"{ask.python} has no working onnxruntime: {error}"
+            raise OrtcacheError(cause, "name the app's own interpreter with --python") from error
+        probed: Probed = msgspec.convert((found["runtime"], found["stamp"]), Probed)
+        return probed, Document(name, {"python": ask.python, **found})
+
+
+def _probed(body: Body) -> Probed | None:
+    try:
+        probed: Probed = msgspec.convert((body["runtime"], body["stamp"]), Probed)
+    except (KeyError, msgspec.ValidationError):
+        return None
+    return probed

@@ -1,0 +1,1 @@
+"""The watched folders. They only tell the engine that a path is worth a look."""

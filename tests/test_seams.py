@@ -1,0 +1,34 @@
+"""The rules of the architecture that are about calls, which import-linter does not see."""
+
+import re
+
+import pytest
+
+from tests.support.harness import ROOT
+
+SOURCE = [
+    file
+    for folder in ("cli", "client", "compiler", "config", "daemon", "model", "store", "workers")
+    for file in sorted((ROOT / folder).rglob("*.py"))
+    if "build" not in file.relative_to(ROOT).parts[:-1]
+]
+RULES = {
+    "what differs by system is behind host": (
+        r"sys\.platform|AF_UNIX|os\.(uname|get\w?uid|fork|setsid|kill|exec|\w+priority|sched_|pread"
+        r"|fsync|sysconf|register_at_fork|posix_spawn|O_NONBLOCK)",
+        ("client/host/",),
+    ),
+    "one module changes the index": (
+        r"index\.(\w+\.(put|drop|dirty|rows\[)|count\(|record\()",
+        ("daemon/state.py",),
+    ),
+    "one function decides": (r"\bStep\(", ("daemon/policy.py",)),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_that(rule):
+    pattern, places = RULES[rule]
+    found = {str(f.relative_to(ROOT)) for f in SOURCE if re.search(pattern, f.read_text())}
+    assert found
+    assert [name for name in found if not name.startswith(places)] == []
