@@ -1,0 +1,370 @@
+"""The engine with a fake clock and fake workers, and no socket."""
+
+import contextlib
+import itertools
+import math
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from ortcache.daemon import policy, report
+from ortcache.daemon.builds import Build
+from ortcache.daemon.collector import GRACE_SECONDS
+from ortcache.daemon.engine import Hit, Lookup, Miss, Wait
+from ortcache.workers.process import WorkerError
+from tests.support.world import ARTIFACT_BYTES, World
+
+PATHS = st.sampled_from(["/watched/a", "/watched/b", "/loose/c"])
+ASKS = st.sampled_from([{}, {"runtime": "1.30.0"}, {"dimensions": {"batch": 1}}])
+TROUBLES = sorted(kind for kind, one in policy.RULES.items() if one.scope != "artifact")
+INDEX = st.integers(0, 7)
+
+
+class Daemon(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.world = World(watched=["/watched/a", "/watched/b"])
+        # Each lookup that waits, with what it waits for and all that its file has held since.
+        self.waiting = {}
+        for number, path in enumerate(["/watched/a", "/watched/b", "/loose/c"]):
+            self.world.write(path, f"w{number % 2}")
+
+    @rule(
+        path=PATHS,
+        weights=st.sampled_from("01234"),
+        metadata=st.sampled_from("mn"),
+        told=st.booleans(),
+    )
+    def write(self, path, weights, metadata, told):
+        self.world.write(path, f"w{weights}", metadata)
+        for lookup, _, held in self.waiting.values():
+            if lookup.path == path:
+                held.append(self.world.files[path][1])
+        if told:
+            self.world.engine.notice(path, changed=True)
+
+    @rule(path=PATHS)
+    def delete(self, path):
+        self.world.files.pop(path, None)
+
+    @rule(path=PATHS)
+    def open_or_close_for_writing(self, path):
+        self.world.writers ^= {path}
+
+    @rule(path=PATHS, ask=ASKS, wait=st.sampled_from([False, True, None, 3.0]))
+    def look_up(self, path, ask, wait):
+        held = [self.world.files.get(path, (None, None))[1]]
+        self.advance(Lookup(path, ask, wait), held)
+
+    def advance(self, lookup, held):
+        self.waiting.pop(id(lookup), None)
+        found = self.world.engine.advance(lookup)
+        if isinstance(found, Wait):
+            self.waiting[id(lookup)] = (lookup, found, held)
+        elif isinstance(found, Hit):
+            plan, weights = self.world.made_from[found.artifact.folder]
+            assert plan == lookup.target.plan.id
+            assert (weights, found.model.metadata) in held, "something stale was served"
+            assert found.artifact.serves(found.model.metadata)
+            assert all(self.world.signature(name) == seen for name, seen in found.files[1:])
+
+    @rule()
+    def wake_the_waiters(self):
+        for lookup, wait, held in list(self.waiting.values()):
+            if (wait.task and wait.task.done.is_set()) or self.world.ticks >= wait.until:
+                self.advance(lookup, held)
+
+    @precondition(lambda self: self.waiting)
+    @rule(which=INDEX)
+    def a_caller_leaves(self, which):
+        name = list(self.waiting)[which % len(self.waiting)]
+        self.world.engine.abandon(self.waiting.pop(name)[0])
+
+    @precondition(lambda self: self.world.running)
+    @rule(which=INDEX, trouble=st.sampled_from([None] * 24 + TROUBLES), at_once=st.booleans())
+    def work_ends(self, which, trouble, at_once):
+        task = list(self.world.running)[which % len(self.world.running)]
+        self.world.run(task, trouble if isinstance(task, Build) else trouble and "memory")
+        if at_once:
+            self.world.deliver()
+            self.wake_the_waiters()
+
+    @precondition(lambda self: self.world.finished)
+    @rule()
+    def the_engine_learns_of_it(self):
+        self.world.deliver()
+
+    @rule(steps=st.integers(1, 12))
+    def things_take_their_course(self, steps):
+        for _ in range(steps):
+            self.world.settle(limit=1)
+            self.wake_the_waiters()
+
+    @rule()
+    def poll(self):
+        self.world.engine.poll()
+
+    @rule(size=st.sampled_from([None, 0, ARTIFACT_BYTES]))
+    def gc(self, size):
+        self.world.collector.collect(size)
+
+    @precondition(lambda self: self.world.index.artifacts.rows)
+    @rule(which=INDEX, how=st.sampled_from(["damaged", "unloadable", "fatal"]))
+    def an_artifact_is(self, which, how):
+        stored = list(self.world.index.artifacts)
+        artifact = stored[which % len(stored)]
+        if how == "damaged":
+            self.world.files.pop(f"{self.world.folder(artifact)}/weights.bin", None)
+        elif how == "unloadable":
+            self.world.engine.unloadable(artifact.key, "it is so")
+        else:
+            self.world.engine.app_died(artifact.key, "app died", "died")
+
+    @rule(seconds=st.sampled_from([0.1, 3, 100, 10**5]))
+    def time_passes(self, seconds):
+        self.world.pass_time(seconds)
+
+    @rule(seconds=st.sampled_from([-(10**8), -100, 10**6]))
+    def the_clock_jumps(self, seconds):
+        self.world.wall += seconds
+
+    @rule(orderly=st.booleans(), lost=st.sampled_from([None, "models", "demands", "failures"]))
+    def restart(self, orderly, lost):
+        if orderly:
+            self.world.scheduler.stop()
+            self.answer_everyone()
+        self.waiting.clear()
+        if lost:
+            getattr(self.world.index, lost).rows.clear()
+        self.world.restart()
+
+    @invariant()
+    def no_key_is_built_twice_at_once(self):
+        under_way = (*self.world.running, *self.world.finished)
+        keys = [task.key for task in under_way if isinstance(task, Build)]
+        assert len(keys) == len(set(keys)) <= self.world.settings.current.build.jobs
+
+    @invariant()
+    def status_can_be_told(self):
+        assert report.status(self.world.state, 1)["totals"].keys() <= set(report.STATES)
+
+    def answer_everyone(self):
+        for _ in range(100):
+            assert self.world.settle(), "it does not come to rest"
+            self.wake_the_waiters()
+            if not self.waiting:
+                return
+            self.world.pass_time(1)
+        raise AssertionError("a waiter is never answered")
+
+    def teardown(self):
+        world = self.world
+        world.writers.clear()
+        self.answer_everyone()
+        for _ in range(3):
+            world.pass_time(8 * policy.DAY)
+            world.engine.poll()
+            assert world.settle(), "it does not come to rest"
+        compiles = world.compiles
+        for path in world.watched:
+            world.engine.notice(path)
+        assert world.settle()
+        assert not (world.scheduler.tasks or world.scheduler.builds.by_key or world.engine.unread)
+        assert world.compiles <= compiles + len(world.watched)
+        # Nothing stays wrong but what ORT has refused, or what cannot fit.
+        lasting = [failure.reason for failure in world.index.failures if not failure.retry_at]
+        for path in ("/watched/a", "/watched/b", "/loose/c"):
+            found = world.lookup(path)
+            assert isinstance(found, Hit) or path not in world.files or found.reason in lasting
+
+
+TestDaemon = Daemon.TestCase
+TestDaemon.settings = settings(stateful_step_count=60, report_multiple_bugs=False)
+
+
+@pytest.fixture
+def world():
+    made = World(watched=["/watched/a"])
+    made.write("/watched/a", "w")
+    return made
+
+
+def state_of(world, path="/watched/a"):
+    return report.model_state(world.state, path)
+
+
+def test_eviction_between_the_warmers_look_and_its_decision(world, monkeypatch):
+    assert world.settle()
+    asked = world.state.asked
+
+    def asked_and_then_evicted(*arguments, **more):
+        return asked(*arguments, **more), world.collector.collect(max_size=0)
+
+    monkeypatch.setattr(world.state, "asked", lambda *a, **k: asked_and_then_evicted(*a, **k)[0])
+    world.engine.warm("/watched/a")
+    assert (world.running, world.compiles) == ({}, 1)
+    assert state_of(world) == ("pending", policy.EVICTED)
+
+
+def test_a_probe_during_an_upgrade_does_not_overrule_the_app(world):
+    world.write("/loose/c", "v")
+    world.watched.clear()
+    assert isinstance(world.lookup("/loose/c", ask={"runtime": "1.30.0"}), Hit)
+    world.release = None
+    assert world.settle()
+    assert state_of(world, "/loose/c") == ("ready", None)
+    world.release = "1.31.0"
+    world.pass_time(31)
+    assert world.settle()
+    assert (state_of(world, "/loose/c"), world.compiles) == (("ready", None), 2)
+
+
+def test_a_tree_larger_than_the_cap_does_not_churn():
+    world = World(room=2, watched=[f"/watched/{n}" for n in range(5)])
+    for path in world.watched:
+        world.write(path, path)
+    for _ in range(3):
+        assert world.settle()
+        world.restart()
+    assert (world.compiles, len(world.index.artifacts.rows)) == (5, 2)
+
+
+def test_what_was_handed_out_is_spared_for_a_moment_and_what_is_held_for_good(world):
+    world.write("/loose/c", "v")
+    handed_out, held = (world.lookup(path).artifact for path in ("/watched/a", "/loose/c"))
+    world.collector.promise(handed_out.key, GRACE_SECONDS)
+    world.held.add(held.folder)
+    world.pass_time(GRACE_SECONDS - 0.1)
+    assert world.collector.collect(max_size=0)["spared"] == 2
+    world.pass_time(0.2)
+    assert [one["key"] for one in world.collector.collect(max_size=0)["removed"]] == [
+        handed_out.key
+    ]
+
+
+@pytest.mark.parametrize(("short", "left"), [(0, 2), (1, 1), (200, 0), (201, 2)])
+def test_gc_evicts_only_to_cure_a_shortage(world, short, left):
+    world.write("/loose/c", "v")
+    world.lookup("/watched/a"), world.lookup("/loose/c")
+    world.pass_time(10)
+    world.free_bytes = world.collector.floor() - short
+    world.collector.collect()
+    assert len(world.index.artifacts.rows) == left
+
+
+def test_a_caller_that_will_not_wait_waits_two_seconds_for_a_read(world):
+    world.lookup("/watched/a")
+    world.write("/watched/a", "v")
+    lookup = Lookup("/watched/a", {}, wait=False)
+    assert world.engine.advance(lookup).until == world.ticks + 2
+    world.pass_time(2)
+    assert world.engine.advance(lookup).kind == "reading"
+    assert world.settle()
+    assert state_of(world) == ("ready", None)
+
+
+def test_an_app_waits_for_a_compile_by_default_but_not_in_a_long_queue(world):
+    lookups = []
+    for number in range(3):
+        world.write(path := f"/loose/{number}", path)
+        world.scheduler.model_read(*world.read(None, path)[:2])
+        world.make({"providers": ["QNNExecutionProvider"]}, None)
+        lookups.append(Lookup(path, {"providers": ["QNNExecutionProvider"]}, None))
+        world.engine.advance(lookups[-1])
+    world.pass_time(5)
+    *running, queued = map(world.engine.advance, lookups)
+    assert [wait.until for wait in running] == [math.inf] * 2
+    assert "queued" in queued.reason
+
+
+def test_reads_that_hang_hold_up_no_lookup_and_do_not_pile_up():
+    world = World(watched=[f"/hung/{n}" for n in range(30)])
+    for path in (*world.watched, "/loose/c"):
+        world.write(path, path)
+    world.lookup("/loose/c")
+    for _ in range(100):
+        world.pass_time(1)
+        if path := world.engine.next_due():
+            world.engine.warm(path)
+    assert len(world.running) <= 8
+    world.running.clear()
+    world.write("/loose/c", "new")
+    assert isinstance(world.lookup("/loose/c"), Hit)
+
+
+@contextlib.contextmanager
+def failing(world, kind, when=lambda model: True):
+    """Yields the times at which a build was tried."""
+    build, tried = world.build, []
+
+    def fail(task, plan, model, *rest):
+        if not when(model):
+            return build(task, plan, model, *rest)
+        tried.append(world.ticks)
+        raise WorkerError(f"it is {kind}", kind)
+
+    world.build = fail
+    yield tried
+    world.build = build
+
+
+@pytest.mark.parametrize("kind", sorted(set(TROUBLES) - {"refused", "bypassed", "oversize"}))
+def test_all_but_a_refusal_is_tried_again_unasked_and_ever_more_rarely(world, kind):
+    with failing(world, kind) as tried:
+        while len(tried) < 8:
+            assert world.settle()
+            world.pass_time(world.engine.timers.next_time() - world.ticks)
+    pauses = [later - earlier for earlier, later in itertools.pairwise(tried)]
+    assert pauses == pytest.approx(sorted(pauses), abs=0.5)
+    assert pauses[-1] >= 10 * policy.MINUTE
+    assert world.settle()
+    assert state_of(world) == ("ready", None)
+
+
+def test_a_refusal_lasts_until_the_content_changes_or_somebody_insists(world):
+    with failing(world, "refused") as tried:
+        for _ in range(3):
+            assert world.lookup("/watched/a") == Miss("failed", "it is refused", "failed")
+            world.write("/watched/a", "w")
+            world.pass_time(8 * policy.DAY)
+            world.restart()
+    assert (len(tried), state_of(world)) == (1, ("failed", "it is refused"))
+    assert isinstance(world.lookup("/watched/a", retry=True), Hit)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spared"),
+    [
+        ("refused", "other metadata"),
+        ("file", "a copy"),
+        ("changed", "a copy"),
+        ("setup", "another ask"),
+    ],
+)
+def test_a_failure_is_held_against_its_cause_alone(world, kind, spared):
+    with failing(world, kind):
+        assert isinstance(world.lookup("/watched/a"), Miss)
+    world.write("/loose/c", "w", "n" if spared == "other metadata" else "m")
+    assert isinstance(world.lookup("/watched/a"), Miss)
+    ask = {"env": {}} if spared == "another ask" else {}
+    assert isinstance(world.lookup("/loose/c", ask=ask), Hit)
+
+
+def test_a_pause_does_not_outlast_a_clock_that_is_set_back(world):
+    with failing(world, "memory"):
+        assert isinstance(world.lookup("/watched/a"), Miss)
+    world.wall -= 365 * policy.DAY
+    assert isinstance(world.lookup("/watched/a"), Hit)
+
+
+def test_deaths_of_unknown_cause_rest_an_artifact_for_longer_and_longer(world):
+    key = world.lookup("/watched/a").artifact.key
+    for pause in (60, 3600, policy.DAY, policy.DAY):
+        for _ in "at once":
+            world.engine.app_died(key, "app died", "died")
+        world.pass_time(pause - 1)
+        assert world.lookup("/watched/a").kind == "crashed"
+        world.pass_time(1)
+        assert isinstance(world.lookup("/watched/a"), Hit)
