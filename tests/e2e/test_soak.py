@@ -4,24 +4,28 @@ The choices are seeded; their interleaving is the machine's. `make soak` runs th
 """
 
 import contextlib
+import json
 import mmap
 import os
 import random
+import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
 
 import ortcache
 from tests.support.graphs import dense, external, save
-from tests.support.harness import LONG, PATIENCE, cli, until
+from tests.support.harness import LONG, ORTCACHE, PATIENCE, ROOT, cli, until
+from tests.support.releases import python_of
 
-SESSIONS, KILLS = (20_000, 220) if LONG else (500, 8)
+SESSIONS, KILLS = (250_000, 220) if LONG else (500, 8)
 VERSIONS = 5
-ONES = {"x": np.ones((2, 32), np.float32)}
+RELEASES = ("1.24", "newest")
 
 
 def version(number):
@@ -69,27 +73,26 @@ class Slot:
                 os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
         self.finished += 1
 
-    def check(self, wait):
-        options = ortcache.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
+    def check(self, app, wait):
         first = self.finished
-        try:
-            session = ortcache.session(self.path, options, wait=wait)
-        except Exception as error:
-            assert "ONNXRuntimeError" in str(error)
-            assert len(self.written) > first + 1, "only a model that is being written may fail"
-            return "torn"
-        result = session.run(None, ONES)[0]
+        print(json.dumps([str(self.path), wait]), file=app.stdin, flush=True)
+        state, result = json.loads(app.stdout.readline())
         held = self.written[first:]
-        if not any((result == 32 * number).all() for number in held):
-            assert session.ortcache.state != "hit", (result, held)
-            assert len(held) > 1, (result, held, session.ortcache)
-            return "torn"
-        return session.ortcache.state
+        if result in ([32.0 * number] for number in held):
+            return state
+        assert state != "hit", (result, held)
+        assert state != "refused" or "ONNXRuntimeError" in result, result
+        assert len(held) > 1, "only a model that is being written may be torn"
+        return "torn"
+
+
+def start_app(release):
+    command = [ORTCACHE, "run", "--", python_of(release), ROOT / "tests/support/soak_app.py"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def test_soak(cache, models, tmp_path):
-    cache.configure("[store]\nmax_size = 70000")  # four of the five contents
+    cache.configure("[store]\nmax_size = 140000")  # eight of the ten artifacts
     slots = [Slot(root / str(i), bool(i)) for root in (models, tmp_path / "loose") for i in (0, 1)]
     cli("watch", models)
     stop, seen, slowest = threading.Event(), [], [0.0]
@@ -99,16 +102,18 @@ def test_soak(cache, models, tmp_path):
         while not stop.wait(rng.expovariate(8)):
             rng.choice(slots).replace(rng)
 
-    def ask(rng):
-        while not stop.wait(0.005):
-            started = time.monotonic()
-            seen.append(rng.choice(slots).check(rng.choice((False, False, False, 0.2, True))))
-            slowest[0] = max(slowest[0], time.monotonic() - started)
+    def ask(release, rng):
+        with start_app(release) as app:
+            while not stop.wait(0.001):
+                started = time.monotonic()
+                wait = rng.choice((False,) * 8 + (0.2, True))
+                seen.append((release, rng.choice(slots).check(app, wait)))
+                slowest[0] = max(slowest[0], time.monotonic() - started)
 
     def collect(rng):
         while not stop.wait(rng.uniform(2, 6)):
             with contextlib.suppress(ortcache.protocol.Unreachable):
-                ortcache.connection.call("gc", {"max_size": rng.choice((0, 20_000, 40_000))})
+                ortcache.connection.call("gc", {"max_size": rng.choice((0, 40_000, 80_000))})
 
     def kill(rng):
         while not stop.wait(rng.uniform(0.3, 2.5)):
@@ -119,7 +124,7 @@ def test_soak(cache, models, tmp_path):
                 kills.append(kind)
 
     with ThreadPoolExecutor(8) as pool:
-        actors = enumerate((write, collect, kill, ask, ask, ask))
+        actors = enumerate((write, collect, kill, *(partial(ask, r) for r in RELEASES * 2)))
         running = [pool.submit(actor, random.Random(seed)) for seed, actor in actors]
         try:
             until(
@@ -137,11 +142,17 @@ def test_soak(cache, models, tmp_path):
     writes = sum(slot.finished for slot in slots)
     print(f"\n{len(seen)} sessions {dict(Counter(seen))}, {writes} writes")
     print(f"{len(kills)} kills {dict(Counter(kills))}, slowest session {slowest[0]:.1f} s")
-    assert seen.count("hit") > len(seen) / 5
+    for release in RELEASES:
+        states = [state for of, state in seen if of == release]
+        assert states.count("hit") > len(states) / 5
+        # Only a plain load can meet a file in mid-write, and that takes a moment.
+        assert states.count("torn") <= 2 + writes / 50
     assert slowest[0] < PATIENCE
-    for slot in slots:
-        cli("build", slot.path)
-        assert slot.check(wait=True) == "hit"
+    for release in RELEASES:
+        with start_app(release) as app:
+            for slot in slots:
+                cli("build", slot.path, "--python", python_of(release))
+                assert slot.check(app, wait=True) == "hit"
     cli("verify")
     until(lambda: not cache.workers() and not cache.staged())
     assert len(cache.processes()) == 1
