@@ -200,17 +200,20 @@ class SessionCall:
                 self._load_artifact(made, load, asked)
                 return
             except Exception as error:
+                vars(made).update(_sess=None, _sess_options=sess_options)
                 let_through(error)
                 problem = one_line(error)
                 report = {"path": reply["path"], "key": reply["key"], "error": problem}
                 connection.notify("loaded", report)
                 self.reply = _bypassed(f"the artifact did not load: {problem}")
-                vars(made).update(_sess=None, _sess_options=sess_options)
             finally:
                 # What ORT starts again from, in set_providers() and after a provider fails.
                 vars(made)["_model_path"] = _openable(source)
         if source_options:
             load(source, source_options)
+            if self.recipe:
+                chosen = options.from_load_options(source_options, sess_options)
+                vars(made)["_sess_options_initial"] = chosen
         else:
             vars(made)["_model_path"] = _openable(source)
             create(providers, provider_options, *rest)

@@ -15,7 +15,7 @@ from ortcache.compiler.plan import Plan
 from ortcache.compiler.sharing import Access, Sharing
 from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_size
-from ortcache.signature import signature
+from ortcache.signature import signature, unchanged
 from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
 from ortcache.store.disk import Disk
@@ -59,6 +59,8 @@ class Builder:
         self, task: Task, plan: Plan, model: Model, access: Access | None, may_compile: bool
     ) -> Built | None:
         """Download or compile. None if it may only download, and there is nothing."""
+        if not unchanged(model.files):  # as for a temporary file, which is not worth a worker
+            raise WorkerError("the model changed meanwhile", "changed")
         access = None if plan.description.by_path else access or self.sharing.access()
         attempt = 1
         while True:

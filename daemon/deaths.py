@@ -7,9 +7,11 @@ no longer holds its lock means a death, and the kernel may still know of what.
 import contextlib
 import os
 import threading
+import time
 
 from ortcache import host
 from ortcache.daemon.engine import Engine
+from ortcache.signature import COARSE_TICK_SECONDS, signature
 from ortcache.store import artifacts
 from ortcache.store.paths import StorePaths
 
@@ -28,6 +30,7 @@ class Deaths:
     def __init__(self, engine: Engine, store: StorePaths) -> None:
         self._engine, self._store, self._marks = engine, store, str(store.marks)
         self._apps: dict[int, host.Process] = {}
+        self._seen_empty: object = ()
         self._lock = threading.Lock()
 
     def follow(self, token: int, pid: int) -> None:
@@ -36,14 +39,21 @@ class Deaths:
                 self._apps[token] = self._apps.get(token) or host.Process(pid)
 
     def review(self) -> None:
+        if (seen := signature(self._marks)) == self._seen_empty:
+            return
         with contextlib.suppress(OSError):
-            for name in os.listdir(self._marks):
+            if not seen:
+                os.mkdir(self._marks)
+            names = os.listdir(self._marks)
+            # Once it is old enough that any new mark must change it, a stat will do.
+            if seen and not names and time.time() - seen[-1] / 1e9 > COARSE_TICK_SECONDS:
+                self._seen_empty = seen
+            for name in names:
                 key, _, token = name.rpartition(".")[0].partition(".")
                 if token.isdigit() and not artifacts.is_locked(self._store, int(token)):
                     self._bury(name, key, int(token))
 
     def tick(self) -> None:
-        self._store.marks.mkdir(exist_ok=True)
         ended = [token for token, app in list(self._apps.items()) if app.has_ended()]
         self.review()
         with self._lock:

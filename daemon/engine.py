@@ -353,10 +353,10 @@ class Engine:
         return model
 
     def _twin(self, path: str) -> Model | None:
-        """Another name for a file that is known, as in the snapshots of a Hugging Face cache."""
+        """Another name for a known file, as in a renamed folder or a Hugging Face cache."""
         seen = self.disk.signature(path)
         twin = self.state.with_signature(seen)
-        if not twin or twin.problem or len(twin.files) > 1 or self.current(twin.path) is not twin:
+        if not twin or twin.problem or not twin.trusted or twin.files != ((twin.path, seen),):
             return None
         self.scheduler.model_read(model := replace(twin, path=path, files=((path, seen),)), [])
         return model

@@ -77,17 +77,19 @@ def serve(
         stopping.set()
         state.changed.set()
 
-    def poll() -> None:
-        before = time.thread_time()
-        engine.poll()
-        time.sleep(max(TICK_SECONDS, (time.thread_time() - before) / POLL_SHARE))
+    poll_at = 0.0
 
-    def follow_set_up() -> None:
+    def look_around() -> None:
+        nonlocal poll_at
         settings.reload()
         # As under tox. Its workers could not start, and the next app starts another daemon.
         if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
             log.warning("stopping, since this installation of ortcache is gone")
             stop()
+        if time.monotonic() >= poll_at:
+            before = time.thread_time()
+            engine.poll()
+            poll_at = time.monotonic() + (time.thread_time() - before) / POLL_SHARE
         time.sleep(TICK_SECONDS)
 
     def heed_signals() -> None:
@@ -99,8 +101,7 @@ def serve(
     for loop in (
         heed_signals,
         lambda: scheduler.finish(runner.finished.get()),
-        poll,
-        follow_set_up,
+        look_around,
     ):
         _repeat(loop)
     _repeat(lambda: log.info("%s", state.news.get()))

@@ -239,7 +239,8 @@ class Methods:
     ) -> Hit | Miss:
         known = None if lookup.retry else self.work.targets.known(given.ask)
         needs_probe = not known and not parse(given.ask).runtime
-        if problem := sight.of_request(lookup.path, given.ask, given.sees, caller.pid):
+        stranger = caller.pid if given.sees is None and not host.has_same_root(caller.pid) else None
+        if problem := sight.of_request(lookup.path, given.ask, given.sees, stranger):
             return Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
         if not needs_probe:
             lookup.target = known or self.work.targets.make(given.ask, None)
@@ -252,7 +253,7 @@ class Methods:
         finally:
             self.engine.abandon(lookup)
         if isinstance(found, Hit):
-            if given.sees is None and (problem := sight.of_process(caller.pid, found.files)):
+            if stranger is not None and (problem := sight.of_process(stranger, found.files)):
                 return Miss("bypassed", problem, views.OTHER_FILES, views.HINT)
             self.state.used(found.artifact, found.plan.id if for_app else None)
             if for_app:

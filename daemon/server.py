@@ -140,7 +140,7 @@ class Server:
                         one.recv(4096)
                         while not self._handed.empty():
                             selector.register(handed := self._handed.get(), selectors.EVENT_READ)
-                            if handed.gettimeout():  # a listener has none
+                            if handed.getblocking():  # a listener is not
                                 quiet[handed] = None
                     elif connection := self._accept(one):
                         selector.register(connection, selectors.EVENT_READ)
@@ -154,6 +154,7 @@ class Server:
 
     def _accept(self, listener: socket.socket) -> socket.socket | None:
         connection, _ = listener.accept()
+        connection.setblocking(True)
         # A request names an interpreter to run.
         if (uid := host.peer_uid(connection)) != host.user_id():
             log.warning("refused a connection from user %d", uid)
@@ -219,21 +220,21 @@ class Server:
 
 
 def _lines(connection: socket.socket, patience: float, rest: float) -> Iterator[bytes | None]:
-    """None once the connection is quiet between two messages. ``rest`` is for the rest of one."""
-    unread = b""
+    """None once it is quiet between messages. ``rest`` is for the rest of one, or an answer."""
+    unread, heard = b"", 0.0
+    host.limit_waits(connection, patience, rest)
     while True:
-        connection.settimeout(rest if unread else patience)
         try:
             data = connection.recv(1 << 16)
-        except TimeoutError:
-            if unread:
-                raise
-            yield None
+        except BlockingIOError:
+            if not unread:
+                yield None
+            elif time.monotonic() > heard + rest:
+                raise TimeoutError from None
             continue
         if not data:
             return
-        # Also how long a client may take to read its answer.
-        connection.settimeout(rest)
+        heard = time.monotonic()
         *lines, unread = (unread + data).split(b"\n")
         if len(unread) > MAX_REQUEST_BYTES:
             text = f"the message is longer than {MAX_REQUEST_BYTES:,} bytes"

@@ -16,21 +16,20 @@ _PER_PROCESS = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdin")
 
 
 def of_request(
-    path: str, ask: dict[str, Any], sees: dict[str, Signature | None] | None, pid: int
+    path: str, ask: dict[str, Any], sees: dict[str, Signature | None] | None, stranger: int | None
 ) -> str | None:
+    """``stranger`` is the caller's process, if it has another root and sends no ``sees``."""
     if path.startswith(_PER_PROCESS):
         return views.mismatch(path)
-    if sees is None:
-        return of_process(pid, ((name, signature(name)) for name in views.named_in(path, ask)))
-    for name, theirs in sees.items():
+    if stranger is not None:
+        return of_process(stranger, ((name, signature(name)) for name in views.named_in(path, ask)))
+    for name, theirs in (sees or {}).items():
         if _identity(signature(name)) != _identity(theirs):
             return views.mismatch(name)
     return None
 
 
 def of_process(pid: int, files: Iterable[Seen]) -> str | None:
-    if host.has_same_root(pid):
-        return None
     for name, ours in files:
         try:
             theirs: os.stat_result | None = host.stat_as(pid, name)

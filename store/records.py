@@ -114,7 +114,7 @@ class Artifact(Struct, gc=False):
         return [
             (f"{folder}/{name}", file.signature)
             for name, file in self.files.items()
-            if name == graph or not is_graph_file(name)
+            if name == graph or not (name in (TRIED, UNTRIED) or is_graph_file(name))
         ]
 
     @property

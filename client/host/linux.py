@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import functools
 import os
 import sys
 
@@ -46,13 +47,19 @@ def _peer_credential(connected: _socket.socket, at: int) -> int:
 def has_same_root(pid: int) -> bool:
     """Whether a path means to that process what it means to this one."""
     try:
-        return all(
-            os.readlink(f"/proc/{pid}/{part}") == os.readlink(f"/proc/self/{part}")
-            for part in ("ns/mnt", "root")
-        )
+        return _view(pid) == _own_view()
     except OSError:
         # The mounts can be read where the links cannot, as for a program with capabilities.
         return pid > 0 and _read(f"/proc/{pid}/mountinfo") == _read("/proc/self/mountinfo")
+
+
+def _view(pid: int | str) -> tuple[str, str]:
+    return os.readlink(f"/proc/{pid}/ns/mnt"), os.readlink(f"/proc/{pid}/root")
+
+
+@functools.cache
+def _own_view() -> tuple[str, str]:
+    return _view("self")
 
 
 def stat_as(pid: int, path: str) -> os.stat_result | None:

@@ -46,6 +46,15 @@ def listen(path: str) -> socket:
     return listener
 
 
+def limit_waits(connected: _socket.socket, receiving: float, sending: float) -> None:
+    """In the kernel: Python's own time-outs cost a system call more each time."""
+    import struct
+
+    for option, seconds in ((_socket.SO_RCVTIMEO, receiving), (_socket.SO_SNDTIMEO, sending)):
+        limit = struct.pack("ll", *divmod(int(seconds * 1e6), 10**6))
+        connected.setsockopt(_socket.SOL_SOCKET, option, limit)
+
+
 def open_to_read(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 

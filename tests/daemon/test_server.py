@@ -68,7 +68,7 @@ def test_a_half_sent_message_is_not_waited_for_for_ever():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(b"whole\nhalf")
-        lines = server._lines(ours, 60, 0.01)
+        lines = server._lines(ours, 0.01, 0.01)
         assert next(lines) == b"whole"
         with pytest.raises(TimeoutError):
             next(lines)
