@@ -169,7 +169,7 @@ def idle(cache: Cache, when: str) -> None:
 
 
 def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
-    """The baseline is the worker's two runs alone: the compile and the test-load."""
+    """The baseline is the session workers' part alone: the compile, the load and the trial."""
     path = folder / "watched" / "model.onnx"
     path.parent.mkdir(exist_ok=True)
     shutil.copy(source, path)

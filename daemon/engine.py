@@ -152,7 +152,8 @@ class Engine:
 
     def warm(self, path: str, watching: list[Body] | None = None) -> None:
         """Bring a model's artifacts up to date unasked. A scan passes the asks that it knows."""
-        state, exists = self.state, self.disk.signature(path) is not None
+        state, model = self.state, self.current(path)
+        exists = bool(model or self.disk.signature(path))
         bodies = (self.watching(path) if watching is None else watching) if exists else []
         if (watched := self._targets(path, bodies)) is None:
             return
@@ -160,7 +161,8 @@ class Engine:
         asks = {n: state.index.asks.get(n) for n in state.wants(path).keys() - watched}
         lost = {n for n, a in asks.items() if not a or not self._has_interpreter(a.body)}
         keep_for = remember if exists else min(remember, MISSING_SECONDS)
-        if not (state.pruned(path, watched, keep_for, lost) or watched) or not exists:
+        is_asked = bool(asks) and state.pruned(path, watched, keep_for, lost)
+        if not (is_asked or watched) or not exists:
             self._rechecks.pop(path, None)
             self._reads.pop(path, None)
             self.unread.discard(path)
@@ -168,7 +170,7 @@ class Engine:
             self.disk.remove_outlines([path])
             return
         read = self._reads.pop(path, None) if watching is None else None
-        if model := self.current(path) or self._twin(path):
+        if model := model or self._twin(path):
             self._rechecks.pop(path, None)
         elif watching is not None:
             # A scan queues the reads, which then take their turns.
@@ -185,7 +187,8 @@ class Engine:
             bodies = [ask.body for n, ask in asks.items() if ask and n in state.wants(path)]
             for name, target in (watched | (self._targets(path, bodies) or {})).items():
                 self._warm_for(model, target, name in watched)
-            self.scheduler.dispatch()
+            if self.scheduler.builds.by_key:
+                self.scheduler.dispatch()
 
     def poll(self) -> None:
         """Look at the files that apps asked for, wherever they are, and let old demand expire."""

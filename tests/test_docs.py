@@ -1,4 +1,8 @@
-"""The examples in the docs work, and their links lead somewhere."""
+"""The examples in the docs work and print what they show, and their links lead somewhere.
+
+A `console` block shows lines of output, and a `python` block has them in a comment after each
+`print`. They must appear in that order, and `...` stands for any text.
+"""
 
 import os
 import re
@@ -17,13 +21,20 @@ def blocks(page):
     return re.findall(r"^```(console|python|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def check_output(output, shown):
+    lines = iter(output.splitlines())
+    for wanted in shown:
+        pattern = ".*".join(map(re.escape, wanted.split("...")))
+        assert any(re.fullmatch(pattern, line) for line in lines), f"{wanted}\nis not in\n{output}"
+
+
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, cache, make_cache, tmp_path):
     make_cache("another-machine")
     save(seeded(0), tmp_path / "model.onnx")
     save(seeded(1), tmp_path / "models/other.onnx")
     (tmp_path / "app.py").write_text(
-        "import onnxruntime as o; o.InferenceSession('model.onnx').ortcache"
+        "import onnxruntime as o; print(o.InferenceSession('model.onnx', wait=True).ortcache.state)"
     )
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     env = {
@@ -32,7 +43,9 @@ def test_examples(page, cache, make_cache, tmp_path):
     }
     for kind, text in blocks(page):
         if kind == "python":
-            run(sys.executable, "-c", text, cwd=tmp_path)
+            shown = re.findall(r"^print\(.*?(?:  # (.*))?$", text, re.M)
+            assert all(shown), text
+            check_output(run(sys.executable, "-c", text, cwd=tmp_path).stdout, shown)
         elif kind == "toml":
             (tmp_path / "example.toml").write_text(text)
             reading.load(str(tmp_path / "example.toml"))
@@ -41,7 +54,10 @@ def test_examples(page, cache, make_cache, tmp_path):
             assert commands
             if "node " in text:
                 program("node")
-            run("bash", "-euc", "\n".join(commands), cwd=tmp_path, env=env)
+            shown = re.findall(r"^(?!\$ )(.+)", text, re.M)
+            assert shown, text
+            done = run("bash", "-euc", "\n".join(commands), cwd=tmp_path, env=env)
+            check_output(done.stdout, shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
