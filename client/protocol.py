@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 # Earlier daemons serve artifacts that they have only loaded, some of which crash the app.
 OLDEST_SAFE_DAEMON = "0.2.0"
 PROTOCOL = 1
