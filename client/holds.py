@@ -54,8 +54,10 @@ def join(file: str) -> int | None:
             if kept:
                 _files.pop(file).close()
             kept = Descriptor(host.open_file(file, os.O_RDONLY | os.O_CREAT))
-            for byte in {token(), *(byte for _, of, byte in list(_held.values()) if of == file)}:
-                host.lock_byte(kept.fd, byte)
+            held = {byte for _, of, byte in list(_held.values()) if of == file}
+            if not all(host.lock_byte(kept.fd, byte) for byte in (token(), *held)):
+                kept.close()
+                return None
             _files[file] = kept
         except OSError as error:
             let_through(error)

@@ -7,6 +7,7 @@ never change. Only graph files for other metadata come and go, each by one renam
 import errno
 import json
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -173,8 +174,7 @@ def stage(staged: Path, places: dict[str, str]) -> None:
     """Copy an artifact's files. Links would not do: ORT refuses a branch's data that has two."""
     for name, place in places.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
-        with host.patiently(open, place, "rb") as source, (staged / name).open("wb") as target:
-            host.copy_contents(source.fileno(), target.fileno())
+        host.patiently(shutil.copyfile, place, staged / name)
 
 
 def remove(store: StorePaths, folder: Path) -> None:

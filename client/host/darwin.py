@@ -58,6 +58,23 @@ def is_remote(path: str) -> bool:
     return False
 
 
+def is_on_network(path: str) -> bool:
+    return not _output("/bin/df", "-l", path).partition("\n")[2]  # -l lists only local ones
+
+
+def is_daemon(pid: int, lock: str) -> bool:
+    if "ortcache.daemon" not in _output("/bin/ps", "-ww", "-o", "command=", "-p", str(pid)):
+        return False
+    return _output("/usr/sbin/lsof", "-t", "-a", "-p", str(pid), "--", lock) == str(pid)
+
+
+def _output(*command: str) -> str:
+    import subprocess
+
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return done.stdout.strip()
+
+
 def kill_on_close(read_end: int, group: int) -> None:
     """Workers end when their standard input does."""
 

@@ -6,12 +6,14 @@ one that is renamed at once. Here a scan adds each folder that it enters.
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import select
 import struct
 from collections.abc import Iterator
+
+from ortcache.host import libc
+from ortcache.host.posix import optional
 
 _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 4, 8, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _IGNORED, _ONLYDIR, _ISDIR = 0x4000, 0x8000, 0x1000000, 0x40000000
@@ -23,8 +25,7 @@ _HEADER = struct.Struct("iIII")
 
 class Inotify:
     def __init__(self, root: str) -> None:
-        self._libc = ctypes.CDLL(None, use_errno=True)
-        self._fd = self._checked(self._libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
+        self._fd = libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
         self._poll = select.poll()
         self._poll.register(self._fd, select.POLLIN)
         self._folders: dict[int, str] = {}
@@ -33,10 +34,15 @@ class Inotify:
 
     def add(self, folder: str) -> bool:
         """Return False if it is watched under another name. Raises OSError when watches run out."""
-        number = self._libc.inotify_add_watch(self._fd, os.fsencode(folder), _MASK)
-        if number < 0 and ctypes.get_errno() not in (errno.ENOSPC, errno.ENOMEM):
-            return True
-        if self._folders.setdefault(self._checked(number), folder) != folder:
+        try:
+            number = libc.call("inotify_add_watch", self._fd, os.fsencode(folder), _MASK)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise OSError(error.errno, "inotify watch limit reached") from None
+            if error.errno == errno.ENOMEM:
+                raise
+            return True  # the folder is gone or unreadable
+        if self._folders.setdefault(number, folder) != folder:
             return False
         self._watches.setdefault(folder, (number, set()))
         if parent := self._watches.get(_parent(folder)):
@@ -56,7 +62,8 @@ class Inotify:
             number, children = self._watches.pop(doomed.pop(), (-1, set()))
             doomed += children
             if self._folders.pop(number, None):
-                self._libc.inotify_rm_watch(self._fd, number)
+                with optional():  # the kernel has removed the watch if the folder is gone
+                    libc.call("inotify_rm_watch", self._fd, number)
 
     def read(self, seconds: float) -> Iterator[tuple[str, bool] | None]:
         """Each path that has changed, and whether it is or was a folder; None if some were lost."""
@@ -75,22 +82,15 @@ class Inotify:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _checked(self, result: int) -> int:
-        if result < 0:
-            number = ctypes.get_errno()
-            words = "inotify watch limit reached" if number == errno.ENOSPC else os.strerror(number)
-            raise OSError(number, words)
-        return result
-
 
 class AnyEvent:
     """Also opens count here, since a write through a mapping raises no event of its own."""
 
     def __init__(self, folder: str) -> None:
-        self._libc, self._folder = ctypes.CDLL(None), os.fsencode(folder)
-        self._fd = self._libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._folder, self._fd = os.fsencode(folder), -1
         self._poll, self._is_watched = select.poll(), False
-        if self._fd >= 0:
+        with optional():
+            self._fd = libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
             self._poll.register(self._fd, select.POLLIN)
 
     def __call__(self) -> bool:
@@ -100,7 +100,12 @@ class AnyEvent:
             os.read(self._fd, 1 << 16)
         # Again, in case the folder has been replaced.
         mask = _MASK | _MODIFY | _OPEN | _MOVE_SELF
-        self._is_watched = self._libc.inotify_add_watch(self._fd, self._folder, mask) >= 0
+        try:
+            libc.call("inotify_add_watch", self._fd, self._folder, mask)
+        except OSError:
+            self._is_watched = False
+        else:
+            self._is_watched = True
         return True
 
 

@@ -25,7 +25,10 @@ REPORTS_LOST_EVENTS = True
 # By machine: the numbers of ioprio_set, which the C library does not wrap.
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
 # File systems that another machine can change, with no event and no lease to tell of it.
-_REMOTE = ("nfs", "cifs", "smb", "9p", "fuse.", "virtiofs", "ceph", "lustre", "gpfs", "vboxsf")
+_NETWORK = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "afs", "wekafs", "panfs")
+_REMOTE = (*_NETWORK, "9p", "fuse.", "fuse ", "virtiofs", "vboxsf")
+# FUSE file systems with which containers get this machine's own files.
+_CONTAINER_FUSE = ("fuse.fuse-overlayfs", "fuse.grpcfuse", "fuse.osxfs")
 # The instruction sets that kernels choose by. Other flags vary with the hypervisor and microcode.
 _X86 = ("sse", "ssse", "avx", "amx", "fma", "f16c")
 _ARM = ("asimd", "sve", "sme", "i8mm", "bf16", "fphp")
@@ -37,7 +40,11 @@ _OLDEST_GLIBC = (2, 35)
 _VIEW = ("ns/mnt", "root")
 # From linux/pidfd.h, since 6.15: the request, the size of its answer, and the bit for the exit.
 _PIDFD_GET_INFO, _PIDFD_INFO_BYTES, _PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
+# These system calls have the same numbers on every architecture.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _SET_PARENT_DEATH_SIGNAL = 1
+# The flag in /proc/PID/stat of a process that has begun to exit.
+_EXITING = 4
 # By the version of cgroups: the root, the limit, the use, and the part of it that can be dropped.
 _CGROUPS = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file active_file"),
@@ -129,8 +136,8 @@ class Process:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         try:
-            self._fd = os.pidfd_open(pid)
-        except (OSError, AttributeError):
+            self._fd = _libc("syscall", _PIDFD_OPEN, pid, 0)
+        except OSError:
             self._fd = -1
 
     def has_ended(self) -> bool:
@@ -146,14 +153,14 @@ class Process:
     def exit_code(self) -> int | None:
         """As subprocess gives it; 0 while it runs, and None if the kernel no longer knows."""
         import fcntl
-        import signal
 
         if self._fd < 0:
             return None
-        fields = _read(f"/proc/{self._pid}/stat").rpartition(")")[2].split()
+        fields = _stat_fields(self._pid)
         try:
             try:
-                signal.pidfd_send_signal(self._fd, 0)  # not reaped, so those fields were its own
+                # If this succeeds the process has not been reaped, so those fields were its own.
+                _libc("syscall", _PIDFD_SEND_SIGNAL, self._fd, 0, None, 0)
                 status = int(fields[49])
             except ProcessLookupError:
                 asked = _PIDFD_INFO_EXIT.to_bytes(8, sys.byteorder).ljust(_PIDFD_INFO_BYTES, b"\0")
@@ -171,6 +178,27 @@ class Process:
             self._fd = -1
 
 
+def is_daemon(pid: int, lock: str) -> bool:
+    """Whether this id belongs to an ortcache daemon on this machine that has this lock file open.
+
+    A process that is exiting counts too. It no longer shows its command line or its files, but
+    may hold the lock for another moment, and a signal cannot harm it.
+    """
+    if fields := _stat_fields(pid):
+        has_exited = fields[0] == "Z" and fields[17] == "1"  # a zombie with no other thread
+        if int(fields[6]) & _EXITING:
+            return not has_exited
+    if "\0ortcache.daemon\0" not in _read(f"/proc/{pid}/cmdline"):
+        return False
+    try:
+        numbers = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return False
+    wanted = posix.signature(lock)
+    opened = (posix.signature(f"/proc/{pid}/fd/{number}") for number in numbers)
+    return any(one and wanted and one[:2] == wanted[:2] for one in opened)
+
+
 def has_writer(fd: int) -> bool | None:
     """Whether any process has this file open or mapped for writing; None if nobody can tell."""
     import fcntl
@@ -179,8 +207,8 @@ def has_writer(fd: int) -> bool | None:
         _lease(fd)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
-        return None if _is_remote(os.fstat(fd).st_dev) else True
-    except OSError:
+        return None if _file_system(os.fstat(fd).st_dev).startswith(_REMOTE) else True
+    except (OSError, AttributeError):
         return None
     return False
 
@@ -207,7 +235,7 @@ def map_safely(fd: int, offset: int, length: int) -> Any:  # type: ignore[no-red
             if not is_at_rest or posix.may_write(f"/proc/self/fd/{fd}"):
                 return None
         return mmap.mmap(fd, length, access=mmap.ACCESS_READ, offset=offset)
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return None
 
 
@@ -224,54 +252,52 @@ def cannot_audit() -> str | None:  # type: ignore[no-redef]
 
 
 def nameless_file() -> tuple[int, str] | None:  # type: ignore[no-redef]
-    fd = os.memfd_create("ortcache")
+    try:
+        fd = _libc("memfd_create", b"ortcache", 1)  # MFD_CLOEXEC
+    except OSError:
+        return None
     return fd, f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def is_remote(path: str) -> bool:
-    return _is_remote(os.stat(path).st_dev)
+    """Whether the files here can change without this machine's kernel knowing."""
+    return _file_system(os.stat(path).st_dev).startswith(_REMOTE)
 
 
-def _is_remote(device: int) -> bool:
+def is_on_network(path: str) -> bool:
+    """Whether other machines may mount this too. A virtual machine's shared folder is not."""
+    kind = _file_system(os.stat(path).st_dev)
+    return kind.startswith((*_NETWORK, "fuse.", "fuse ")) and not kind.startswith(_CONTAINER_FUSE)
+
+
+def _file_system(device: int) -> str:
+    """The type of the file system on this device, followed by its source and options."""
     number = f"{os.major(device)}:{os.minor(device)}"
     for line in _read("/proc/self/mountinfo").splitlines():
         if line.split()[2] == number:
-            return line.partition(" - ")[2].startswith(_REMOTE)
-    return False
+            return line.partition(" - ")[2]
+    return ""
 
 
 def kill_on_close(read_end: int, group: int) -> None:
     """Have the kernel kill a process group when the other end of its pipe closes.
 
-    Unlike a thread in the worker, this needs no GIL, which a compiler may hold for minutes.
+    Unlike a thread in the worker, this needs no GIL, which a compiler may hold for minutes. Where
+    it is denied, workers still end when they next read their standard input.
     """
     import fcntl
     import signal
 
-    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def copy_contents(source: int, target: int) -> None:  # type: ignore[no-redef]
-    """Copy a whole file, as a clone where the file system can."""
-    import errno
-
-    try:
-        while os.copy_file_range(source, target, 1 << 30):
-            pass
-    except OSError as error:
-        if error.errno not in (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
-    posix.copy_contents(source, target)
+    with posix.optional():
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def release_memory() -> None:
     """glibc keeps what each thread has freed until it is asked."""
-    import ctypes
-
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    with posix.optional():
+        _libc("malloc_trim", 0)
 
 
 def free_memory() -> int | None:
@@ -300,18 +326,15 @@ def limit_memory(more: int) -> Callable[[], None]:
 
 def make_first_victim(pid: int) -> None:
     """When memory runs out, the kernel then kills this process and not an app."""
-    try:
-        with open(f"/proc/{pid}/oom_score_adj", "w") as score:
-            score.write("1000")
-    except OSError:
-        return
+    with posix.optional(), open(f"/proc/{pid}/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def end_with_parent() -> None:
-    import ctypes
     import signal
 
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL.value)
+    with posix.optional():
+        _libc("prctl", _SET_PARENT_DEATH_SIGNAL, signal.SIGKILL.value)
 
 
 def is_byte_locked(fd: int, offset: int) -> bool:
@@ -320,7 +343,10 @@ def is_byte_locked(fd: int, offset: int) -> bool:
     import struct
 
     asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
-    return bool(struct.unpack_from("h", fcntl.fcntl(fd, fcntl.F_GETLK, asked))[0] != fcntl.F_UNLCK)
+    with posix.optional():
+        found = fcntl.fcntl(fd, fcntl.F_GETLK, asked)
+        return bool(struct.unpack_from("h", found)[0] != fcntl.F_UNLCK)
+    return False
 
 
 def any_event(folder: str) -> Callable[[], bool]:
@@ -331,7 +357,9 @@ def any_event(folder: str) -> Callable[[], bool]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    with posix.optional():
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cpu_features() -> str:
@@ -376,17 +404,22 @@ def watch_limit() -> int | None:
 
 
 def make_durable(path: str | os.PathLike[str]) -> None:
-    """A file or a folder."""
+    """Flush a file or a folder to the disk, if its file system can do that."""
+    import errno
+
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM):
+            raise
     finally:
         os.close(fd)
 
 
 def activity(pid: int) -> tuple[bool, str] | None:
     """Whether a process is stopped, and a text that changes with any work. None if it can run."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = _stat_fields(pid)
     if not fields or fields[0] == "R":
         return None
     return fields[0] in "Tt", f"{fields[11:13]} {_read(f'/proc/{pid}/io')}"
@@ -400,31 +433,50 @@ def folder_events() -> Any:
 
 
 def become_service(shed: bool) -> None:  # type: ignore[no-redef]
-    import contextlib
-    import ctypes
-
     if shed:
-        with contextlib.suppress(OSError):
+        with posix.optional():
             os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
-        with contextlib.suppress(OSError):
+        with posix.optional():
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        with posix.optional(), open("/proc/self/oom_score_adj", "w") as score:
             score.write("0")
         if number := _IOPRIO_SET.get(os.uname().machine):
-            ctypes.CDLL(None).syscall(number, 1, 0, 0)  # this process, to the default class
+            with posix.optional():
+                _libc("syscall", number, 1, 0, 0)  # this process, to the default class
     posix.become_service(shed)
 
 
 def inherited() -> tuple[list[str], list[str]]:  # type: ignore[no-redef]
     limits, other = posix.inherited()
-    if os.sched_getscheduler(0) == os.SCHED_IDLE:
-        other.append("the idle scheduling class")
+    with posix.optional():
+        if os.sched_getscheduler(0) == os.SCHED_IDLE:
+            other.append("the idle scheduling class")
     return limits, other
 
 
+def _libc(name: str, *arguments: int | bytes | None) -> int:
+    from ortcache.host import libc  # apps have no use for it
+
+    return libc.call(name, *arguments)
+
+
+def _stat_fields(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the third, the state, onward. Empty if it is gone."""
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
 def _read(path: str, most: int = -1) -> str:
+    """The text of a file of the kernel's, or nothing if this system lacks or hides it.
+
+    A shortage of descriptors or memory is raised. Otherwise a CPU would seem to have no features
+    for that moment, and artifacts would get the wrong key.
+    """
+    import errno
+
     try:
         with open(path, errors="replace") as file:
             return file.read(most)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
         return ""

@@ -5,8 +5,10 @@ import os
 import select
 import signal
 import subprocess
+import time
 
 from ortcache import host
+from ortcache.host.posix.calls import optional
 from ortcache.host.posix.processes import attempt
 
 _LOW_NICENESS = 10
@@ -35,6 +37,7 @@ class Child:
             os.close(lifeline)
         assert process.stdin and process.stdout and process.stderr
         self._pipes = (process.stdin, process.stdout, process.stderr)
+        os.set_blocking(process.stdin.fileno(), False)
         self._poll = select.poll()
         for pipe in self._pipes[1:]:
             self._poll.register(pipe, select.POLLIN)
@@ -44,15 +47,18 @@ class Child:
 
     def set_low(self, is_low: bool) -> None:
         """Its priority. Most systems let only root take niceness back."""
-        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _LOW_NICENESS * is_low
-        attempt(os.setpriority, os.PRIO_PGRP, self._process.pid, niceness)
+        with optional():
+            niceness = os.getpriority(os.PRIO_PROCESS, 0) + (_LOW_NICENESS if is_low else 0)
+            os.setpriority(os.PRIO_PGRP, self._process.pid, niceness)
 
     def send(self, data: bytes, seconds: float) -> None:
-        """To its standard input. Nothing is raised if it has ended."""
+        """Write to its standard input, and give up after ``seconds``, or if it has ended."""
+        stdin, unsent, deadline = self._pipes[0], memoryview(data), time.monotonic() + seconds
+        writable = select.poll()
+        writable.register(stdin, select.POLLOUT)
         with contextlib.suppress(BrokenPipeError):
-            unsent = memoryview(data)
-            while unsent:
-                unsent = unsent[self._pipes[0].write(unsent) :]
+            while unsent and writable.poll(max(0, deadline - time.monotonic()) * 1000):
+                unsent = unsent[stdin.write(unsent) or 0 :]
 
     def receive(self, seconds: float) -> tuple[bytes | None, bytes]:
         """What has come on standard output, or None at its end; and on standard error."""

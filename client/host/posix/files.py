@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ortcache.host.posix.calls import optional
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -63,13 +65,19 @@ def read_at(fd: int, length: int, offset: int) -> bytes:
 
 
 def read_into(fd: int, block: memoryview, offset: int) -> int:
-    return os.preadv(fd, [block], offset)
+    """``preadv`` saves a copy, but not every Python has it. ``pread`` reports any real error."""
+    with optional():
+        return os.preadv(fd, [block], offset)
+    data = os.pread(fd, len(block), offset)
+    block[: len(data)] = data
+    return len(data)
 
 
 def copy_contents(source: int, target: int) -> None:
-    with open(target, "wb", closefd=False) as out:
-        while block := os.read(source, 1 << 20):
-            out.write(block)
+    import shutil
+
+    with open(source, "rb", closefd=False) as given, open(target, "wb", closefd=False) as out:
+        shutil.copyfileobj(given, out, 1 << 20)
 
 
 def map_safely(fd: int, offset: int, length: int) -> Any:
@@ -105,10 +113,13 @@ def flock(fd: int, *, shared: bool = False) -> bool:
 def lock_folder(path: str) -> int | None:
     """Try for a lock that lasts until the descriptor is closed."""
     fd = os.open(path, os.O_RDONLY)
-    if flock(fd):
-        return fd
-    os.close(fd)
-    return None
+    is_locked = False
+    try:
+        is_locked = flock(fd)
+    finally:
+        if not is_locked:
+            os.close(fd)
+    return fd if is_locked else None
 
 
 def unlock_folder(fd: int) -> None:
@@ -122,11 +133,10 @@ def lock_byte(fd: int, offset: int) -> bool:
     """Try for a shared lock, which ends when this process closes any descriptor of the file."""
     import fcntl
 
-    try:
+    with optional():
         fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, offset)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+        return True
+    return False
 
 
 def unlock_byte(fd: int, offset: int) -> None:
@@ -137,13 +147,22 @@ def unlock_byte(fd: int, offset: int) -> None:
 
 def file_size_limit() -> float:
     """A write beyond it ends a process that does not ignore SIGXFSZ."""
-    import resource
+    return soft_limit("FSIZE")
 
-    most = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return float("inf") if most == resource.RLIM_INFINITY else most
+
+def soft_limit(name: str) -> float:
+    """This process's ``RLIMIT_<name>``. It is infinite if there is none, or it cannot be read."""
+    with optional():
+        import resource
+
+        most = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]
+        if most != resource.RLIM_INFINITY:
+            return most
+    return float("inf")
 
 
 def descriptor_limit() -> int:
+    """The C library answers with a default if a sandbox hides the limit."""
     return os.sysconf("SC_OPEN_MAX")
 
 
@@ -165,10 +184,13 @@ def limit_files(most: int) -> Callable[[], None]:
 
 
 def limit_resource(name: str, most: int) -> Callable[[], None]:
-    import resource
+    """Set ``RLIMIT_<name>`` if it is unlimited, and return the function that lifts it again."""
+    with optional():
+        import resource
 
-    which = getattr(resource, f"RLIMIT_{name}")
-    soft, hard = resource.getrlimit(which)
-    if soft == resource.RLIM_INFINITY:
-        resource.setrlimit(which, (most, hard))
-    return lambda: resource.setrlimit(which, (soft, hard))
+        which = getattr(resource, f"RLIMIT_{name}")
+        soft, hard = resource.getrlimit(which)
+        if soft == resource.RLIM_INFINITY:
+            resource.setrlimit(which, (most, hard))
+            return lambda: resource.setrlimit(which, (soft, hard))
+    return lambda: None

@@ -77,6 +77,10 @@ def runtime_facts(folder: str) -> dict[str, str]:
     return {}
 
 
+def machine_name() -> str:
+    return os.uname().nodename
+
+
 def user_id() -> int:
     return os.geteuid()
 
@@ -105,7 +109,9 @@ def how_to_make_private(path: str) -> str:
 
 
 def may_write(path: str) -> bool:
-    return os.access(path, os.W_OK, effective_ids=True)
+    # Asking for the effective ids takes faccessat2, which older container runtimes deny.
+    is_set_id = os.geteuid() != os.getuid() or os.getegid() != os.getgid()
+    return os.access(path, os.W_OK, effective_ids=is_set_id)
 
 
 def store_warnings(root: str) -> list[tuple[str, str]]:

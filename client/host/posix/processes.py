@@ -5,6 +5,7 @@ from __future__ import annotations
 import _socket
 import os
 
+from ortcache.host.posix.calls import optional
 from ortcache.host.posix.sockets import send_all
 
 TYPE_CHECKING = False
@@ -162,11 +163,13 @@ def _has_reached(child: int, number: int, witness: _socket.socket) -> bool:
 
 def exit_as(code: int) -> NoReturn:
     """End as a process did, by its signal too. The first of a container can only name that."""
-    import resource
     import signal
 
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with optional():
+            import resource
+
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         attempt(signal.signal, -code, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         os.kill(os.getpid(), -code)

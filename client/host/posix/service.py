@@ -5,13 +5,16 @@ from __future__ import annotations
 import _thread
 import os
 
-from ortcache.host.posix.processes import attempt
+from ortcache.host.posix.calls import optional
+from ortcache.host.posix.files import soft_limit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 _LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "CPU time"}
+_LOWEST_LIMITS = {"NOFILE": 128, "FSIZE": 1 << 20, "CPU": 600}
+_STACK_BYTES = 8 << 20
 
 
 def detach(arguments: list[str]) -> tuple[bool, int]:
@@ -25,7 +28,8 @@ def detach(arguments: list[str]) -> tuple[bool, int]:
         os.close(writer)
         return False, reader
     os.close(reader)
-    os.setsid()
+    with optional():
+        os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
         os.dup2(null, standard)
@@ -37,56 +41,59 @@ def become_service(shed: bool) -> None:
 
     With ``shed``, also its files, priority and soft limits. A hard limit is meant to stay.
     """
-    import resource
     import signal
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.alarm(0)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # As many as are allowed: macOS refuses too many, and only root gets more than the hard limit.
-    for wanted in sorted(n for n in (hard, 4096, 16384) if soft < n <= 16384):
-        limits = (wanted, hard if hard < 0 else max(wanted, hard))
-        attempt(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    _raise_descriptor_limit()
     if shed:
         os.closerange(3, 1 << 16)
-        attempt(
-            resource.setrlimit,
-            resource.RLIMIT_STACK,
-            (8 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1]),
-        )
-        _thread.stack_size(8 << 20)  # the C library has read the old limit already
-        attempt(os.setpriority, os.PRIO_PROCESS, 0, 0)
-        for limit in (getattr(resource, f"RLIMIT_{name}") for name in (*_LIMITS, "NPROC")):
-            attempt(resource.setrlimit, limit, (resource.getrlimit(limit)[1],) * 2)
+        _set_soft_limit("STACK", _STACK_BYTES)
+        _thread.stack_size(_STACK_BYTES)  # the C library has read the old limit already
+        with optional():
+            os.setpriority(os.PRIO_PROCESS, 0, 0)
+        for name in (*_LIMITS, "NPROC"):
+            _set_soft_limit(name, None)
+
+
+def _raise_descriptor_limit() -> None:
+    """Try ever higher limits: macOS refuses too many, and only root may exceed the hard limit."""
+    with optional():
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in sorted(n for n in (hard, 4096, 16384) if soft < n <= 16384):
+            new_hard = hard if hard == resource.RLIM_INFINITY else max(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, new_hard))
+
+
+def _set_soft_limit(name: str, value: int | None) -> None:
+    """With None, raise it to the hard limit."""
+    with optional():
+        import resource
+
+        which = getattr(resource, f"RLIMIT_{name}")
+        hard = resource.getrlimit(which)[1]
+        resource.setrlimit(which, (hard if value is None else value, hard))
 
 
 def inherited() -> tuple[list[str], list[str]]:
-    """What still holds this process back: its limits, and anything else."""
-    import resource
-
-    limits = [
-        words
-        for name, words in _LIMITS.items()
-        if resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0] != resource.RLIM_INFINITY
-    ]
-    niceness = os.getpriority(os.PRIO_PROCESS, 0)
-    other = [f"the niceness of {niceness}"] if niceness > 0 else []
-    for limit, what in (
-        (resource.RLIMIT_NOFILE, "open files"),
-        (resource.RLIMIT_NPROC, "processes"),
-    ):
-        if 0 <= (most := resource.getrlimit(limit)[0]) < 1024:
+    """Describe what still holds this process back: its resource limits, and anything else."""
+    limits = [words for name, words in _LIMITS.items() if soft_limit(name) != float("inf")]
+    other = []
+    with optional():
+        if (niceness := os.getpriority(os.PRIO_PROCESS, 0)) > 0:
+            other.append(f"the niceness of {niceness}")
+    for name, what in (("NOFILE", "open files"), ("NPROC", "processes")):
+        if (most := soft_limit(name)) < 1024:
             other.append(f"the limit of {most} {what}")
     return limits, other
 
 
 def is_crippled() -> bool:
     """Whether this process's limits are too low to serve any app."""
-    import resource
-
-    lowest = {resource.RLIMIT_NOFILE: 128, resource.RLIMIT_FSIZE: 1 << 20, resource.RLIMIT_CPU: 600}
-    return any(0 <= resource.getrlimit(limit)[0] < least for limit, least in lowest.items())
+    return any(soft_limit(name) < least for name, least in _LOWEST_LIMITS.items())
 
 
 def stop_signals() -> Callable[[], object]:

@@ -121,6 +121,14 @@ def is_remote(path: str) -> bool:
     return drive.startswith("\\\\") or kernel.GetDriveTypeW(f"{drive}\\") == _DRIVE_REMOTE
 
 
+def is_on_network(path: str) -> bool:
+    return is_remote(path)
+
+
+def machine_name() -> str:
+    return os.environ.get("COMPUTERNAME", "")
+
+
 def _without_prefix(name: str) -> str:
     if name[:8].upper() == _LITERAL_SHARE:
         return "\\\\" + name[8:]

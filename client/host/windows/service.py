@@ -59,6 +59,7 @@ def become_service(shed: bool) -> None:
     us, own, every = kernel.GetCurrentProcess(), api.WORD(), api.WORD()
     kernel.SetErrorMode(_NO_DIALOGS)
     security.own_new_files()
+    _own_event()  # from now on, ``is_daemon`` knows this process
     if (
         shed
         and kernel.GetProcessAffinityMask(us, byref(own), byref(every))
@@ -85,7 +86,7 @@ def is_crippled() -> bool:
 
 
 def stop_signals() -> Callable[[], object]:
-    event = api.checked(kernel.CreateEventW(security.private(True), 0, 0, _event(os.getpid())))
+    event = _own_event()
 
     def handle(kind: int) -> int:
         kernel.SetEvent(event)
@@ -101,6 +102,18 @@ def ask_to_stop(pid: int) -> None:
     if event := kernel.OpenEventW(_SET_EVENT, 0, _event(pid)):
         with api.Handle(event):
             kernel.SetEvent(event)
+
+
+def is_daemon(pid: int, lock: str) -> bool:
+    """Only a daemon on this machine has an event for being stopped."""
+    if event := kernel.OpenEventW(_SET_EVENT, 0, _event(pid)):
+        kernel.CloseHandle(event)
+    return bool(event)
+
+
+def _own_event() -> int:
+    """Create this daemon's event, or open it again. It lasts until the process ends."""
+    return api.checked(kernel.CreateEventW(security.private(True), 0, 0, _event(os.getpid())))
 
 
 def _event(pid: int) -> str:
