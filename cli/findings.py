@@ -1,7 +1,8 @@
-"""The checks of `ortcache doctor`. They change nothing, and start no daemon."""
+"""The checks of `ortcache doctor`. They leave the store and its daemon as they are."""
 
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ def examine(program: str | None = None) -> Iterator[Finding]:
     yield from _privacy(store)
     yield from (Finding("store", "warning", *one) for one in host.store_warnings(str(store.root)))
     yield _disk(store, settings, status["store"]["bytes"])
+    yield _self_test()
     yield from _watching(status, settings)
     index = control.stored_index([])
     yield from _interpreters(index, settings)
@@ -90,8 +92,10 @@ def _bundle(folder: str) -> Finding:
 
 def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
     daemon, restart = status["daemon"], "run `ortcache daemon restart`"
+    is_elsewhere = daemon["running"] and not daemon["pid"]
     for problem in daemon["problems"]:
-        yield Finding("daemon", "error", problem, restart)
+        remedy = "set ORTCACHE_DIR, or stop that daemon where it runs" if is_elsewhere else restart
+        yield Finding("daemon", "error", problem, remedy)
     if "version" not in daemon:
         if not daemon["problems"]:
             remedy = "any lookup starts it; `ortcache daemon install` keeps it running"
@@ -148,6 +152,18 @@ def _disk(store: StorePaths, settings: Settings, stored: int) -> Finding:
         f"{text}; below store.min_free nothing is built",
         "free some space, or move ORTCACHE_DIR",
     )
+
+
+def _self_test() -> Finding:
+    command = [sys.executable, "-P", "-m", "ortcache.cli.selftest"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode == 0:
+        return Finding("build", "ok", "a tiny model was built, loaded from the cache, and run")
+    cause = f"the test {host.describe_exit(done.returncode)}"
+    if done.returncode == 1:
+        cause = done.stderr.strip().rpartition("\n")[2] or cause
+    remedy = "nothing is cached until that is fixed; report it if the cause is in ortcache"
+    return Finding("build", "error", f"a tiny model could not be cached: {cause}", remedy)
 
 
 def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from ortcache import host
 from ortcache.model import datafile, metadata, repair, splitting, tails, tiny, wire
@@ -24,6 +25,7 @@ from ortcache.store import artifacts
 from ortcache.store.paths import write_atomically
 from ortcache.store.records import StoredFile
 from ortcache.workers import indexing
+from ortcache.workers.process import failure_of
 from ortcache.workers.snapshot import snapshot
 
 PROGRESS_SECONDS = 0.1
@@ -89,7 +91,12 @@ def check(files: Any) -> Any:
 def quantize(source: str, target: str) -> None:
     from ortcache.workers import quantizer
 
-    quantizer.quantize(source, target)
+    try:
+        quantizer.quantize(source, target)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # onnxruntime's quantizer refuses models with all kinds of errors
+        raise ModelError(f"{type(error).__name__}: {error}") from error
 
 
 def pull(remote: Any, key: str, folder: str, pool: str, room: int) -> Any:
@@ -154,12 +161,11 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
         return {"error": str(error), "kind": "file"}
     except OrtcacheError as error:
         return {"error": str(error), "kind": getattr(error, "kind", "refused")}
-    except OSError as error:
-        return {"error": error.strerror or str(error), "kind": "disk"}
-    except MemoryError:
-        return {"error": "it ran out of memory", "kind": "memory"}
+    except DecodeError as error:  # a graph that ORT saved is cut short, as on a full disk
+        return {"error": f"the saved graph is damaged: {error}", "kind": "file"}
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}", "kind": "file"}
+        failure = failure_of(error)
+        return {"error": str(failure), "kind": failure.kind}
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ STOPPED_LOOKS = 4
 INACTIVE_LOOKS = 120
 _OUTPUT_KEPT_BYTES = 4000
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 # ``daemon/policy.py`` has what follows from each. Those that it lacks:
 # corrupt: the remote's content is wrong. damaged: a stored artifact is of no use.
@@ -49,6 +50,18 @@ class WorkerError(OrtcacheError):
 
     def within(self, context: str) -> "WorkerError":
         return WorkerError(f"{context}: {self}", self.kind)
+
+
+def failure_of(error: Exception) -> WorkerError:
+    """Describe an exception that our own code did not expect, and choose how it is retried."""
+    number = getattr(error, "errno", None)
+    if isinstance(error, MemoryError) or number in _SHORTAGES or "start new thread" in str(error):
+        return WorkerError(f"the machine is short of memory or descriptors: {error!r}", "memory")
+    if isinstance(error, OSError) and number in _DISK_ERRORS:
+        return WorkerError(f"a file cannot be read or written: {error.strerror}", "disk")
+    if isinstance(error, OSError):
+        return WorkerError(f"the system refused an operation of ortcache's: {error}", "internal")
+    return WorkerError(f"an internal error in ortcache: {error!r}", "internal")
 
 
 class Worker:

@@ -230,6 +230,8 @@ def failure(error: Exception) -> dict[str, str]:
     kind = next((kind for kind, words in SHORTAGES.items() if re.search(words, text)), None)
     if isinstance(error, (ImportError, OSError)):
         kind = kind or "setup"
+    if isinstance(error, (AttributeError, NameError, TypeError, KeyError, IndexError)):
+        return {"error": f"an internal error in ortcache: {error!r}", "kind": "internal"}
     is_orts = type(error) is RuntimeError or type(error).__module__.startswith("onnxruntime")
     return {"error": text, "kind": kind or ("refused" if is_orts else "file")}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ortcache.protocol import OrtcacheError
 from ortcache.store.records import Document
-from ortcache.workers.process import Pool, WorkerError, WorkerGroup
+from ortcache.workers.process import Pool, WorkerError, WorkerGroup, failure_of
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +63,10 @@ class Runner:
             task.result = work()
         except OrtcacheError as error:
             task.error = error
-        except OSError as error:
-            task.error = WorkerError(f"the store cannot be written: {error.strerror}", "disk")
         except Exception as error:
-            if isinstance(error, MemoryError) or "start new thread" in str(error):
-                task.error = WorkerError(f"the daemon is short of memory: {error!r}", "memory")
-            else:
+            task.error = failure = failure_of(error)
+            if failure.kind == "internal" and not isinstance(error, OSError):
                 log.exception("while %s", task.doing)
-                task.error = WorkerError(f"an internal error in ortcache: {error!r}", "internal")
         finally:
             task.notes += [("mended", text) for text in task.workers.replaced]
             self.finished.put(task)
