@@ -28,11 +28,12 @@ if TYPE_CHECKING:
     Model = str | bytes | os.PathLike[str]
 
 _REPLACED = "something else has taken the place of onnxruntime's own way to create a session"
-# The method of InferenceSession that its constructor calls.
-_CREATE = "_create_inference_session"
+_CREATE = binding.CREATE
 
 # The seconds that importing us took, which the first hit pays out of what it saves.
 unpaid: list[float] = []
+# The ids of the sessions whose constructor is running under a SessionCall.
+_constructing: set[int] = set()
 
 
 def lookup(
@@ -84,7 +85,9 @@ def session(
     }
     given = {name: value for name, value in given.items() if value is not None} | kwargs
     call = SessionCall(kwargs, wait, recipe)
-    if issubclass(type(InferenceSession), type) and hasattr(InferenceSession, _CREATE):
+    own_class = binding.session_class()
+    is_class = issubclass(type(InferenceSession), type)  # a proxy would fool isinstance
+    if is_class and own_class and issubclass(InferenceSession, own_class):
         made = InferenceSession.__new__(InferenceSession)
         call.construct(made, lambda: made.__init__(path_or_bytes, **given))
     else:
@@ -95,7 +98,7 @@ def session(
 
 
 def is_intercepted(made: Any) -> bool:
-    return _CREATE in vars(made)
+    return id(made) in _constructing
 
 
 def unserved(reason: str) -> Lookup:
@@ -122,13 +125,19 @@ class SessionCall(Question):
             del vars(made)[_CREATE]
             self._create(made, *args, **kwargs)
 
-        vars(made)[_CREATE] = create
+        attributes = getattr(made, "__dict__", {})
+        if part := binding.unknown_part(binding.session_class()):
+            self.reply = bypass(f"this onnxruntime has changed {part}; upgrade ortcache")
+        else:
+            attributes[_CREATE] = create
+        _constructing.add(id(made))
         try:
             constructor()
         except _Interrupted as carrier:
             raise carrier.args[0] from None
         finally:
-            vars(made).pop(_CREATE, None)
+            _constructing.discard(id(made))
+            attributes.pop(_CREATE, None)
         self.tell(made)
 
     def tell(self, made: Any) -> None:
@@ -153,19 +162,20 @@ class SessionCall(Question):
             vars(made)["ortcache"] = _result(reply)
 
     def _create(
-        self, made: Any, providers: Providers, provider_options: ProviderOptions, *rest: Any
+        self,
+        made: Any,
+        providers: Providers,
+        provider_options: ProviderOptions,
+        disabled_optimizers: Any = None,
     ) -> None:
         create = getattr(made, _CREATE)
-        is_unwrapped = binding.python_layer() and all(
-            map(binding.is_own, (create, binding.python_layer().C.InferenceSession))
-        )
-        if not is_unwrapped:
-            create(providers, provider_options, *rest)
+        if binding.is_wrapped(create):
+            create(providers, provider_options, disabled_optimizers)
             return
-        rest = tuple(value and set(value) for value in rest)  # it may be an iterator
+        rest = (disabled_optimizers and set(disabled_optimizers),)  # it may be an iterator
         # As they are now, after whatever has wrapped the constructor.
         self.kwargs = self.kwargs | {
-            "disabled_optimizers": rest[0] if rest else None,
+            "disabled_optimizers": rest[0],
             "read_config_from_model": made._read_config_from_model,
         }
         creation, started = (

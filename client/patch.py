@@ -63,21 +63,17 @@ class _Loader:
 
 def _patch() -> bool:
     """Return whether onnxruntime is there."""
-    native, python_layer = binding.native(), binding.python_layer()
-    if not native or not python_layer:
+    if not (session_class := binding.session_class()):
         return False
     try:
-        # Of the classes that may have this name by now, the one that sessions are made of.
-        found = [c for c in python_layer.Session.__subclasses__() if binding.is_own(c)]
-        session_class = found[0]
         if guest.is_disabled():
             session_class.ortcache = loading.unserved(asking.DISABLED)
         else:
             _patch_constructor(session_class)
-            _patch_set_seed(native)
+            _patch_set_seed(native := binding.native())
             for name, method in options.recording_methods(native.SessionOptions):
                 setattr(native.SessionOptions, name, method)
-    except Exception as error:  # a release that we do not know then runs without us
+    except Exception as error:  # its sessions then say that this release is unknown
         guest.let_through(error)
     return True
 
