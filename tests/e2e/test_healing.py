@@ -156,7 +156,9 @@ def test_a_stuck_worker(cache, path, gate, when):
         ortcache.lookup(path)
         stuck = [psutil.Process(gate.await_arrival())]
     for worker in stuck:
-        freeze(worker)
+        # An idle worker may just be ending by itself.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            freeze(worker)
     (gate.folder / "closed").unlink(missing_ok=True)
     until(lambda: ortcache.lookup(path).state == "hit")
     until(lambda: not set(stuck) & set(cache.workers()))
