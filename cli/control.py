@@ -26,27 +26,29 @@ def start() -> int:
 
 
 def stop() -> int | None:
-    """Return the process that was stopped, if there was one. Works on a frozen daemon too."""
-    from ortcache.daemon.lock import DaemonLock
-    from ortcache.store.paths import StorePaths
+    """Return the process that was stopped, if there was one. Works on a frozen daemon too.
 
-    launch.await_start(paths.cache_dir())
-    lock = DaemonLock(StorePaths().lock)
+    Signals go only to a process that ``launch.lock_holder`` has identified just before.
+    """
+    launch.await_start(root := paths.cache_dir())
     try:
         pid: int = connection.call("shutdown", start=False)["pid"]
     except Unreachable:
         # One that is frozen, still starting, or speaks another protocol.
-        time.sleep(0.05 if lock.holder() else 0)  # a new holder has written its id by then
-        if not (pid := lock.holder() or 0):
+        holder = launch.lock_holder(root)
+        if holder is None:
             return None
-        host.ask_to_stop(pid)
+        if holder == launch.UNIDENTIFIED:
+            raise launch.HeldElsewhere(root) from None
+        host.ask_to_stop(pid := holder)
     for _ in ("asked", "killed"):
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
-            if lock.holder() not in (pid, 0):
+            if launch.lock_holder(root) not in (pid, launch.UNIDENTIFIED):
                 return pid
             time.sleep(0.01)
-        host.kill(pid)
+        if launch.lock_holder(root) == pid:
+            host.kill(pid)
     raise OrtcacheError(f"the daemon, process {pid}, does not end")
 
 
@@ -65,19 +67,21 @@ def status(limit: int | None = None) -> dict[str, Any]:
     except Unreachable as error:
         problems.append(str(error))
     from ortcache.daemon import report
-    from ortcache.daemon.lock import DaemonLock
     from ortcache.daemon.watch import watchlist
     from ortcache.store.paths import StorePaths
 
     store, live, now = StorePaths(), *_stored(problems)
     folders, settings = watchlist.WatchList(store, live).folders(), live.current
     # One that is busy, frozen or still starting holds the lock all the same.
-    if (pid := DaemonLock(store.lock).holder()) is not None and not problems:
+    pid = launch.lock_holder(str(store.root))
+    if pid == launch.UNIDENTIFIED:
+        problems.append(str(launch.HeldElsewhere(str(store.root))))
+    elif pid and not problems:
         problems.append("the daemon does not listen yet, or any more")
     return {
         "daemon": {
             "running": pid is not None,
-            "pid": pid,
+            "pid": pid or None,
             "socket": store.socket,
             "settings": paths.config_file(),
             "problems": problems,

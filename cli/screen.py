@@ -79,10 +79,11 @@ def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[
 def _daemon(found: dict[str, Any]) -> Iterator[Row]:
     daemon = found["daemon"]
     if daemon["running"] and "started" not in daemon:
+        process = f", process {daemon['pid']}" if daemon["pid"] else ""
         yield [
             label("daemon"),
             ("busy", "yellow"),
-            f", process {daemon['pid']}; these figures are as last saved",
+            f"{process}; these figures are as last saved",
         ]
     elif daemon["running"]:
         uptime = format_duration(round(time.time() - daemon["started"]))

@@ -87,7 +87,10 @@ class Question:
             if hold and method == "lookup" and not ready.is_for_cpu(ask):
                 params["borrows"] = True
             waiting = notices.Waiting(path, ask)
-            reply = (self._call if hold else views.call)(method, params, waiting)
+            if hold:
+                reply = self._call(method, params, waiting)
+            else:
+                reply = views.call(method, params, waiting, wait=wait)
             if self._copy and not unchanged([self._copy]):
                 raise OrtcacheError(CHANGED)
         except Exception as error:  # nothing of ours may stop an app from loading its model
@@ -101,7 +104,7 @@ class Question:
         if not self._copy and hold and self.wait is None and ready.is_for_cpu(ask):
             self._uncopied = model
             return None
-        self._copy = self._copy or _keep(model, ask, None)
+        self._copy = self._copy or _keep(model, ask, None, self.wait)
         return self._copy[0]
 
     def missed(self, reply: Reply, seconds: float | None) -> Reply:
@@ -113,7 +116,7 @@ class Question:
     def _copy_if_slow(self, model: bytes, seconds: float) -> Reply:
         assert self.described
         try:
-            path = _keep(model, self.described, seconds)[0]
+            path = _keep(model, self.described, seconds, self.wait)[0]
         except Exception as error:
             let_through(error)
             return bypass(one_line(error)) | {"path": None}
@@ -136,7 +139,7 @@ class Question:
             if self.wait is None and (known := streak.answer(path, ask)):
                 return known
             try:
-                return views.call(method, params, progress, only_replace=True)
+                return views.call(method, params, progress, only_replace=True, wait=self.wait)
             except NotRunning:
                 if defect:
                     return miss(defect, "failed") | {"miss": outcome.NO_DAEMON, "warning": defect}
@@ -147,7 +150,7 @@ class Question:
                     return miss(_STARTING, "building") | {"miss": outcome.NO_DAEMON}
             except (ready.Unsure, OSError) as error:
                 let_through(error)
-        return views.call(method, params, progress)
+        return views.call(method, params, progress, wait=self.wait)
 
 
 def bypass(reason: str) -> Reply:
@@ -170,13 +173,13 @@ def _check_model(model: Any) -> None:
         raise OrtcacheError("a .ort model is already optimized")
 
 
-def _keep(model: bytes, ask: Reply, seconds: float | None) -> Seen:
+def _keep(model: bytes, ask: Reply, seconds: float | None, wait: float | None) -> Seen:
     """If the daemon agrees. It is started only for what is likely to be worth it."""
     least = outcome.likely_min_saving()
     if seconds is not None and not pays(seconds, least):
         raise OrtcacheError(too_quick(seconds, least))
     params = {"ask": ask, "size": len(model), "seconds": seconds}
-    if refusal := connection.call("keep", params)["reason"]:
+    if refusal := connection.call("keep", params, wait=wait)["reason"]:
         raise OrtcacheError(refusal)
     return copies.keep(paths.cache_dir(), model)
 

@@ -40,6 +40,8 @@ _SILENT = f"the daemon did not answer within {SILENCE_SECONDS:g} s"
 _RESTART = "run `ortcache daemon restart`"
 # The first try may find a kept connection dead, and the second may see the daemon killed.
 _TRIES = 3
+# A caller that has asked to wait sits out this many silences of a daemon that is merely slow.
+_SLOW_SILENCES = 10
 _POLL_SECONDS = 0.01
 
 _idle: dict[str, Descriptor] = {}
@@ -56,6 +58,8 @@ class Connection:
         if kept:
             self._use(kept)
         self._unread = b""
+        # Called when the daemon is silent, to decide whether to go on waiting.
+        self.is_worth_waiting: Callable[[], bool] = lambda: False
         self._keep_in: tuple[dict[str, Descriptor], str] | None = None
 
     def __enter__(self) -> Connection:
@@ -103,11 +107,21 @@ class Connection:
     def _line(self) -> str:
         parts = [self._unread]
         while b"\n" not in parts[-1]:
-            parts.append(self._socket.recv(1 << 16))
+            parts.append(self._receive())
             if not parts[-1]:
                 raise ConnectionResetError("it closed the connection")
         line, _, self._unread = b"".join(parts).partition(b"\n")
         return line.decode()
+
+    def _receive(self) -> bytes:
+        for _ in range(_SLOW_SILENCES - 1):
+            try:
+                return self._socket.recv(1 << 16)
+            except (TimeoutError, BlockingIOError) as error:
+                let_through(error)
+                if not self.is_worth_waiting():
+                    raise
+        return self._socket.recv(1 << 16)
 
     def is_silent(self) -> bool:
         self._socket.settimeout(0)
@@ -125,11 +139,13 @@ def call(
     *,
     start: bool = True,
     only_replace: bool = False,
+    wait: float | None = True,
     progress: Progress | None = None,
 ) -> Any:
     """Call the daemon of this ``ORTCACHE_DIR``, starting it if need be and allowed.
 
-    With ``only_replace``, one is started only in the place of an older release's.
+    With ``only_replace``, one is started only in the place of an older release's. ``wait`` is the
+    caller's, as ``session`` takes it. With True, a slow daemon gets more time to start and answer.
     """
     if not host.SUPPORTED:
         raise Unreachable("the daemon runs on Linux, macOS and Windows only")
@@ -142,11 +158,17 @@ def call(
     problem = ""
     for _ in range(_TRIES):
         with Connection(_take(_idle, root)) as connection:
+            if start and wait is True:
+                connection.is_worth_waiting = lambda: _is_running(paths.cache_dir())
             try:
                 is_current = not connection.is_new or _connect(
-                    connection, root, start, only_replace
+                    connection, root, start=start, only_replace=only_replace, wait=wait
                 )
                 result = connection.call(method, params or {}, progress)
+            except Unreachable:
+                # Another machine may have claimed a shared home's cache folder meanwhile.
+                if root == (root := paths.cache_dir()):
+                    raise
             except (OSError, ValueError, KeyError, TypeError) as error:
                 let_through(error)
                 if isinstance(error, (TimeoutError, BlockingIOError)):
@@ -179,7 +201,17 @@ def _take(table: dict[str, Descriptor], root: str) -> Descriptor | None:
     return kept if kept and kept.is_ours() else None
 
 
-def _connect(connection: Connection, root: str, start: bool, only_replace: bool) -> bool:
+def _is_running(root: str) -> bool:
+    """Whether the daemon is a process that can be seen from here, and has not been stopped."""
+    pid = launch.lock_holder(root)
+    activity = host.activity(pid) if pid else None
+    is_stopped = activity is not None and activity[0]
+    return bool(pid) and not is_stopped
+
+
+def _connect(
+    connection: Connection, root: str, *, start: bool, only_replace: bool, wait: float | None
+) -> bool:
     """Return whether later calls may use this daemon too."""
     path = paths.socket_path(root)
     try:
@@ -188,7 +220,7 @@ def _connect(connection: Connection, root: str, start: bool, only_replace: bool)
         if not start or (only_replace and root not in _ousted):
             raise
         _ousted.discard(root)
-        launch.start_daemon(root, lambda: listens(path))
+        launch.start_daemon(root, lambda: listens(path), wait)
         connection.open(path)
     except Unreachable as error:
         if problem := paths.unusable(root):

@@ -1,4 +1,11 @@
-"""Starting the daemon from an app."""
+"""Starting the daemon from an app or a command.
+
+Many apps may find no daemon at once. They take turns by locking the cache folder, so that one
+starts it and the others wait until it listens. The daemon itself holds a lock on ``daemon.lock``.
+If a process that is not a daemon of this machine holds that, nothing is started or waited for.
+
+Waits are counted in pauses and not read from the clock, which an app's tests may have stopped.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +22,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-# A start takes a fraction of a second; this allows for a cold disk and a crowd of apps.
+# How long a caller waits for a start if it has not asked to wait. A start takes about a second.
 START_SECONDS = 15.0
+# The same for a command or `wait=True`. This allows for a far slower machine with a cold disk.
+EXPLICIT_START_SECONDS = 300.0
 # After a start that failed, an app waits this many times as long before it tries again.
 RETRY_FACTOR = 20
+# What ``lock_holder`` returns if the holder is not a daemon that this process can see.
+UNIDENTIFIED = 0
 _POLL_SECONDS = 0.02
 # After a start in the background that has failed, the next may come this much later.
 _AGAIN_SECONDS = 5.0
@@ -33,9 +44,20 @@ _THE_APPS_OWN = (
     *("PYTHONTRACEMALLOC", "PYTHONVERBOSE", "PYTHONPROFILEIMPORTTIME", paths.REPORT),
 )
 
-_failed: dict[str, tuple[float, str]] = {}
+# By cache folder and time limit: when a start may be tried again, and why the last one failed.
+_failed: dict[tuple[str, float], tuple[float, str]] = {}
 _replaced: set[str] = set()
 _again_at: dict[str, float] = {}
+
+
+class HeldElsewhere(Unreachable):
+    """The store's lock is held, but not by a daemon that can be reached from here."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(
+            f"the cache {root} is in use by a daemon on another machine or in another container; "
+            "give each its own ORTCACHE_DIR"
+        )
 
 
 def has_own_daemon() -> bool:
@@ -48,18 +70,43 @@ def check_usable(root: str) -> None:
         raise Unreachable(f"{problem}; {paths.NO_STORE_HINT}")
 
 
-def start_daemon(root: str, listens: Callable[[], bool]) -> None:
-    """Return once a daemon listens. Of many apps that call at once, one starts it."""
+def lock_holder(root: str) -> int | None:
+    """The process id of this store's daemon, UNIDENTIFIED, or None if nothing holds its lock.
+
+    The id in the file may have been written on another machine or in another container, where it
+    names another process than it does here. So it is returned only if that process is the daemon.
+    """
+    lock = os.path.join(root, paths.LOCK)
+    for is_last_try in (False, False, True):
+        try:
+            with open(lock, "rb", opener=host.open_file) as file:
+                if host.flock(file.fileno(), shared=True):
+                    return None
+                written = file.read(10).strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if written.isdigit() and host.is_daemon(int(written), lock):
+            return int(written)
+        if not is_last_try:
+            sleep(_POLL_SECONDS)  # a daemon may have just ended, or have yet to write its id
+    return UNIDENTIFIED
+
+
+def start_daemon(root: str, listens: Callable[[], bool], wait: float | None) -> None:
+    """Return once a daemon listens. ``wait`` is the caller's, as ``session`` takes it."""
     check_usable(root)
-    retry_at, reason = _failed.get(root, (0.0, ""))
+    seconds = EXPLICIT_START_SECONDS
+    if wait is not True:
+        seconds = min(max(START_SECONDS, wait or 0), EXPLICIT_START_SECONDS)
+    retry_at, reason = _failed.get((root, seconds), (0.0, ""))
     if (started := monotonic()) >= retry_at:
         try:
-            _start_in_turn(root, listens)
+            _start_in_turn(root, listens, seconds)
             return
         except OSError as error:
             let_through(error)
             reason = f"the daemon could not be started: {one_line(error)}"
-        _failed[root] = (started + RETRY_FACTOR * (monotonic() - started), reason)
+        _failed[root, seconds] = (started + RETRY_FACTOR * (monotonic() - started), reason)
     raise Unreachable(reason, "run `ortcache doctor`")
 
 
@@ -73,6 +120,7 @@ def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
     try:
         if not (turn := _take_turn(root)) or listens():
             return
+        _check_not_held_elsewhere(root, listens)
         if os.path.exists(log):
             with open(log, "rb", opener=host.open_file) as said:
                 problem = _last_line(said.read())
@@ -80,7 +128,7 @@ def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
             _again_at[root] = monotonic() + _AGAIN_SECONDS
             command, env = _command(root, ["ortcache.daemon"], ["daemon", "run", "--detach"])
             host.run_unwaited(
-                command, _searching(env) if _needs_path(problem) else env, turn.fd, log
+                command, _with_sys_path(env) if _needs_sys_path(problem) else env, turn.fd, log
             )
     except OSError as error:
         let_through(error)
@@ -95,7 +143,7 @@ def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
 
 
 def await_start(root: str) -> None:
-    """If an app is starting a daemon just now."""
+    """Wait for a daemon that an app is starting just now, if there is one."""
     for _ in range(round(START_SECONDS / _POLL_SECONDS)):
         if not paths.is_locked(root):
             return
@@ -108,51 +156,65 @@ def replace_daemon(root: str) -> bool:
         return False
     _replaced.add(root)
     try:
-        _spawn(root, ["ortcache.cli", "daemon", "start"], ["daemon", "start"])
+        _spawn(root, ["ortcache.cli", "daemon", "start"], ["daemon", "start"], START_SECONDS)
     except OSError as error:
         let_through(error)
         return False
     return True
 
 
-def _start_in_turn(root: str, listens: Callable[[], bool]) -> None:
+def _start_in_turn(root: str, listens: Callable[[], bool], seconds: float) -> None:
     host.make_folder(root)
-    # Counted and not timed, since an app's tests may have stopped the clock.
-    for _ in range(round(START_SECONDS / _POLL_SECONDS)):
+    for _ in range(round(seconds / _POLL_SECONDS)):
         if listens():
             return
-        if not (turn := _take_turn(root)):
-            sleep(_POLL_SECONDS)
-            continue
-        try:
-            if not listens():
-                problem = _spawn(root, ["ortcache.daemon"], ["daemon", "run", "--detach"])
-                if not listens():
-                    raise ChildProcessError(problem or "it ended while starting")
-            return
-        finally:
-            host.unlock_folder(turn.fd)
-            turn.close()
-    raise TimeoutError(f"it did not answer within {START_SECONDS:g} s")
+        if turn := _take_turn(root):
+            try:
+                # A daemon that holds the lock is starting or stopping, and is left to finish.
+                if not _check_not_held_elsewhere(root, listens):
+                    _start(root, listens, seconds)
+                    return
+            finally:
+                host.unlock_folder(turn.fd)
+                turn.close()
+        sleep(_POLL_SECONDS)
+    raise TimeoutError(f"it did not answer within {seconds:g} s")
+
+
+def _start(root: str, listens: Callable[[], bool], seconds: float) -> None:
+    problem = _spawn(root, ["ortcache.daemon"], ["daemon", "run", "--detach"], seconds)
+    if not listens():
+        raise ChildProcessError(problem or "it ended while starting")
+
+
+def _check_not_held_elsewhere(root: str, listens: Callable[[], bool]) -> bool:
+    """Return whether a daemon holds the lock. One in another container may share our socket."""
+    holder = lock_holder(root)
+    if holder == UNIDENTIFIED and not listens():
+        raise HeldElsewhere(root)
+    return holder is not None
 
 
 def _take_turn(root: str) -> Descriptor | None:
     return None if (fd := host.lock_folder(root)) is None else Descriptor(fd)
 
 
-def _spawn(root: str, module: list[str], words: list[str]) -> str | None:
-    """Run one of our modules, or else the `ortcache` on PATH with these words. As ``_run``."""
+def _spawn(root: str, module: list[str], words: list[str], seconds: float) -> str | None:
+    """Run one of our modules, or else the `ortcache` on PATH with these words.
+
+    Return the last line of its standard error, if it wrote any.
+    """
     command, env = _command(root, module, words)
-    problem = _run(command, env)
-    return _run(command, _searching(env)) if _needs_path(problem) else problem
+    problem = _run(command, env, seconds)
+    return _run(command, _with_sys_path(env), seconds) if _needs_sys_path(problem) else problem
 
 
-def _needs_path(problem: str | None) -> bool:
+def _needs_sys_path(problem: str | None) -> bool:
     """Whether the app found us through a sys.path of its own making, as under pex or Bazel."""
     return "No module named" in (problem or "") and has_own_daemon()
 
 
-def _searching(env: dict[str, str]) -> dict[str, str]:
+def _with_sys_path(env: dict[str, str]) -> dict[str, str]:
     return env | {"PYTHONPATH": os.pathsep.join(os.path.abspath(one) for one in sys.path if one)}
 
 
@@ -180,13 +242,12 @@ def _is_program(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
-def _run(command: list[str], env: dict[str, str]) -> str | None:
-    """Return its last complaint, if it has one."""
+def _run(command: list[str], env: dict[str, str], seconds: float) -> str | None:
     try:
-        said = host.run_briefly(command, env, START_SECONDS)
+        said = host.run_briefly(command, env, seconds)
     except TimeoutError as error:
         let_through(error)
-        raise TimeoutError(f"it did not answer within {START_SECONDS:g} s") from None
+        raise TimeoutError(f"it did not answer within {seconds:g} s") from None
     return _last_line(said)
 
 

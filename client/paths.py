@@ -9,6 +9,9 @@ from ortcache import host
 # What apps use below the cache folder while no daemon runs.
 READY, JOURNAL, START_LOG, WARNED = "ready-v1", "journal-v1", "start.log", "warned-v1"
 COPIES = "bytes-v1"
+LOCK = "daemon.lock"
+# In a default cache folder on a network file system: which machine has it. See ``cache_dir``.
+MACHINE = "machine-v1"
 # A folder with nothing but these is as good as empty.
 BEFORE_A_DAEMON = ("lost+found", JOURNAL, START_LOG, WARNED)
 
@@ -38,7 +41,35 @@ def stays_inside(name: str) -> bool:
 
 
 def cache_dir() -> str:
-    chosen = os.environ.get("ORTCACHE_DIR") or os.path.join(host.cache_home(), "ortcache")
+    """The folder of this machine's store.
+
+    A daemon serves only its own machine. So where machines share a home, the first to start a
+    daemon writes its name into the default folder, and each of the others uses a folder beside it.
+    """
+    root = chosen_dir()
+    if not os.path.exists(file := os.path.join(root, MACHINE)):
+        return root
+    with open(file, "rb", opener=host.open_file) as claim:
+        is_ours = claim.read() == machine_claim(root)
+    return root if is_ours else f"{root}-{host.machine_name()}"
+
+
+def machine_claim(root: str) -> bytes:
+    """The content of ``MACHINE``. The path tells apart containers that took their host's name."""
+    return os.fsencode(f"{host.machine_name()}\n{root}\n")
+
+
+def is_default_dir(root: str) -> bool:
+    return root == absolute(os.path.expanduser(_default_dir()))
+
+
+def _default_dir() -> str:
+    return os.path.join(host.cache_home(), "ortcache")
+
+
+def chosen_dir() -> str:
+    """``ORTCACHE_DIR`` or the default, which is the same on all machines that share a home."""
+    chosen = os.environ.get("ORTCACHE_DIR") or _default_dir()
     if (chosen := os.path.expanduser(chosen)).startswith(("~/", f"~{os.sep}")):
         from ortcache.protocol import Unreachable  # only here, to keep `ortcache run` quick
 
@@ -85,7 +116,7 @@ def unusable(root: str) -> str | None:
 
 def is_ours_to_write(root: str) -> bool:
     """Whether it is a store, or may become one. Makes the folder if there is none."""
-    if os.path.exists(f"{root}/daemon.lock"):
+    if os.path.exists(f"{root}/{LOCK}"):
         return host.is_private(f"{root}/")
     host.make_folder(root)
     names = {*BEFORE_A_DAEMON, os.path.basename(config_file())}

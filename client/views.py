@@ -44,7 +44,7 @@ def mismatch(path: str) -> str:
 
 
 def call(
-    method: str, params: dict[str, Any], progress: connection.Progress | None = None, **how: bool
+    method: str, params: dict[str, Any], progress: connection.Progress | None = None, **how: Any
 ) -> dict[str, Any]:
     """For the methods that answer as ``lookup`` does."""
     named = named_in(params["path"], params["ask"])

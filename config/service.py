@@ -35,7 +35,7 @@ class Service:
 
 def for_this_host() -> Service:
     command = [sys.executable, "-P", "-m", "ortcache.daemon", "--foreground"]
-    env = {"ORTCACHE_DIR": paths.cache_dir(), "ORTCACHE_CONFIG": paths.config_file()}
+    env = {"ORTCACHE_DIR": paths.chosen_dir(), "ORTCACHE_CONFIG": paths.config_file()}
     return {"systemd": systemd, "launchd": launchd, "logon": logon}[host.SERVICE_MANAGER](
         command, env
     )

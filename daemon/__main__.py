@@ -7,14 +7,11 @@ import contextlib
 import gc
 import os
 import sys
-import time
 from collections.abc import Callable
 
-from ortcache import connection, host
+from ortcache import host
 from ortcache.protocol import OrtcacheError, printable
 
-# A daemon that is stopping, or starting, holds the lock for a moment without listening.
-LOCK_SECONDS = 10.0
 READY = b"ready"
 
 
@@ -60,17 +57,10 @@ def _run(ready: Callable[[], None], foreground: bool) -> str | None:
         store = StorePaths()
         store.create()
         lock = DaemonLock(store.lock)
-        deadline = time.monotonic() + LOCK_SECONDS
-        while not lock.acquire():
-            if connection.listens(store.socket):
-                return (
-                    f"the daemon is running already, as process {lock.holder()}"
-                    if foreground
-                    else None
-                )
-            if time.monotonic() > deadline:
-                return f"process {lock.holder()} holds {store.lock}, but does not listen"
-            time.sleep(0.02)
+        if not lock.acquire():
+            pid = lock.holder()
+            where = f"as process {pid}" if pid else "in another container"
+            return f"the daemon is running already, {where}" if foreground else None
         gc.disable()  # until it has loaded, all of which stays
         from ortcache.daemon import lifecycle
 
@@ -78,7 +68,7 @@ def _run(ready: Callable[[], None], foreground: bool) -> str | None:
     except (OrtcacheError, OSError) as error:
         return str(error)
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return f"an internal error in ortcache: {type(error).__name__}: {error}"
     return None
 
 

@@ -41,7 +41,7 @@ class StorePaths:
         # Apps lock bytes of this for the artifacts that they use, and mark their first runs here.
         self.holds = self.root / "holds-v1"
         self.marks = self.root / "first-runs-v1"
-        self.lock = self.root / "daemon.lock"
+        self.lock = self.root / paths.LOCK
         self.log = self.root / "daemon.log"
         self.socket = paths.socket_path(str(self.root))
 

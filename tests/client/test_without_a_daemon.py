@@ -19,7 +19,7 @@ def starts(monkeypatch):
     """How the daemon would have been started: a session waited for it, or did not."""
     seen = []
 
-    def waited(root, listens):
+    def waited(root, listens, wait):
         seen.append("waited")
         raise ortcache.protocol.Unreachable("it is not started in this test")
 
