@@ -23,7 +23,7 @@ endif
 
 # Those that take long, or need other programs than ours. CI runs both halves.
 SLOW = tests/e2e/test_conformance.py tests/e2e/test_healing.py tests/e2e/test_releases.py \
-	tests/e2e/test_soak.py tests/e2e/test_upgrade.py tests/client/test_guest.py \
+	tests/e2e/test_soak.py $(wildcard tests/e2e/test_upgrade*.py) tests/client/test_guest.py \
 	tests/compiler/test_openvino.py tests/model/test_fuzz.py tests/store/test_remote.py \
 	tests/e2e/test_every_command.py tests/providers tests/bundles tests/native
 

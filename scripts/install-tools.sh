@@ -6,7 +6,7 @@
 #   onnxruntime-1.N/   that release and no ortcache, for four and those in ORTCACHE_TEST_RELEASES
 #   python2.7/         an interpreter that is too old for the client
 #   guests/            gevent and other libraries that patch a process
-#   ortcache-0.1.0/    the first release, whole, to write stores and to be an old client
+#   ortcache-0.N.0/    each earlier release in full, to write stores and to act as an old client
 #   piper/             the piper-tts package, and no ortcache
 #   apps/              kokoro-onnx, fastembed and faster-whisper, only for `make bench`
 #   onnxruntime-cpp/   the C and C++ library with its headers
@@ -39,6 +39,16 @@ venv() {
     "$UV" pip install --quiet --compile-bytecode --python "$tools/$name/bin/python" "$@"
 }
 
+# Installs a release of ortcache from its commit, unless a shallow clone lacks that commit.
+earlier_release() {
+    local version=$1 commit=$2
+    [ -x "$tools/ortcache-$version/bin/ortcache" ] && return
+    git cat-file -e "$commit" 2> /dev/null || return 0
+    mkdir -p "$tools/source-$version"
+    git archive "$commit" | tar -x -C "$tools/source-$version"
+    venv "ortcache-$version" "$PYTHON" "$tools/source-${version}[remote]"
+}
+
 client=(--reinstall-package ortcache-client ./client)
 conda python3.10 python=3.10
 conda seaweedfs seaweedfs
@@ -49,12 +59,8 @@ for release in 1.20 1.22 1.24 1.30 ${ORTCACHE_TEST_RELEASES:-}; do
 done
 conda python2.7 python=2.7
 venv guests "$PYTHON" onnxruntime gevent eventlet wrapt pytest pytest-socket freezegun pyfakefs
-# A shallow clone lacks that commit.
-if [ ! -x "$tools/ortcache-0.1.0/bin/ortcache" ] && git cat-file -e fdf3a9e 2> /dev/null; then
-    mkdir -p "$tools/source-0.1.0"
-    git archive fdf3a9e | tar -x -C "$tools/source-0.1.0"
-    venv ortcache-0.1.0 "$PYTHON" "$tools/source-0.1.0[remote]"
-fi
+earlier_release 0.1.0 fdf3a9e
+earlier_release 0.2.0 393aae4
 venv piper "$PYTHON" piper-tts
 conda onnxruntime-cpp "onnxruntime-cpp=1.24.*=*cpu*"
 venv native-apps "$PYTHON" sherpa-onnx==2.0.4 onnxruntime-genai==0.18.0

@@ -23,6 +23,8 @@ ORTCACHE = str(Path(sys.executable).with_name("ortcache" + host.PROGRAM_SUFFIX))
 LONG = bool(os.environ.get("ORTCACHE_TEST_LONG"))
 PATIENCE = 90
 _X86 = ("x86_64", "AMD64")
+# The earlier releases that scripts/install-tools.sh installs from the repository's history.
+_RELEASE_COMMITS = {"ortcache-0.1.0": "fdf3a9e", "ortcache-0.2.0": "393aae4"}
 
 
 def missing(reason):
@@ -41,11 +43,9 @@ def tool(name, program="python"):
     if name.startswith(("openvino", "plugins", "vulkan")) and platform.machine() not in _X86:
         pytest.skip(f"{name} is for x86-64 only")
     if not path.exists():
-        if (
-            name == "ortcache-0.1.0"
-            and run("git", "cat-file", "-e", "fdf3a9e", cwd=ROOT, code=None).returncode
-        ):
-            pytest.skip("this clone lacks the commit of release 0.1.0")
+        commit = _RELEASE_COMMITS.get(name)
+        if commit and run("git", "cat-file", "-e", commit, cwd=ROOT, code=None).returncode:
+            pytest.skip(f"this clone lacks the commit of {name}")
         missing(f"{name} is not installed; run `make tools`")
     return str(path)
 
