@@ -1,6 +1,11 @@
-"""Know an ONNX model by its content, without loading its weights or importing onnx.
+"""Identifies an ONNX model by its content, without loading its weights or importing onnx.
 
-``docs/fingerprint.md`` specifies the hashes.
+``docs/fingerprint.md`` specifies the hashes. To compute them, ``files`` opens the model, ``wire``
+parses it without its weights, ``scope`` resolves its names, ``graph_hash`` puts each graph in a
+canonical order, ``ranges`` hashes the weights in the files, and ``hashes`` combines the results.
+
+A second group of modules rewrites the graphs that ORT saves during a build: ``repair``,
+``datafile``, ``splitting``, ``branch_matmul`` and ``reproducible``. They are private.
 """
 
 import importlib
@@ -26,7 +31,8 @@ __all__ = [
 ]
 
 
-# Imported on first use, so that ``version`` can be had without protobuf.
+# The public names are imported on first use, so that the daemon can import ``version`` without
+# loading protobuf.
 _MODULES = {
     **dict.fromkeys(("Difference", "diff"), "comparison"),
     **dict.fromkeys(("Fingerprint", "fingerprint"), "hashes"),

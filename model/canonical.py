@@ -1,16 +1,22 @@
-"""A saved graph in the form that is the same whenever, and beside whatever, it was built."""
+"""Makes a saved graph reproducible, for a bundle.
+
+The result depends neither on when the graph was built nor on what else the store held, so that
+exporting a model again gives the same bytes.
+"""
 
 from collections.abc import Callable
 
 from ortcache.model.places import Place, entry_of, places_of
 from ortcache.model.proto import pb
-from ortcache.model.rewrite import graphs, tensors
+from ortcache.model.traversal import graphs, tensors
 
 
 def canonical(saved: bytes, file_for: Callable[[str, Place], str]) -> bytes:
-    """``file_for`` gives a range of a data file a file of its own, and returns that one's name.
+    """Return the graph with its lists sorted and each external tensor in its own file.
 
-    Packed forms are left out: they differ by release and CPU, and ORT makes them again anyway.
+    ``file_for`` takes a data file's location and a span of it, and returns the name of the file
+    that is to hold those bytes. Prepacked weights are left out, because they differ by release and
+    CPU, and ORT packs the weights again at each load anyway.
     """
     model = pb.ModelProto.FromString(saved)
     # ORT writes these in the order of its hash tables.
@@ -22,9 +28,9 @@ def canonical(saved: bytes, file_for: Callable[[str, Place], str]) -> bytes:
             node.attribute.sort(key=lambda one: one.name)
     for tensor in (one for one in tensors(model) if one.data_location):
         entry = entry_of(tensor)
-        place = next(places_of(entry))
-        name = file_for(entry["location"].value, place)
+        span = next(places_of(entry))
+        name = file_for(entry["location"].value, span)
         del tensor.external_data[:]
-        for key, value in (("location", name), ("offset", 0), ("length", place[1])):
+        for key, value in (("location", name), ("offset", 0), ("length", span[1])):
             tensor.external_data.add(key=key, value=str(value))
     return model.SerializeToString(deterministic=True)

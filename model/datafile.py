@@ -1,13 +1,15 @@
-"""The data file of a graph that ORT has saved. Only staged files are ever changed.
+"""Normalizes the external data file of a graph that ORT has saved.
 
-Whatever the release left behind, afterwards:
+Each release of ORT leaves that file with different defects. Only files in the staging folder are
+changed. Afterwards the following holds for every release:
 
-- The graph needs no other file. 1.20 leaves a subgraph's tensors in the source's data.
-- Large initializers are in the file, to be mapped. 1.20 keeps those of subgraphs inline.
-- Shape operands are in the graph, since shape inference reads no external data.
-- Each range starts on a 64-byte boundary. Kernels read packed weights with aligned loads, and 1.21
-  to 1.30 put them anywhere: such a model loads well and is SIGSEGV at its first run.
-- Equal ranges are there once. Constant folding copies a weight into each branch that reads it.
+- The graph needs no other file. ORT 1.20 leaves a subgraph's tensors in the source's data file.
+- Large initializers are in the file, where they can be mapped. ORT 1.20 leaves those of subgraphs
+  inline.
+- Shape operands are inline, because shape inference does not read external data.
+- Each span starts on a 64-byte boundary. Kernels read prepacked weights with aligned loads, but ORT
+  1.21 to 1.30 put them anywhere. Such a model loads, and then crashes in its first run.
+- Equal spans are stored once. Constant folding copies a weight into each branch that reads it.
 """
 
 import math
@@ -24,24 +26,26 @@ from ortcache.model.places import (
     PAGE_BYTES,
     Entry,
     Place,
+    aligned_offsets,
     entry_of,
-    laid_out,
+    first_equal,
+    open_for_update,
     places_of,
     repoint,
     rounded_up,
-    twins,
-    writable,
 )
 from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES
-from ortcache.model.rewrite import graphs, tensors
 from ortcache.model.tensors import ENCODINGS, INT32, INT64
+from ortcache.model.traversal import graphs, tensors
 
 # A smaller tensor is not worth a mapping.
 MIN_MAPPED_BYTES = 1024
-# Moving the rest of the data file is not worth a smaller saving than this share of it.
+# Removing duplicates moves the data behind them, which is only worth doing if it saves this share
+# of the file.
 MIN_SAVING = 0.01
-# Room for the sizes of a Split into 500,000 parts.
+# The largest shape operand that is kept inline. It has room for the sizes of a Split into 500,000
+# parts.
 MAX_SHAPE_BYTES = 4 << 20
 
 
@@ -52,42 +56,45 @@ def arrange(
     source: Files,
     naming: splitting.Naming | None = None,
 ) -> bool:
-    """Turn the file ``saved`` into ``target``. Return whether any byte of it had to change.
+    """Turn the data file ``saved`` into ``target``, and update the model to match.
 
-    With ``naming``, one that is large enough becomes a file for each large tensor instead.
+    With ``naming``, a data file that is large enough is split into files that artifacts can share,
+    and ``target`` is not written. Return whether the data changed, so that its checksum is out of
+    date.
     """
     size = saved.stat().st_size if saved.exists() else 0
     for tensor in filter(_is_external, tensors(model)):
         entry = entry_of(tensor)
         if entry["location"].value != saved.name:
-            _bring_in(tensor, entry, source)
+            _inline_from_source(tensor, entry, source)
         elif max(map(sum, places_of(entry))) > size:
             # ORT does not always report a write that failed.
             raise ModelError(f"{target.name} was not written in full")
-        elif _is_shape(tensor) and len(places := list(places_of(entry))) == 1:
+        elif _may_be_shape(tensor) and len(spans := list(places_of(entry))) == 1:
             with host.patiently(lambda: saved.open("rb")) as data:
-                data.seek(places[0][0])
-                _inline(tensor, data.read(places[0][1]))
+                offset, length = spans[0]
+                data.seek(offset)
+                _inline(tensor, data.read(length))
     large = [
         tensor
         for graph in graphs(model.graph)
         for tensor in graph.initializer
         if tensor.HasField("raw_data") and _size(tensor) >= MIN_MAPPED_BYTES
-        if not _is_shape(tensor)
+        if not _may_be_shape(tensor)
     ]
     if large:
         saved.touch()
-        with writable(saved) as out:
+        with open_for_update(saved) as out:
             for tensor in large:
-                _move_out(tensor, out)
+                _append_to_file(tensor, out)
     external = list(filter(_is_external, tensors(model)))
     entries = list(map(entry_of, external))
     if naming and splitting.is_worth_splitting([next(places_of(one))[1] for one in entries]):
         splitting.split(external, saved, naming)
         return True
-    moved = _lay_out(saved, sorted({place for entry in entries for place in places_of(entry)}))
+    moved = _compact(saved, sorted({span for entry in entries for span in places_of(entry)}))
     for entry in entries:
-        repoint(entry, target.name, lambda place: moved.get(place, place[0]))
+        repoint(entry, target.name, lambda span: moved.get(span, span[0]))
     if saved.exists():
         host.patiently(saved.replace, target)
     return bool(large or moved)
@@ -98,10 +105,11 @@ def _is_external(tensor: pb.TensorProto) -> bool:
 
 
 def _size(tensor: pb.TensorProto) -> int:
-    return (math.prod(tensor.dims) * ENCODINGS.get(tensor.data_type, (0,))[0] + 7) // 8
+    bits = ENCODINGS[tensor.data_type][0] if tensor.data_type in ENCODINGS else 0
+    return (math.prod(tensor.dims) * bits + 7) // 8
 
 
-def _is_shape(tensor: pb.TensorProto) -> bool:
+def _may_be_shape(tensor: pb.TensorProto) -> bool:
     is_list = tensor.data_type in (INT32, INT64) and len(tensor.dims) <= 1
     return is_list and _size(tensor) <= MAX_SHAPE_BYTES
 
@@ -112,15 +120,16 @@ def _inline(tensor: pb.TensorProto, data: bytes) -> None:
     tensor.ClearField("data_location")
 
 
-def _bring_in(tensor: pb.TensorProto, entry: Entry, source: Files) -> None:
-    offset, length = (int(key in entry and entry[key].value) for key in ("offset", "length"))
+def _inline_from_source(tensor: pb.TensorProto, entry: Entry, source: Files) -> None:
+    offset = int(entry["offset"].value) if "offset" in entry else 0
+    length = int(entry["length"].value) if "length" in entry else 0
     file = source.data(entry["location"].value)
     file.open()
     _inline(tensor, file.read(offset, length or _size(tensor)))
     file.close()
 
 
-def _move_out(tensor: pb.TensorProto, out: BinaryIO) -> None:
+def _append_to_file(tensor: pb.TensorProto, out: BinaryIO) -> None:
     offset = out.seek(rounded_up(out.seek(0, os.SEEK_END), ALIGNMENT))
     length = out.write(tensor.raw_data)
     tensor.ClearField("raw_data")
@@ -130,26 +139,33 @@ def _move_out(tensor: pb.TensorProto, out: BinaryIO) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _lay_out(file: Path, places: list[Place]) -> dict[Place, int]:
-    """Move the ranges within the file, if need be, and return where they went."""
-    twin = twins(file, places)
-    kept = [place for place in places if twin[place] == place]
-    total = sum(length for _, length in places)
-    saving = total - sum(length for _, length in kept)
-    aligned = not any(offset % ALIGNMENT for offset, _ in places)
+def _compact(file: Path, spans: list[Place]) -> dict[Place, int]:
+    """Align the spans and drop duplicates, in place and only if that is needed.
+
+    Return the new offset of each span, or nothing if the file was left alone.
+    """
+    original = first_equal(file, spans)
+    distinct = [span for span in spans if original[span] == span]
+    total = sum(length for _, length in spans)
+    saving = total - sum(length for _, length in distinct)
+    aligned = not any(offset % ALIGNMENT for offset, _ in spans)
     if aligned and saving < max(PAGE_BYTES, total * MIN_SAVING):
         return {}
-    start = laid_out(kept)
-    # The order stays, so no move overwrites what a later one reads, and no second file is needed.
-    down = [place for place in kept if start[place] < place[0]]
-    up = [place for place in reversed(kept) if start[place] > place[0]]
-    with writable(file) as out:
+    start = aligned_offsets(distinct)
+    # The spans keep their order. So if those that move down go first to last, and those that move
+    # up go last to first, no move overwrites unread data and no second file is needed.
+    down = [span for span in distinct if start[span] < span[0]]
+    up = [span for span in reversed(distinct) if start[span] > span[0]]
+    with open_for_update(file) as out:
         for offset, length in down + up:
-            to = start[offset, length]
-            for at in range(0, length, BLOCK_BYTES)[:: 1 if to < offset else -1]:
+            destination = start[offset, length]
+            blocks = range(0, length, BLOCK_BYTES)
+            if destination > offset:
+                blocks = blocks[::-1]
+            for at in blocks:
                 out.seek(offset + at)
                 block = out.read(min(BLOCK_BYTES, length - at))
-                out.seek(to + at)
+                out.seek(destination + at)
                 out.write(block)
-        out.truncate(start[kept[-1]] + kept[-1][1])
-    return {place: start[twin[place]] for place in places}
+        out.truncate(start[distinct[-1]] + distinct[-1][1])
+    return {span: start[original[span]] for span in spans}

@@ -1,22 +1,26 @@
-"""Why a file has no fingerprint."""
+"""The errors for a file that cannot be read as an ONNX model.
+
+The class tells the daemon whether to try again later. The message is shown to the user after the
+file's name, which is why it starts with "it".
+"""
 
 from ortcache.protocol import OrtcacheError
 
 
 class ModelError(OrtcacheError):
-    """The file is no ONNX model, or cannot be read as one."""
+    """The file is not an ONNX model, or cannot be read as one."""
 
 
 class Unfinished(ModelError):
-    """The model is changing, or a part of it has yet to arrive."""
+    """The model is being changed, or one of its files is still missing or incomplete."""
 
 
 class Writing(Unfinished):
-    """Another program has it open for writing, and lets nobody read it."""
+    """Another program has the file open for writing, and does not let others read it."""
 
 
 class OrtFormat(ModelError):
-    """ORT's own format: a model, but not ONNX."""
+    """The file is a model in ORT's own .ort format, and not in ONNX."""
 
 
 def malformed(detail: str) -> ModelError:
@@ -24,7 +28,7 @@ def malformed(detail: str) -> ModelError:
 
 
 def recognize(head: bytes) -> ModelError | None:
-    """The error for the files that most often take a model's place, by their first bytes."""
+    """Return a specific error if the first bytes show a file that is often taken for a model."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return ModelError("the file is empty")

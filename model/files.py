@@ -1,13 +1,14 @@
-"""Opening a model and its data files, and knowing how far their signatures can be trusted.
+"""Opens a model and its data files, and decides whether their signatures can be trusted.
 
-A signature stands for the content only if any later write will change it. Two things break that:
+A signature is what stat reports about a file. It can stand for the content only if any later write
+will change it. That fails in two cases:
 
-1. A write in the same clock tick as the last one leaves the timestamps as they are. So a file
-   that young is read only after the tick has passed.
-2. A dirty mapping, or one long write(), changes bytes after stat has its final value. So nothing
-   is trusted while any process has the file open for writing.
+1. A write in the same clock tick as the previous one leaves the timestamps unchanged. So a file
+   that was just written is read only after the tick has passed.
+2. A writable mapping, or one long write(), changes bytes after stat has its final value. So a
+   signature is not trusted while any process has the file open for writing.
 
-Files are read with pread and never mapped, as a mapped file that is truncated means SIGBUS.
+Files are read with pread and never mapped, because truncating a mapped file causes SIGBUS.
 """
 
 import os
@@ -25,7 +26,8 @@ from ortcache.signature import (
     unchanged,
 )
 
-# Models with one data file for each tensor have thousands; macOS allows 256 open files.
+# A model with one data file for each tensor has thousands of them, and macOS allows 256 open files
+# by default.
 MAX_OPEN_FILES = 64
 
 CHANGED = "it changed while it was being read"
@@ -33,6 +35,12 @@ _KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a so
 
 
 class File:
+    """One open file, with the signature that it had when it was first opened.
+
+    ``what`` is how error messages refer to the file. ``trusted`` is true if any later write will
+    change the signature.
+    """
+
     def __init__(self, path: str, what: str) -> None:
         self.path = path
         self.what = what
@@ -43,6 +51,8 @@ class File:
         writer = host.has_writer(self.fd)
         age = time.time() - changed_ns / 1e9
         self.writing = bool(writer)
+        # If writers cannot be detected, or the timestamps look coarse, only the file's age can show
+        # that no write is under way.
         if writer is None or changed_ns % 10_000_000 == 0:
             self.trusted = not writer and abs(age) > COARSE_TICK_SECONDS
         else:
@@ -54,7 +64,7 @@ class File:
         if self.fd >= 0:
             return
         try:
-            # Looking first, since merely opening a device can have effects.
+            # Check the type first, because merely opening a device can have side effects.
             if (kind := stat.S_IFMT(os.stat(host.openable(self.path)).st_mode)) != stat.S_IFREG:
                 raise ModelError(
                     f"{self.what} is {_KINDS.get(kind, 'a device')}, not a regular file"
@@ -83,7 +93,7 @@ class File:
 
 
 def when_free(open_it: Callable[[], File]) -> File:
-    """For a file of ours, which only a virus scanner can be holding."""
+    """Open a file that ortcache wrote, and retry while a virus scanner has it locked."""
 
     def attempt() -> File:
         try:
@@ -95,7 +105,11 @@ def when_free(open_it: Callable[[], File]) -> File:
 
 
 class Files:
-    """All that one reading of a model has opened or looked for, also if it failed."""
+    """The files that one read of a model has opened or looked for.
+
+    Missing files are recorded too, so that a failed read is repeated when one of them appears. With
+    ``leave_to_writers``, a file that is open for writing raises Unfinished.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, leave_to_writers: bool = False) -> None:
         self.path = paths.absolute(path)
@@ -108,7 +122,11 @@ class Files:
         return self._open(self.path, "the file")
 
     def data(self, location: str | bytes) -> File:
-        """The data file at this location, if ORT would allow it."""
+        """Return the data file at this location, or raise if ORT would refuse the location.
+
+        The file is returned closed, because a model may have more data files than can be open at
+        once.
+        """
         if file := self._by_location.get(location):
             return file
         name = os.fsdecode(location)
@@ -134,7 +152,8 @@ class Files:
             if file.writing and self._leave_to_writers:
                 raise Unfinished(f"{what} is still open for writing")
         elif file.path == self.path:
-            return File(path, what)  # data kept in the model file itself
+            # The external data is in the model file. Closing it must not close the model's handle.
+            return File(path, what)
         return file
 
     @property

@@ -1,4 +1,9 @@
-"""The three hashes of a model. ``docs/fingerprint.md`` is their specification."""
+"""Computes a model's three hashes: structure, weights and metadata.
+
+``docs/fingerprint.md`` is their specification, and any change to a digest needs a new
+``HASH_VERSION``. The structure is worked out first, without the weights. That yields the list of
+constants that the model uses, and only their bytes are then read.
+"""
 
 import gc
 import os
@@ -10,12 +15,12 @@ from typing import Any
 from ortcache.model import metadata, wire
 from ortcache.model.errors import ModelError, Unfinished, malformed
 from ortcache.model.files import CHANGED, File, Files
+from ortcache.model.graph_hash import HashedGraph, digest, read_attributes, text
 from ortcache.model.proto import pb
 from ortcache.model.ranges import Range, digest_ranges
 from ortcache.model.repair import IR_WITH_CONSTANTS
-from ortcache.model.scope import ONNX_DOMAINS, Reading, Scope
-from ortcache.model.tensors import Constant, Tensors
-from ortcache.model.walk import Body, digest, read_attributes, text
+from ortcache.model.scope import ONNX_DOMAINS, ModelContext, Scope
+from ortcache.model.tensors import Constant, TensorReader
 from ortcache.signature import Signature, unchanged
 
 # The digests of ranges that were read before, by their file's signature, offset and length.
@@ -24,7 +29,7 @@ Memo = dict[tuple[Signature, int, int], bytes]
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Each hash is 32 hexadecimal digits."""
+    """A model's three hashes, each as 32 hexadecimal digits."""
 
     structure: str
     weights: str
@@ -33,33 +38,41 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Analysis:
+    """Everything that one read of a model has found."""
+
     fingerprint: Fingerprint
     # A hash of the graph as it is written, names and order included.
     layout: str
+    # Properties that affect how the model can be cached, such as "random" or "compiled".
     traits: set[str]
+    # The model without its large payloads and its metadata.
     model: pb.ModelProto
     metadata: pb.ModelProto
-    main: Body
-    functions: list[tuple[str, Body]]
+    main: HashedGraph
+    functions: list[tuple[str, HashedGraph]]
     digests: dict[Range, bytes]
 
-    def bodies(self) -> Iterator[tuple[str, Body]]:
-        """The main graph, whose id is empty, then each subgraph and function, depth first."""
+    def graphs(self) -> Iterator[tuple[str, HashedGraph]]:
+        """Yield each graph with its id: the main graph, then subgraphs and functions.
+
+        The order is depth first, and the main graph's id is empty.
+        """
         stack = [("", self.main), *self.functions][::-1]
         while stack:
-            name, body = stack.pop()
-            yield name, body
-            prefix = name and name + "/"
-            stack += [(prefix + child, inner) for child, inner in body.subgraphs()][::-1]
+            name, graph = stack.pop()
+            yield name, graph
+            prefix = f"{name}/" if name else ""
+            stack += [(prefix + child, inner) for child, inner in graph.subgraphs()][::-1]
 
 
 def fingerprint(path: str | os.PathLike[str]) -> Fingerprint:
-    """Read a model and its data files afresh. Raises ModelError if it is not one."""
+    """Read and hash a model and its data files. Raises ModelError if it is not a model."""
     with Files(path) as files:
         return analyze(files).fingerprint
 
 
 def analyze(files: Files, memo: Memo | None = None) -> Analysis:
+    """Read and hash a model. Ranges whose digests are in ``memo`` are not read again."""
     try:
         with _collector_paused():
             analysis = _analyze(files, files.model(), memo or {})
@@ -71,63 +84,79 @@ def analyze(files: Files, memo: Memo | None = None) -> Analysis:
 
 
 def _input_traits(model: pb.ModelProto) -> Iterator[str]:
-    """Some providers cannot save a compiled model with such an input."""
+    """Yield the kinds of input with which some providers cannot save a compiled model."""
     constants = {tensor.name for tensor in model.graph.initializer}
     for value in model.graph.input:
         if value.name in constants:
-            yield from ["overridable"] * (model.ir_version >= IR_WITH_CONSTANTS)
+            if model.ir_version >= IR_WITH_CONSTANTS:
+                yield "overridable"
         elif value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim:
             yield "scalar input"
 
 
 def _analyze(files: Files, file: File, memo: Memo) -> Analysis:
     skeleton = wire.scan(file)
-    files.bytes_read += file.size - sum(lifted.length for lifted in skeleton.lifted)
+    files.bytes_read += file.size - sum(payload.length for payload in skeleton.payloads)
     model = skeleton.model
-    _check_whole(model)
-    described = metadata.take(model)
+    _check_complete(model)
+    model_metadata = metadata.take(model)
     written = model.SerializeToString()
     layout = digest("layout", written)
     model.DiscardUnknownFields()
     has_unknown_fields = model.ByteSize() != len(written)
 
-    reading = Reading(Tensors(files, file, skeleton.lifted), model.ir_version)
-    reading.irregular = has_unknown_fields or bool(model.training_info or model.configuration)
-    if metadata.compatibility(described):
-        reading.traits.add("compatibility")
-    reading.traits.update(_input_traits(model))
-    main = Body(Scope(reading, model.graph))
+    context = ModelContext(TensorReader(files, file, skeleton.payloads), model.ir_version)
+    context.irregular = has_unknown_fields or bool(model.training_info or model.configuration)
+    if metadata.compatibility(model_metadata):
+        context.traits.add("compatibility")
+    context.traits.update(_input_traits(model))
+    main = HashedGraph(Scope(context, model.graph))
     structure: list[Any] = [model.ir_version, _opsets(model), main.structure]
     uses = list(main.uses)
     functions = []
     for function in sorted(model.functions, key=_function_id):
-        body = Body(Scope(reading, function))
-        defaults = read_attributes(body.scope, function.attribute_proto)
+        graph = HashedGraph(Scope(context, function))
+        defaults = read_attributes(graph.scope, function.attribute_proto)
         operator = (function.domain, function.name, function.overload)
         declared = (sorted(map(text, function.attribute)), defaults.records, _opsets(function))
-        structure.append((operator, declared, body.structure))
-        for used in (body, *(graph for _, graph in defaults.subgraphs)):
+        structure.append((operator, declared, graph.structure))
+        for used in (graph, *(default for _, default in defaults.subgraphs)):
             uses += used.uses
-            reading.irregular |= used is not body and bool(used.captures)
-        functions.append((_function_id(function), body))
-    if reading.irregular:
-        structure.append((has_unknown_fields and layout, _as_written(model, reading)))
-        uses += [constant for scope in reading.scopes for constant in scope.declared]
-        uses += [Constant("", (), 0, [(file, at.offset, at.length)]) for at in skeleton.lifted]
+            context.irregular |= used is not graph and bool(used.captures)
+        functions.append((_function_id(function), graph))
+    if context.irregular:
+        # The canonical form could hide a difference that matters to ORT. So names, order and unused
+        # constants count too, which at worst costs a needless build.
+        structure.append((has_unknown_fields and layout, _as_written(model, context)))
+        uses += [constant for scope in context.scopes for constant in scope.declared]
+        uses += [
+            Constant(name="", form=(), size=0, parts=[(file, payload.offset, payload.length)])
+            for payload in skeleton.payloads
+        ]
 
-    digests = _read(files, uses, memo)
+    digests = _digest_weights(files, uses, memo)
     hashes = Fingerprint(
-        digest("structure", structure).hex(),
-        digest("weights", [constant.digest(digests) for constant in uses]).hex(),
-        metadata.metadata_hash(described),
+        structure=digest("structure", structure).hex(),
+        weights=digest("weights", [constant.digest(digests) for constant in uses]).hex(),
+        metadata=metadata.metadata_hash(model_metadata),
     )
     return Analysis(
-        hashes, layout.hex(), reading.traits, model, described, main, functions, digests
+        fingerprint=hashes,
+        layout=layout.hex(),
+        traits=context.traits,
+        model=model,
+        metadata=model_metadata,
+        main=main,
+        functions=functions,
+        digests=digests,
     )
 
 
-def _check_whole(model: pb.ModelProto) -> None:
-    """A file that is cut between two fields still parses. The opsets come after the graph."""
+def _check_complete(model: pb.ModelProto) -> None:
+    """Detect a file that is cut off between two fields, which protobuf still parses.
+
+    Writers put the opsets after the graph, so such a file lacks them.
+    """
     if not model.HasField("ir_version"):
         raise malformed("it has no IR version")
     for part, present in (("graph", model.HasField("graph")), ("opset", bool(model.opset_import))):
@@ -141,19 +170,19 @@ def _function_id(function: pb.FunctionProto) -> str:
 
 
 def _opsets(owner: pb.ModelProto | pb.FunctionProto) -> list[tuple[str, int]]:
-    # The sort is stable, so of two versions of one domain the same one stays last.
+    # The sort is stable, so if a domain is listed twice, the same version stays last.
     opsets = [(opset.domain, opset.version) for opset in owner.opset_import]
     return sorted(opsets, key=lambda opset: "" if opset[0] in ONNX_DOMAINS else text(opset[0]))
 
 
-def _as_written(model: pb.ModelProto, reading: Reading) -> list[Any]:
-    """All names in file order, and the fields that refer to names or are not interpreted."""
+def _as_written(model: pb.ModelProto, context: ModelContext) -> list[Any]:
+    """List all names in file order, and the fields that use names or are not interpreted."""
 
     def raw(*groups: Any) -> list[list[bytes]]:
         return [[message.SerializeToString() for message in group] for group in groups]
 
     listing: list[Any] = raw(model.training_info, model.configuration)
-    for scope in reading.scopes:
+    for scope in context.scopes:
         proto = scope.proto
         listing.append([(constant.name, constant.form) for constant in scope.declared])
         for node in proto.node:
@@ -168,12 +197,12 @@ def _as_written(model: pb.ModelProto, reading: Reading) -> list[Any]:
     return listing
 
 
-def _read(files: Files, uses: list[Constant], memo: Memo) -> dict[Range, bytes]:
+def _digest_weights(files: Files, uses: list[Constant], memo: Memo) -> dict[Range, bytes]:
     ranges = {part for constant in set(uses) for part in constant.parts if isinstance(part, tuple)}
     known = {
-        place: found
-        for place in (ranges if memo else ())
-        if place[0].trusted and (found := memo.get((place[0].signature, *place[1:])))
+        where: found
+        for where in (ranges if memo else ())
+        if where[0].trusted and (found := memo.get((where[0].signature, *where[1:])))
     }
     unread = ranges - known.keys()
     files.bytes_read += sum(length for _, _, length in unread)
@@ -182,7 +211,7 @@ def _read(files: Files, uses: list[Constant], memo: Memo) -> dict[Range, bytes]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Python's collector would visit the growing graph again and again, and find nothing."""
+    """Pause Python's cycle collector, which would scan the growing graph again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

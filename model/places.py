@@ -1,9 +1,13 @@
-"""Where the tensors of a saved graph, and their packed forms, lie in its data file."""
+"""Reads and rewrites where a saved graph's tensors lie in its external data file.
+
+A tensor's ``external_data`` gives the span of its own bytes. If ORT has saved prepacked weights, it
+also gives the span of each prepacked form. Whoever moves the data must update all of them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ortcache import host
 from ortcache.model.files import Files, when_free
@@ -12,10 +16,11 @@ from ortcache.model.ranges import BLOCK_BYTES, digest_ranges
 
 ALIGNMENT = 64
 PAGE_BYTES = 4096
-PACKED = "prepacked"
+PREPACKED = "prepacked"
 
-# An offset and a length.
+# A span of a data file, as its offset and length.
 Place = tuple[int, int]
+# A tensor's ``external_data`` items, by key.
 Entry = dict[str, pb.StringStringEntryProto]
 
 
@@ -24,48 +29,59 @@ def entry_of(tensor: pb.TensorProto) -> Entry:
 
 
 def places_of(entry: Entry) -> Iterator[Place]:
-    """The tensor's own, and then those of its packed forms."""
+    """Yield the span of the tensor itself, and then those of its prepacked forms."""
     yield int(entry["offset"].value), int(entry["length"].value)
     for name, item in entry.items():
-        if name.startswith(PACKED):
-            yield from ((int(blob[0]), int(blob[1])) for blob in _packed(item.value)[1])
+        if name.startswith(PREPACKED):
+            yield from ((int(blob[0]), int(blob[1])) for blob in _parse_prepacked(item.value)[1])
 
 
-def repoint(entry: Entry, location: str, moved: Callable[[Place], int]) -> None:
+def repoint(entry: Entry, location: str, new_offset: Callable[[Place], int]) -> None:
+    """Point the tensor and its prepacked forms at their new offsets in the file ``location``."""
+
     def offset(start: str, length: str) -> str:
-        return str(moved((int(start), int(length))))
+        return str(new_offset((int(start), int(length))))
 
     entry["location"].value = location
     entry["offset"].value = offset(entry["offset"].value, entry["length"].value)
     for name, item in entry.items():
-        if name.startswith(PACKED):
-            key, blobs = _packed(item.value)
-            item.value = "|".join([key, *(";".join([offset(*b[:2]), *b[1:]]) for b in blobs)])
+        if name.startswith(PREPACKED):
+            key, blobs = _parse_prepacked(item.value)
+            for blob in blobs:
+                blob[0] = offset(blob[0], blob[1])
+            item.value = "|".join([key, *map(";".join, blobs)])
 
 
-def twins(file: Path, places: list[Place]) -> dict[Place, Place]:
-    """For each range, the first with the same bytes."""
-    if len({length for _, length in places}) == len(places):
-        return {place: place for place in places}
+def first_equal(file: Path, spans: list[Place]) -> dict[Place, Place]:
+    """Map each span to the first span that holds the same bytes."""
+    if len({length for _, length in spans}) == len(spans):
+        return {span: span for span in spans}
     with Files(file) as files:
         opened = when_free(files.model)
-        starts = {p: (p[1], bytes(opened.read(p[0], min(p[1], ALIGNMENT)))) for p in places}
-        alike = Counter(starts.values())
-        digests = digest_ranges((opened, *place) for place in places if alike[starts[place]] > 1)
-    first: dict[Any, Place] = {}
-    return {p: first.setdefault(digests.get((opened, *p), p), p) for p in places}
+        # Only spans that agree in their length and first bytes are worth hashing.
+        samples = {
+            (offset, length): (length, bytes(opened.read(offset, min(length, ALIGNMENT))))
+            for offset, length in spans
+        }
+        counts = Counter(samples.values())
+        digests = digest_ranges((opened, *span) for span in spans if counts[samples[span]] > 1)
+    first: dict[bytes | Place, Place] = {}
+    return {span: first.setdefault(digests.get((opened, *span), span), span) for span in spans}
 
 
-def writable(file: Path) -> BinaryIO:
+def open_for_update(file: Path) -> BinaryIO:
     return host.patiently(lambda: file.open("r+b"))
 
 
-def laid_out(places: list[Place]) -> dict[Place, int]:
-    """Where each starts if they follow each other. Large ones get own pages, as ORT gives them."""
+def aligned_offsets(spans: list[Place]) -> dict[Place, int]:
+    """Return the offset of each span if they are written one after another.
+
+    Large spans start on a page boundary, as they do when ORT writes them.
+    """
     start, end = {}, 0
-    for place in places:
-        start[place] = rounded_up(end, PAGE_BYTES if place[1] >= BLOCK_BYTES else ALIGNMENT)
-        end = start[place] + place[1]
+    for span in spans:
+        start[span] = rounded_up(end, PAGE_BYTES if span[1] >= BLOCK_BYTES else ALIGNMENT)
+        end = start[span] + span[1]
     return start
 
 
@@ -73,7 +89,7 @@ def rounded_up(offset: int, step: int) -> int:
     return -(-offset // step) * step
 
 
-def _packed(value: str) -> tuple[str, list[list[str]]]:
+def _parse_prepacked(value: str) -> tuple[str, list[list[str]]]:
     """ORT writes ``key|offset;length;checksum|offset;length;checksum...``."""
     key, *blobs = value.split("|")
     return key, [blob.split(";") for blob in blobs]

@@ -1,4 +1,7 @@
-"""onnx's protobuf classes, without ``import onnx``, which takes several times as long."""
+"""Loads onnx's generated protobuf classes without running ``import onnx``.
+
+Importing the whole package takes several times as long, and every file worker would pay for it.
+"""
 
 import importlib.util
 import os

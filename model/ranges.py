@@ -1,7 +1,8 @@
-"""Hashing the bytes of tensors where they lie, on several cores.
+"""Hashes byte ranges of files on several cores, without holding them in memory.
 
-A value of up to one chunk is hashed as it is. A longer one is hashed as the digests of its
-chunks, so that a single huge tensor spreads over the cores too.
+A value of up to one chunk is hashed directly. A longer value's digest is the hash of its chunks'
+digests, so that a single huge tensor is spread over the cores too. The chunk size is therefore part
+of the hash's definition, while the block size only affects speed.
 """
 
 import threading
@@ -14,15 +15,18 @@ from ortcache.model.errors import Unfinished
 from ortcache.model.files import CHANGED, MAX_OPEN_FILES, File
 
 CHUNK_BYTES = 4 << 20
-# Small enough to be hashed from the CPU's cache, just after the kernel has copied it there.
+# The size of one read. A block is small enough to be hashed from the CPU's cache, just after the
+# kernel has copied it there.
 BLOCK_BYTES = 512 << 10
 # Memory bandwidth runs out before more threads would help.
 MAX_THREADS = 8
 
+# A file, an offset and a length.
 Range = tuple[File, int, int]
 
 
 def digest_bytes(data: bytes) -> bytes:
+    """Return the digest that ``digest_ranges`` gives for the same bytes in a file."""
     if len(data) <= CHUNK_BYTES:
         return xxh3_128_digest(data)
     view = memoryview(data)
@@ -35,6 +39,7 @@ def _join(chunks: list[bytes]) -> bytes:
 
 
 def digest_ranges(ranges: Iterable[Range]) -> dict[Range, bytes]:
+    """Return each range's digest. Raises Unfinished if a file changes meanwhile."""
     by_file: dict[File, set[tuple[int, int]]] = {}
     for file, offset, length in ranges:
         by_file.setdefault(file, set()).add((offset, length))
@@ -42,7 +47,7 @@ def digest_ranges(ranges: Iterable[Range]) -> dict[Range, bytes]:
     files = list(by_file)
     for first in range(0, len(files), MAX_OPEN_FILES):
         batch = files[first : first + MAX_OPEN_FILES]
-        wanted = [(file, *place) for file in batch for place in sorted(by_file[file])]
+        wanted = [(file, *span) for file in batch for span in sorted(by_file[file])]
         closed = [file for file in batch if file.fd < 0]
         try:
             for file in closed:
@@ -66,35 +71,36 @@ def _chunks(whole: Range) -> list[Range]:
     return [(file, offset + at, min(CHUNK_BYTES, length - at)) for at in starts]
 
 
-def _runs(chunks: list[Range]) -> Iterator[list[Range]]:
-    """Group neighbours that fit into one block, which then takes one read."""
-    run: list[Range] = []
+def _read_groups(chunks: list[Range]) -> Iterator[list[Range]]:
+    """Group neighbouring chunks that fit into one block, so that one read covers them."""
+    group: list[Range] = []
     end = 0
     for chunk in chunks:
         file, offset, length = chunk
-        if run:
-            near = file is run[0][0] and end <= offset <= end + 4096
-            if not near or offset + length - run[0][1] > BLOCK_BYTES:
-                yield run
-                run = []
-        run.append(chunk)
+        if group:
+            near = file is group[0][0] and end <= offset <= end + 4096
+            if not near or offset + length - group[0][1] > BLOCK_BYTES:
+                yield group
+                group = []
+        group.append(chunk)
         end = offset + length
-    if run:
-        yield run
+    if group:
+        yield group
 
 
 def _digest_chunks(chunks: list[Range]) -> dict[Range, bytes]:
     digests: dict[Range, bytes] = {}
-    runs = iter(list(_runs(chunks)))
+    # The threads share this iterator, so that each group is taken by exactly one of them.
+    groups = iter(list(_read_groups(chunks)))
     errors: list[BaseException] = []
 
     def work() -> None:
         buffer = memoryview(bytearray(BLOCK_BYTES))
         try:
-            for run in runs:
+            for group in groups:
                 if errors:
                     return
-                _digest_run(run, buffer, digests)
+                _digest_group(group, buffer, digests)
         except BaseException as error:
             errors.append(error)
 
@@ -111,18 +117,19 @@ def _digest_chunks(chunks: list[Range]) -> dict[Range, bytes]:
     return digests
 
 
-def _digest_run(run: list[Range], buffer: memoryview, digests: dict[Range, bytes]) -> None:
-    file, start, _ = run[0]
-    end = run[-1][1] + run[-1][2]
+def _digest_group(group: list[Range], buffer: memoryview, digests: dict[Range, bytes]) -> None:
+    """Hash a single chunk block by block, or several small chunks from one block."""
+    file, start, _ = group[0]
+    end = group[-1][1] + group[-1][2]
     state = xxh3_128()
     for at in range(start, end, BLOCK_BYTES):
         block = buffer[: min(BLOCK_BYTES, end - at)]
         if host.read_into(file.fd, block, at) != len(block):
             raise Unfinished(CHANGED)
-        if len(run) == 1:
+        if len(group) == 1:
             state.update(block)
-    if len(run) == 1:
-        digests[run[0]] = state.digest()
+    if len(group) == 1:
+        digests[group[0]] = state.digest()
     else:
-        for chunk in run:
+        for chunk in group:
             digests[chunk] = xxh3_128_digest(buffer[chunk[1] - start : chunk[1] - start + chunk[2]])

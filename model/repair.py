@@ -1,11 +1,15 @@
-"""Mending the optimized graphs that ORT saves and then refuses, or shows otherwise, on load."""
+"""Repairs optimized graphs that ORT saves, but then refuses or reports differently on load.
+
+Each repair answers a defect of particular ORT releases, which ``docs/providers.md`` lists. None
+checks the release: a graph without the defect keeps its meaning.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 from ortcache.model.proto import pb
-from ortcache.model.rewrite import graphs, subgraphs
 from ortcache.model.tensors import INT64
+from ortcache.model.traversal import graphs, subgraphs
 
 # From this version on, an initializer need not be an input.
 IR_WITH_CONSTANTS = 4
@@ -21,34 +25,35 @@ def repair(model: pb.ModelProto) -> None:
 
 
 def pin_outputs(model: pb.ModelProto, names: Collection[str]) -> None:
-    """Have these outputs show the shapes that the graph declares, whatever ORT could infer.
+    """Make these outputs report the shapes that the graph declares, whatever ORT can infer.
 
-    Where a source's declared shapes are stale, ORT shows what they have in common with the inferred
-    ones, and saves that. On load it would infer again and show more. So each such output passes
-    through a Reshape to its own shape, whose values and length inference cannot follow.
+    If a source's declared shapes are stale, ORT reports and saves what they have in common with the
+    inferred shapes. When it loads the saved graph, it infers again and reports more. So each such
+    output is passed through a Reshape to its own shape, computed in a way that shape inference
+    cannot follow.
     """
     graph = model.graph
-    made = {name for node in graph.node for name in node.output}
+    produced = {name for node in graph.node for name in node.output}
     for name in (output.name for output in graph.output if output.name in names):
-        if name not in made:
+        if name not in produced:
             continue
-        value, one, minus, shape, hidden = (f"{name}/ortcache-pin{i}" for i in range(5))
+        value, one, minus_one, shape, opaque_shape = (f"{name}/ortcache-pin{i}" for i in range(5))
         _rename_uses(graph, {name: value})
         graph.initializer.add(name=one, data_type=INT64, dims=[1], int64_data=[1])
-        graph.node.add(op_type="Neg", input=[one], output=[minus])
+        graph.node.add(op_type="Neg", input=[one], output=[minus_one])
         graph.node.add(op_type="Shape", input=[value], output=[shape])
-        graph.node.add(op_type="Reshape", input=[shape, minus], output=[hidden])
-        graph.node.add(op_type="Reshape", input=[value, hidden], output=[name])
+        graph.node.add(op_type="Reshape", input=[shape, minus_one], output=[opaque_shape])
+        graph.node.add(op_type="Reshape", input=[value, opaque_shape], output=[name])
 
 
-def _delete(field: Any, doomed: Callable[[int, Any], bool]) -> None:
+def _delete(field: Any, should_delete: Callable[[int, Any], bool]) -> None:
     for i in reversed(range(len(field))):
-        if doomed(i, field[i]):
+        if should_delete(i, field[i]):
             del field[i]
 
 
 def _drop_stale_copies(graph: pb.GraphProto) -> None:
-    """1.21 to 1.30 save a subgraph's initializers twice: as they were, and then as they are."""
+    """ORT 1.21 to 1.30 save a subgraph's initializers twice. The later copy is current."""
     last = {tensor.name: i for i, tensor in enumerate(graph.initializer)}
     _delete(graph.initializer, lambda i, tensor: last[tensor.name] != i)
     sparse = {tensor.values.name: i for i, tensor in enumerate(graph.sparse_initializer)}
@@ -57,7 +62,7 @@ def _drop_stale_copies(graph: pb.GraphProto) -> None:
 
 
 def _raise_ir_version(model: pb.ModelProto) -> None:
-    """IR 3 wants each folded constant among the inputs, and a branch can have none."""
+    """IR 3 requires each folded constant to be an input, but a branch has no inputs."""
     model.ir_version = IR_WITH_CONSTANTS
     for graph in graphs(model.graph):
         _drop_constant_inputs(graph)
@@ -69,6 +74,7 @@ def _drop_constant_inputs(graph: pb.GraphProto) -> None:
 
 
 def _repair_scopes(graph: pb.GraphProto, outer: frozenset[str]) -> None:
+    """Remove duplicate definitions in subgraphs. ``outer`` has the enclosing graphs' names."""
     if outer:
         # A subgraph that no optimizer touched keeps its Constant nodes beside their initializers.
         constants = {tensor.name for tensor in graph.initializer}
@@ -81,11 +87,12 @@ def _repair_scopes(graph: pb.GraphProto, outer: frozenset[str]) -> None:
     for node in graph.node:
         for subgraph in subgraphs(node):
             names = names or outer | _defined(graph)
+            # The empty name keeps ``outer`` from being empty, which would mean the main graph.
             _repair_scopes(subgraph, names.difference(node.output) | {""})
 
 
 def _drop_unused(graph: pb.GraphProto) -> set[str]:
-    """Drop the initializers that ORT would warn of. Return what the graph needs from outside."""
+    """Drop the unused initializers that ORT would warn of. Return the outer names in use."""
     used = {value.name for value in (*graph.input, *graph.output)}
     for node in graph.node:
         used.update(node.input, *map(_drop_unused, subgraphs(node)))

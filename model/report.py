@@ -1,4 +1,7 @@
-"""What `ortcache inspect` shows."""
+"""The report that `ortcache inspect` shows.
+
+These dataclasses are public, and their field names are the keys of the command's JSON output.
+"""
 
 import os
 from dataclasses import dataclass
@@ -6,10 +9,10 @@ from typing import Any
 
 from ortcache.model import metadata
 from ortcache.model.files import Files
+from ortcache.model.graph_hash import text
 from ortcache.model.hashes import Analysis, analyze
 from ortcache.model.outline import interface, opsets, tensor_type
 from ortcache.model.tensors import Constant
-from ortcache.model.walk import text
 
 LARGEST_TENSORS = 10
 
@@ -34,7 +37,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Duplicates:
-    """Tensors that are equal, and yet are each stored."""
+    """Tensors with equal content that are stored separately."""
 
     names: list[str]
     type: str
@@ -63,37 +66,37 @@ class Report:
 
 
 def inspect(path: str | os.PathLike[str]) -> Report:
-    """Read a model afresh and describe it. Raises ModelError if it is not one."""
+    """Read a model and describe it. Raises ModelError if it is not a model."""
     with Files(path) as files:
-        found = analyze(files)
-    bodies = list(found.bodies())
-    used = dict.fromkeys(use for _, body in bodies for use in body.uses)
+        analysis = analyze(files)
+    graphs = list(analysis.graphs())
+    used = dict.fromkeys(use for _, graph in graphs for use in graph.uses)
     constants = sorted(used, key=lambda constant: -constant.size)
-    duplicates = _duplicates(found, constants)
-    values = interface(found)
+    duplicates = _duplicates(analysis, constants)
+    values = interface(analysis)
     return Report(
-        files.path,
-        found.fingerprint.structure,
-        found.fingerprint.weights,
-        found.fingerprint.metadata,
-        found.model.ir_version,
-        opsets(found.model),
-        metadata.shown(found.metadata),
-        values["input"],
-        values["overridable initializer"],
-        values["output"],
-        nodes=sum(len(body.scope.proto.node) for _, body in bodies),
+        path=files.path,
+        structure=analysis.fingerprint.structure,
+        weights=analysis.fingerprint.weights,
+        metadata=analysis.fingerprint.metadata,
+        ir_version=analysis.model.ir_version,
+        opsets=opsets(analysis.model),
+        modelmeta=metadata.shown(analysis.metadata),
+        inputs=values["input"],
+        overridable_initializers=values["overridable initializer"],
+        outputs=values["output"],
+        nodes=sum(len(graph.scope.proto.node) for _, graph in graphs),
         weight_bytes=sum(constant.size for constant in constants),
         data_files={file.path: file.size for file in files.opened[1:]},
         subgraphs=[
             Subgraph(
-                name,
-                text(body.scope.proto.name),
-                len(body.scope.proto.node),
-                body.structure.hex(),
-                body.weights(found.digests).hex(),
+                id=name,
+                name=text(graph.scope.proto.name),
+                nodes=len(graph.scope.proto.node),
+                structure=graph.structure.hex(),
+                weights=graph.weights(analysis.digests).hex(),
             )
-            for name, body in bodies[1:]
+            for name, graph in graphs[1:]
         ],
         largest_tensors=[
             Tensor(text(c.name), tensor_type(c), c.size) for c in constants[:LARGEST_TENSORS]
@@ -103,14 +106,16 @@ def inspect(path: str | os.PathLike[str]) -> Report:
     )
 
 
-def _duplicates(found: Analysis, constants: list[Constant]) -> list[Duplicates]:
+def _duplicates(analysis: Analysis, constants: list[Constant]) -> list[Duplicates]:
     equal: dict[Any, list[Constant]] = {}
     for constant in constants:
-        equal.setdefault((constant.form, constant.digest(found.digests)), []).append(constant)
+        equal.setdefault((constant.form, constant.digest(analysis.digests)), []).append(constant)
     groups = []
-    for twins in equal.values():
+    for copies in equal.values():
         # Tensors that point at one range of a data file waste nothing.
-        places = {twin.parts[0] if isinstance(twin.parts[0], tuple) else twin for twin in twins}
-        if wasted := (len(places) - 1) * twins[0].size:
-            groups.append(Duplicates([text(t.name) for t in twins], tensor_type(twins[0]), wasted))
+        stored = {copy.parts[0] if isinstance(copy.parts[0], tuple) else copy for copy in copies}
+        if wasted := (len(stored) - 1) * copies[0].size:
+            groups.append(
+                Duplicates([text(t.name) for t in copies], tensor_type(copies[0]), wasted)
+            )
     return sorted(groups, key=lambda group: -group.wasted_bytes)

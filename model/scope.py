@@ -1,11 +1,18 @@
-"""What each name means in one graph or function: an input, a constant, or a node's result."""
+"""Resolves each name in one graph or function to an input, a constant or a node's output.
+
+An initializer, a Constant node and an Identity of either all become the same kind of constant, so
+the way that an exporter stores a weight does not affect the hashes.
+
+Where names are ambiguous, ORT's behaviour can depend on them and on their order. Such a model is
+marked as irregular, and its names and order are then hashed too.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortcache.model.errors import ModelError
 from ortcache.model.proto import pb
-from ortcache.model.tensors import Constant, Tensors
+from ortcache.model.tensors import Constant, TensorReader
 from ortcache.model.wire import MAX_NODES, TOO_MANY_NODES
 
 ONNX_DOMAINS = ("", "ai.onnx")
@@ -14,20 +21,22 @@ OVERRIDABLE_IR = 4
 
 
 @dataclass
-class Reading:
-    """What the scopes of one model share."""
+class ModelContext:
+    """The state that all scopes of one model share."""
 
-    tensors: Tensors
+    tensors: TensorReader
     ir_version: int
     scopes: list["Scope"] = field(default_factory=list)
     traits: set[str] = field(default_factory=set)
     nodes: int = 0
-    # Something is ambiguous or not interpreted, so names and order must count as well.
+    # True if something is ambiguous or not interpreted, so that names and order must be hashed.
     irregular: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A node with its most used fields copied out, because reading protobuf fields is slow."""
+
     proto: pb.NodeProto
     op: str
     inputs: list[str]
@@ -35,27 +44,32 @@ class Node:
 
 
 class Scope:
+    """The names that one graph or function defines.
+
+    For a subgraph, ``owner_outputs`` are the outputs of the node that holds it.
+    """
+
     def __init__(
         self,
-        reading: Reading,
+        context: ModelContext,
         proto: pb.GraphProto | pb.FunctionProto,
         parent: "Scope | None" = None,
         owner_outputs: Iterable[str] = (),
     ) -> None:
-        self.reading, self.proto, self.parent = reading, proto, parent
+        self.context, self.proto, self.parent = context, proto, parent
         self.owner_outputs = set(owner_outputs)
-        # Every constant in file order, also the unused and those that a namesake hides.
+        # Every constant in file order, including unused ones and those whose name is reused.
         self.declared: list[Constant] = []
         self.constants: dict[str, Constant] = {}
         self.producers: dict[str, Node] = {}
         self.nodes: list[Node] = []
-        # Name, declared type, and the default value if there is one.
+        # Each input's name, its serialized type, and its default value if it has one.
         self.inputs: list[tuple[str, bytes, Constant | None]] = []
         self.types: dict[str, bytes] = {}
         self.repeats_node_names = False
-        reading.scopes.append(self)
-        reading.nodes += len(proto.node)
-        if reading.nodes > MAX_NODES:
+        context.scopes.append(self)
+        context.nodes += len(proto.node)
+        if context.nodes > MAX_NODES:
             raise ModelError(TOO_MANY_NODES)
         if isinstance(proto, pb.GraphProto):
             self._declare_graph(proto)
@@ -67,16 +81,17 @@ class Scope:
         self.names = {*self.constants, *self.producers, *(entry[0] for entry in self.inputs)}
         defaults = sum(entry[2] is not None for entry in self.inputs)
         results = sum(len(node.outputs) - node.outputs.count("") for node in self.nodes)
+        # The counts differ if a name is defined twice.
         if len(self.names) != len(self.declared) + results + len(self.inputs) - defaults:
-            reading.irregular = True
+            context.irregular = True
         self._check_shadowing()
         self._fold_aliases(identities)
         self._declare_types()
         if (parent or isinstance(proto, pb.FunctionProto)) and not _is_sorted(proto.node):
-            reading.traits.add("unsorted")
+            context.traits.add("unsorted")
 
     def constant(self, name: str) -> Constant | None:
-        """The constant that this name stands for, here or in an enclosing scope."""
+        """Return the constant that this name refers to, here or in an enclosing scope."""
         scope: Scope | None = self
         while scope is not None and name not in scope.names:
             scope = scope.parent
@@ -86,30 +101,31 @@ class Scope:
         self.declared.append(constant)
         self.constants[constant.name] = constant
         if constant.irregular:
-            self.reading.irregular = True
+            self.context.irregular = True
 
     def _declare_graph(self, graph: pb.GraphProto) -> None:
-        tensors = self.reading.tensors
+        tensors = self.context.tensors
         for dense in graph.initializer:
             self._declare(tensors.dense(dense, dense.name))
         for sparse in graph.sparse_initializer:
             self._declare(tensors.sparse(sparse, sparse.values.name))
         for value in graph.input:
-            if value.name in self.constants and self.reading.ir_version < OVERRIDABLE_IR:
+            if value.name in self.constants and self.context.ir_version < OVERRIDABLE_IR:
                 self._check_type(self.constants[value.name], value.type)
             else:
                 default = self.constants.pop(value.name, None)
                 self.inputs.append((value.name, value.type.SerializeToString(), default))
         if graph.quantization_annotation or "" in self.constants:
-            self.reading.irregular = True
+            self.context.irregular = True
 
     def _declare_nodes(self) -> list[Node]:
+        """Turn Constant nodes into constants, list the others, and return the Identities."""
         identities, names = [], []
         for proto in self.proto.node:
             op, inputs, outputs = proto.op_type, proto.input[:], proto.output[:]
             plain = op in ("Constant", "Identity") and _is_plain(proto, outputs)
             if plain and op == "Constant" and not inputs and len(proto.attribute) == 1:
-                value = self.reading.tensors.of_constant_node(proto.attribute[0], outputs[0])
+                value = self.context.tensors.of_constant_node(proto.attribute[0], outputs[0])
                 if value is not None:
                     self._declare(value)
                     continue
@@ -128,13 +144,13 @@ class Scope:
     def _check_shadowing(self) -> None:
         inner, outer = self, self.parent
         while outer is not None:
-            # The results of the node that holds a subgraph do not exist yet inside it.
+            # The outputs of the node that holds a subgraph do not exist yet inside it.
             if (self.names & outer.names) - inner.owner_outputs:
-                self.reading.irregular = True
+                self.context.irregular = True
             inner, outer = outer, outer.parent
 
     def _fold_aliases(self, identities: list[Node]) -> None:
-        """Make each Identity of a constant, or of such an Identity, a name for the constant."""
+        """Replace each Identity of a constant, or chain of them, with a name for it."""
         readers: dict[str, list[Node]] = {}
         for node in identities:
             readers.setdefault(node.inputs[0], []).append(node)
@@ -158,27 +174,28 @@ class Scope:
                 continue
             encoded = value.type.SerializeToString()
             if self.types.setdefault(name, encoded) != encoded:
-                self.reading.irregular = True
+                self.context.irregular = True
 
     def _check_type(self, constant: Constant, declared: pb.TypeProto) -> None:
-        """A constant's declared type adds nothing if it is right, and may mislead ORT if not."""
+        """A constant's declared type is ignored if it is right. If not, it may mislead ORT."""
         tensor = declared.tensor_type
         dims = tuple(d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
         if (tensor.elem_type, dims) != constant.form[:2]:
-            self.reading.irregular = True
+            self.context.irregular = True
 
 
 def _is_sorted(nodes: Sequence[pb.NodeProto]) -> bool:
     """ORT sorts the main graph itself, but refuses a subgraph whose nodes are out of order."""
-    later = {name for node in nodes for name in node.output if name}
+    not_yet_produced = {name for node in nodes for name in node.output if name}
     for node in nodes:
-        if not later.isdisjoint(_reads(node)):
+        if not not_yet_produced.isdisjoint(_reads(node)):
             return False
-        later.difference_update(node.output)
+        not_yet_produced.difference_update(node.output)
     return True
 
 
 def _reads(node: pb.NodeProto) -> set[str]:
+    """Return the names that a node reads, including the outer names that its subgraphs read."""
     names = set(node.input)
     for attribute in node.attribute:
         if attribute.type == pb.AttributeProto.GRAPH:
@@ -189,5 +206,6 @@ def _reads(node: pb.NodeProto) -> set[str]:
 
 
 def _is_plain(node: pb.NodeProto, outputs: list[str]) -> bool:
+    """Whether this is a standard ONNX node with one output and nothing else to hash."""
     special = node.overload or node.device_configurations
     return node.domain in ONNX_DOMAINS and len(outputs) == 1 and bool(outputs[0]) and not special

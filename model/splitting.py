@@ -1,49 +1,59 @@
-"""Giving each large tensor of a staged graph a file that is named by its content.
+"""Splits a staged data file into files that are named by their content.
 
-A fine-tune then has the same files as its base, but for the tensors that differ. So the files
-are chosen by sizes alone, which all of a family have in common.
+Each large tensor gets its own file, and the small ones are packed into a few more. A fine-tune then
+has the same files as its base model, except for the tensors that differ, and the store keeps each
+file once. For that to work, tensors are assigned to files by their sizes alone, which are the same
+in all fine-tunes of a model.
 """
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from ortcache import host
 from ortcache.model import places
-from ortcache.model.places import PACKED, Place
+from ortcache.model.places import PREPACKED, Place
 from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES
 
+# A tensor of this size gets its own file.
 LARGE_BYTES = 256 << 10
-# Smaller tensors get files too, down to this size, while the rest is above this share of all.
+# Smaller tensors get their own files too, down to SMALLEST_BYTES, until the remaining ones are at
+# most REST_SHARE of the data.
 SMALLEST_BYTES = 16 << 10
 REST_SHARE = 0.005
-# The rest is cut into files of this share of all, so that a small change stores little again.
+# The remaining tensors are packed into files of this share of the data, so that a change to one of
+# them stores little again.
 REST_FILE_SHARE = 0.001
 MAX_FILES = 4000
-# Where files are dear, a small model is still cut into about so many.
+# On systems where each file is costly, a small model is still split into about this many.
 FEW_FILES = 16
-# A data file below this, with no large tensor, is not worth sharing, or worth sparing packed forms.
+# Below this size, a data file without a large tensor is not worth splitting, and prepacked weights
+# are not worth dropping.
 SMALL_FILE_BYTES = 1 << 20
-# ORT packs each weight again at every load, and only then maps the stored form. So a stored byte
-# saves a byte of each process's private memory and no time, and costs one on disk and in a cold
-# read. Beyond these bounds a cold hit would be no faster than a plain session.
+# ORT packs each weight again at every load, and only then maps the stored form. Storing that form
+# therefore saves private memory in each process but no time, and it costs disk space and cold
+# reads. Beyond these limits a cold hit would be no faster than a plain session.
 MAX_PACKED_SHARE = 2 / 3
 MAX_PACKED_BYTES = 256 << 20
-# With this share stored already it is a fine-tune, whose own tensors are to cost no more than that.
+# A model counts as a fine-tune if this share of its bytes is stored already. Its own large tensors
+# are then stored without prepacked forms, so that it costs only what has changed.
 FAMILY_SHARE = 0.1
-# The data file shrinks by this much at a time as the others grow, so the disk needs no more.
+# The data file is truncated after each copy of this size, which bounds the extra disk space.
 STEP_BYTES = 32 << 20
 
+# The span of one tensor, followed by those of its prepacked forms.
 Group = list[Place]
 
 
 class Naming(NamedTuple):
+    """How to name a file by its content, and where to look for files of that name."""
+
     name_of: Callable[[Path], str]
-    # The folder with the files that are stored already.
+    # The folder of the shared tensors that are stored already.
     pool: Path
 
 
@@ -56,92 +66,120 @@ def is_worth_packing(raw: int, packed: int) -> bool:
 
 
 def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[str]:
-    """Replace ``saved``, which holds all of these, by files beside it. Return their names."""
-    found = [list(places.places_of(places.entry_of(tensor))) for tensor in tensors]
-    twin = places.twins(saved, sorted({place for own in found for place in own}))
-    raw = {twin[own[0]] for own in found}
-    packed = {twin[place] for own in found for place in own[1:]} - raw
-    if not is_worth_packing(*(sum(length for _, length in some) for some in (raw, packed))):
-        found = [own[:1] for own in found]
-    # ORT looks for a packed form in the file of its tensor.
+    """Replace ``saved``, which holds these tensors, with files beside it. Return their names."""
+    tensor_spans = [list(places.places_of(places.entry_of(tensor))) for tensor in tensors]
+    original = places.first_equal(saved, sorted({span for spans in tensor_spans for span in spans}))
+    raw = {original[spans[0]] for spans in tensor_spans}
+    packed = {original[span] for spans in tensor_spans for span in spans[1:]} - raw
+    if not is_worth_packing(_total_length(raw), _total_length(packed)):
+        tensor_spans = [spans[:1] for spans in tensor_spans]
+    # ORT looks for a prepacked form in the file of its tensor, so they stay together.
     groups: dict[Place, Group] = {}
-    for own in found:
-        groups.setdefault(twin[own[0]], []).extend(twin[place] for place in own)
-    files = _filed([list(dict.fromkeys(group)) for group in groups.values()])
-    starts = [places.laid_out(list(dict.fromkeys(p for g in file for p in g))) for file in files]
+    for spans in tensor_spans:
+        groups.setdefault(original[spans[0]], []).extend(original[span] for span in spans)
+    files = _assign_files([list(dict.fromkeys(group)) for group in groups.values()])
+    starts = [
+        places.aligned_offsets(list(dict.fromkeys(span for group in file for span in group)))
+        for file in files
+    ]
     parts = [saved.with_name(f"{saved.name}.{number}") for number in range(len(files))]
-    _move(saved, dict(zip(parts, starts, strict=True)))
-    names = _named(parts, files, naming)
+    _move_data(saved, dict(zip(parts, starts, strict=True)))
+    names = _name_files(parts, files, naming)
     for part, name in zip(parts, names, strict=True):
         host.patiently(part.replace, saved.with_name(name))
     number_of = {group[0]: number for number, file in enumerate(files) for group in file}
-    for tensor, own in zip(tensors, found, strict=True):
-        number = number_of[twin[own[0]]]
-        if len(own) == 1 or files[number] == [[twin[own[0]]]]:
-            _unpack(tensor)
-        moved = {place: starts[number][twin[place]] for place in own}
+    for tensor, spans in zip(tensors, tensor_spans, strict=True):
+        number = number_of[original[spans[0]]]
+        # The prepacked forms may have been dropped above, or by ``_name_files``.
+        if len(spans) == 1 or files[number] == [[original[spans[0]]]]:
+            _drop_prepacked(tensor)
+        moved = {span: starts[number][original[span]] for span in spans}
         places.repoint(places.entry_of(tensor), names[number], moved.__getitem__)
     return names
 
 
-def _named(parts: list[Path], files: list[list[Group]], naming: Naming) -> list[str]:
-    """A fine-tune's own large tensors lose their packed forms, in ``files`` too."""
+def _total_length(spans: Iterable[Place]) -> int:
+    return sum(length for _, length in spans)
+
+
+def _name_files(parts: list[Path], files: list[list[Group]], naming: Naming) -> list[str]:
+    """Return each file's name by its content.
+
+    If the names show that the model is a fine-tune, the prepacked forms of its own large tensors
+    are cut off their files, and removed from ``files`` too.
+    """
     with ThreadPoolExecutor(2) as threads:
         names = list(threads.map(naming.name_of, parts))
     sizes = [part.stat().st_size for part in parts]
-    new = [at for at, name in enumerate(names) if not (naming.pool / name).exists()]
-    if sum(sizes[at] for at in new) <= sum(sizes) * (1 - FAMILY_SHARE):
-        for at in (at for at in new if len(files[at]) == 1 < len(files[at][0])):
-            files[at] = [files[at][0][:1]]
-            host.patiently(os.truncate, parts[at], files[at][0][0][1])
-            names[at] = naming.name_of(parts[at])
+    new = [index for index, name in enumerate(names) if not (naming.pool / name).exists()]
+    is_fine_tune = sum(sizes[index] for index in new) <= sum(sizes) * (1 - FAMILY_SHARE)
+    if not is_fine_tune:
+        return names
+    for index in new:
+        (tensor, *prepacked), *other_tensors = files[index]
+        if prepacked and not other_tensors:
+            files[index] = [[tensor]]
+            host.patiently(os.truncate, parts[index], tensor[1])
+            names[index] = naming.name_of(parts[index])
     return names
 
 
-def _unpack(tensor: pb.TensorProto) -> None:
+def _drop_prepacked(tensor: pb.TensorProto) -> None:
     for at in reversed(range(len(tensor.external_data))):
-        if tensor.external_data[at].key.startswith(PACKED):
+        if tensor.external_data[at].key.startswith(PREPACKED):
             del tensor.external_data[at]
 
 
-def _filed(groups: list[Group]) -> list[list[Group]]:
-    """A file for each of the largest, and a few for the rest."""
-    sizes = [sum(length for _, length in group) for group in groups]
+def _assign_files(groups: list[Group]) -> list[list[Group]]:
+    """Return the groups of each file: one file for each large group, and a few for the rest."""
+    sizes = list(map(_total_length, groups))
     rest = total = sum(sizes)
-    alone, least = set(), min(host.WORTH_A_FILE_BYTES, total // FEW_FILES)
-    for at in sorted(range(len(groups)), key=lambda at: -sizes[at])[:MAX_FILES]:
-        if sizes[at] < max(least, SMALLEST_BYTES if rest > total * REST_SHARE else LARGE_BYTES):
+    min_file_bytes = min(host.WORTH_A_FILE_BYTES, total // FEW_FILES)
+    large = set()
+    for index in sorted(range(len(groups)), key=lambda index: -sizes[index])[:MAX_FILES]:
+        threshold = SMALLEST_BYTES if rest > total * REST_SHARE else LARGE_BYTES
+        if sizes[index] < max(min_file_bytes, threshold):
             break
-        alone.add(at)
-        rest -= sizes[at]
-    others: dict[int, list[Group]] = {}
-    step, filled = max(least, SMALLEST_BYTES, int(total * REST_FILE_SHARE)), 0
-    for at in (at for at in range(len(groups)) if at not in alone):
-        others.setdefault(filled // step, []).append(groups[at])
-        filled += sizes[at]
-    return [[groups[at]] for at in sorted(alone)] + list(others.values())
+        large.add(index)
+        rest -= sizes[index]
+    rest_files: dict[int, list[Group]] = {}
+    rest_file_bytes = max(min_file_bytes, SMALLEST_BYTES, int(total * REST_FILE_SHARE))
+    filled = 0
+    for index, group in enumerate(groups):
+        if index not in large:
+            rest_files.setdefault(filled // rest_file_bytes, []).append(group)
+            filled += sizes[index]
+    return [[groups[index]] for index in sorted(large)] + list(rest_files.values())
 
 
-def _move(saved: Path, files: dict[Path, dict[Place, int]]) -> None:
-    """From the end, cutting off what has been copied."""
+def _move_data(saved: Path, files: dict[Path, dict[Place, int]]) -> None:
+    """Copy each span of ``saved`` to its offset in its new files, and remove ``saved``.
+
+    The copy runs backwards and truncates ``saved`` as it goes, so the data is never on disk twice.
+    """
     targets: dict[Place, list[tuple[Path, int]]] = {}
     for file, starts in files.items():
         file.touch()
-        for place, start in starts.items():
-            targets.setdefault(place, []).append((file, start))
+        for span, start in starts.items():
+            targets.setdefault(span, []).append((file, start))
+    if len(targets) == len(files) == 1:
+        ((offset, length),) = targets
+        if offset == 0:
+            # A single tensor at the start of the file needs no copy.
+            with host.patiently(io.FileIO, saved, "r+") as data:
+                data.truncate(length)
+            host.patiently(saved.replace, *files)
+            return
     block = memoryview(bytearray(BLOCK_BYTES))
-    is_whole = len(targets) == len(files) == 1 and not min(targets)[0]
     with host.patiently(io.FileIO, saved, "r+") as data:
-        if is_whole:
-            data.truncate(min(targets)[1])
-        for (offset, length), into in () if is_whole else sorted(targets.items(), reverse=True):
+        for (offset, length), destinations in sorted(targets.items(), reverse=True):
             for step in reversed(range(0, length, STEP_BYTES)):
-                for file, start in into:
-                    with places.writable(file) as out:
+                for file, start in destinations:
+                    with places.open_for_update(file) as out:
                         data.seek(offset + step)
                         out.seek(start + step)
                         left = min(STEP_BYTES, length - step)
                         while count := data.readinto(block[:left]):
                             left -= out.write(block[:count])
                 data.truncate(offset + step)
-    host.patiently(saved.replace, *files) if is_whole else host.patiently(saved.unlink)
+    host.patiently(saved.unlink)

@@ -1,7 +1,9 @@
-"""Constants, reduced to a type, a shape and the bytes that ``raw_data`` would hold.
+"""Reduces each constant to a type, a shape and the bytes that ``raw_data`` would hold.
 
-A tensor whose encoding is not the regular one for its type is not interpreted. Its message is
-hashed as it stands, so it can equal no regular tensor.
+A tensor therefore has the same digest whether it is stored raw, in a typed field or externally.
+
+A tensor that is not encoded as its type requires is irregular, and is not interpreted. Its message
+is hashed as it stands, so it cannot equal any regular tensor.
 """
 
 import math
@@ -16,12 +18,13 @@ from ortcache.model.files import File, Files
 from ortcache.model.proto import pb
 from ortcache.model.ranges import Range, digest_bytes
 
-FLOAT, INT32, INT64, STRING, BOOL = 1, 6, 7, 8, 9
+FLOAT, UINT8, INT32, INT64, STRING, BOOL = 1, 2, 6, 7, 8, 9
 
-# Type: bits of an element, the typed field that may hold it, and struct's code for its entries.
+# For each element type: the bits of one element, the typed field that may hold the values, and the
+# ``struct`` format of that field's entries.
 ENCODINGS: dict[int, tuple[int, str, str]] = {
     FLOAT: (32, "float_data", "f"),
-    2: (8, "int32_data", "B"),
+    UINT8: (8, "int32_data", "B"),
     3: (8, "int32_data", "b"),
     5: (16, "int32_data", "h"),
     INT32: (32, "int32_data", "i"),
@@ -39,8 +42,8 @@ ENCODINGS: dict[int, tuple[int, str, str]] = {
     **dict.fromkeys((25, 26), (2, "int32_data", "B")),
     **dict.fromkeys((27, 28), (6, "int32_data", "B")),
 }
-_LIFTED_FROM = {wire.FLOAT_DATA: "float_data", wire.DOUBLE_DATA: "double_data"}
-_DESCRIPTION = frozenset(("name", "doc_string", "metadata_props", "dims", "data_type"))
+_TYPED_FIELDS = {wire.FLOAT_DATA: "float_data", wire.DOUBLE_DATA: "double_data"}
+_DESCRIPTIVE_FIELDS = frozenset(("name", "doc_string", "metadata_props", "dims", "data_type"))
 _EXTERNAL_KEYS = frozenset(("location", "offset", "length", "checksum"))
 _CONSTANT_ATTRIBUTES = {
     "value_float": (FLOAT, "f", pb.AttributeProto.FLOAT),
@@ -54,11 +57,15 @@ _CONSTANT_ATTRIBUTES = {
 
 @dataclass(slots=True, eq=False)
 class Constant:
+    """A constant value of the graph, however the model stores it."""
+
     name: str
-    # What the structure hash sees: element type, shape, and a mark if it is sparse or irregular.
+    # What the structure hash covers: the element type, the shape, and a tag if the tensor is sparse
+    # or irregular.
     form: tuple[Any, ...]
     size: int
-    # Digests, and ranges that have yet to be read. A regular dense tensor has exactly one.
+    # The content, as digests and as ranges that have yet to be read. A regular dense tensor has
+    # exactly one part.
     parts: list[bytes | Range]
     irregular: bool = False
 
@@ -67,39 +74,44 @@ class Constant:
         return digests[0] if len(digests) == 1 else digest_bytes(b"".join(digests))
 
 
-class Tensors:
-    def __init__(self, files: Files, model: File, lifted: list[wire.Lifted]) -> None:
+class TensorReader:
+    """Turns one model's tensor messages into constants, without reading large payloads."""
+
+    def __init__(self, files: Files, model: File, payloads: list[wire.Payload]) -> None:
         self.files = files
         self.model = model
-        self.lifted = lifted
+        self.payloads = payloads
 
     def dense(self, tensor: pb.TensorProto, name: str) -> Constant:
         fields = {field.name: value for field, value in tensor.ListFields()}
         kind, dims = fields.get("data_type", 0), tuple(fields.get("dims", ()))
         bits, typed, _ = ENCODINGS.get(kind, (-1, "", ""))
         count = math.prod(dims)
+        # The size is -1 if the type is unknown or a dimension is negative.
         size = (count * bits + 7) // 8 if bits >= 0 and min(dims, default=0) >= 0 else -1
-        payloads = fields.keys() - _DESCRIPTION
-        payloads.discard("data_location")
+        data_fields = fields.keys() - _DESCRIPTIVE_FIELDS
+        data_fields.discard("data_location")
         raw = fields.get("raw_data", b"")
+        # This stays None unless the tensor is regular.
         part: bytes | Range | None = None
-        places = []
-        if lifted := self._lifted(raw):
-            places.append((self.model, lifted.offset, lifted.length))
+        ranges = []
+        if payload := self._payload(raw):
+            ranges.append((self.model, payload.offset, payload.length))
         if fields.get("data_location"):
-            places.append(place := self._external(tensor, name, size))
+            ranges.append(external := self._external(tensor, name, size))
             keys = [entry.key for entry in tensor.external_data]
             if not _EXTERNAL_KEYS.issuperset(keys) or len(set(keys)) != len(keys):
-                # Such as prepacked weights, which lie elsewhere in the file and count as well.
-                places.append((place[0], 0, place[0].size))
-            elif payloads == {"external_data"} and place[2] == size and bits:
-                part = place
-        elif payloads == {"raw_data"} and bits:
-            if not lifted:
+                # Other keys can point anywhere in the file, as those of prepacked weights do, so
+                # the whole file is hashed.
+                ranges.append((external[0], 0, external[0].size))
+            elif data_fields == {"external_data"} and external[2] == size and bits:
+                part = external
+        elif data_fields == {"raw_data"} and bits:
+            if not payload:
                 part = digest_bytes(raw) if len(raw) == size else None
-            elif lifted.length == size and _LIFTED_FROM.get(lifted.field, typed) == typed:
-                part = places[0]
-        elif payloads <= {typed} and size >= 0:
+            elif payload.length == size and _TYPED_FIELDS.get(payload.field, typed) == typed:
+                part = ranges[0]
+        elif data_fields <= {typed} and size >= 0:
             data = _as_raw(tensor, kind, fields.get(typed, ()), count)
             if data is not None and (len(data) == size or kind == STRING):
                 part, size = digest_bytes(data), len(data)
@@ -108,19 +120,18 @@ class Tensors:
         literal = pb.TensorProto()
         literal.CopyFrom(tensor)
         literal.ClearField("name")
-        parts: list[bytes | Range] = [digest_bytes(literal.SerializeToString()), *places]
-        return Constant(
-            name, (kind, dims, "irregular", lifted and lifted.field), max(size, 0), parts, True
-        )
+        parts: list[bytes | Range] = [digest_bytes(literal.SerializeToString()), *ranges]
+        form = (kind, dims, "irregular", payload.field if payload else None)
+        return Constant(name, form, size=max(size, 0), parts=parts, irregular=True)
 
     def sparse(self, tensor: pb.SparseTensorProto, name: str) -> Constant:
         values, indices = self.dense(tensor.values, name), self.dense(tensor.indices, name)
         form = (values.form[0], tuple(tensor.dims), "sparse", values.form, indices.form)
         size, parts = values.size + indices.size, values.parts + indices.parts
-        return Constant(name, form, size, parts, values.irregular or indices.irregular)
+        return Constant(name, form, size, parts, irregular=values.irregular or indices.irregular)
 
     def of_constant_node(self, attribute: pb.AttributeProto, name: str) -> Constant | None:
-        """The value of a Constant node with this one attribute, if it is a plain one."""
+        """Return the value of a Constant node's attribute, or None to keep the node."""
         key, declared = attribute.name, attribute.type
         if attribute.ref_attr_name:
             return None
@@ -132,21 +143,26 @@ class Tensors:
         if declared != expected:
             return None
         value = getattr(attribute, field)
-        values, dims = ([value], []) if len(field) == 1 else (value, [len(value)])
+        if field in ("f", "i", "s"):
+            values, dims = [value], []
+        else:
+            values, dims = value, [len(value)]
         if kind == FLOAT and any(map(math.isnan, values)):
-            return None  # a NaN's bits do not survive the way through Python
+            return None  # Converting to a Python float can change a NaN's bits.
         typed: dict[str, Any] = {ENCODINGS[kind][1]: values}
         return self.dense(pb.TensorProto(data_type=kind, dims=dims, **typed), name)
 
     def whole_file(self, location: bytes) -> Constant:
+        """Return a file that a node refers to as a constant, so that it is hashed."""
         file = self.files.data(location)
-        return Constant(file.path, (2, (), "file"), file.size, [(file, 0, file.size)])
+        return Constant(file.path, (UINT8, (), "file"), file.size, [(file, 0, file.size)])
 
-    def _lifted(self, raw: bytes) -> wire.Lifted | None:
+    def _payload(self, raw: bytes) -> wire.Payload | None:
+        """Return the payload that ``wire.scan`` replaced with this marker, if it is one."""
         if raw.startswith(wire.MARKER):
             index = int.from_bytes(raw[len(wire.MARKER) :], "little")
-            if index < len(self.lifted):
-                return self.lifted[index]
+            if index < len(self.payloads):
+                return self.payloads[index]
         return None
 
     def _external(self, tensor: pb.TensorProto, name: str, size: int) -> Range:
@@ -167,6 +183,7 @@ class Tensors:
 
 
 def _as_raw(tensor: pb.TensorProto, kind: int, values: Sequence[Any], count: int) -> bytes | None:
+    """Return a typed field's values as ``raw_data`` would hold them, or None if they do not fit."""
     bits, typed, code = ENCODINGS[kind]
     if kind == STRING:
         joined = b"".join(len(value).to_bytes(8, "little") + value for value in values)
@@ -188,12 +205,12 @@ def _as_raw(tensor: pb.TensorProto, kind: int, values: Sequence[Any], count: int
 
 
 def _float_bits(tensor: pb.TensorProto, field: str, size: int) -> bytes:
-    """Taken from the wire, since the way through Python's floats changes some NaNs."""
+    """Take the bytes from the serialized field, because Python's floats change some NaNs."""
     alone = pb.TensorProto()
     alone.CopyFrom(tensor)
-    for described, _ in tensor.ListFields():
-        if described.name != field:
-            alone.ClearField(described.name)
+    for descriptor, _ in tensor.ListFields():
+        if descriptor.name != field:
+            alone.ClearField(descriptor.name)
     return alone.SerializeToString()[-size:]
 
 

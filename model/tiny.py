@@ -1,4 +1,7 @@
-"""A model that nearly every provider takes whole, and compiles in a moment."""
+"""A tiny model for testing what a toolchain can save and load, before a real compile.
+
+Nearly every provider supports all of its nodes, and compiles it in a moment.
+"""
 
 from array import array
 

@@ -1,4 +1,4 @@
-"""Apart from the rest, since the daemon needs it and must not import protobuf."""
+"""The version of the hashes, in its own module so that the daemon need not import protobuf."""
 
-# Goes into every hash. Raise it when any digest changes; each model is then read again.
+# This is part of every hash. Raise it when any digest changes; each model is then read again.
 HASH_VERSION = 1

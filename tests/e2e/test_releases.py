@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ortcache.model.rewrite import tensors
+from ortcache.model.traversal import tensors
 from tests.support import generator
 from tests.support.awkward import AWKWARD, feeds_for
 from tests.support.graphs import save, seeded

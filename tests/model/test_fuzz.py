@@ -6,7 +6,7 @@ import onnx
 import pytest
 from google.protobuf.message import DecodeError
 
-from ortcache.model import ModelError, errors, inspect, ranges, rewrite, wire
+from ortcache.model import ModelError, errors, inspect, ranges, traversal, wire
 from ortcache.model.comparison import diff
 from ortcache.model.files import Files
 from tests.support import generator
@@ -18,7 +18,7 @@ ROUNDS = 200_000 if LONG else 3000
 
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
-    monkeypatch.setattr(wire, "LIFT_BYTES", 32)
+    monkeypatch.setattr(wire, "MIN_PAYLOAD_BYTES", 32)
     monkeypatch.setattr(wire, "_WINDOW_BYTES", 48)
     monkeypatch.setattr(ranges, "BLOCK_BYTES", 1024)
 
@@ -37,9 +37,9 @@ def check(data, path):
         assert expected is None or errors.recognize(data[:64])
         return False
     assert expected is not None
-    for tensor in rewrite.tensors(skeleton.model):
+    for tensor in traversal.tensors(skeleton.model):
         if tensor.raw_data.startswith(wire.MARKER):
-            at = skeleton.lifted[int.from_bytes(tensor.raw_data[-8:], "little")]
+            at = skeleton.payloads[int.from_bytes(tensor.raw_data[-8:], "little")]
             tensor.ClearField("raw_data")
             tensor.MergeFromString(
                 wire._header(at.field, at.length) + data[at.offset : at.offset + at.length]

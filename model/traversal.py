@@ -1,4 +1,4 @@
-"""Walking over a model that is to be rewritten."""
+"""Iterates over the subgraphs and tensors of a model's protobuf, for code that rewrites it."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ def subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
 
 
 def graphs(graph: pb.GraphProto) -> Iterator[pb.GraphProto]:
-    """The graph, and all that are nested in it."""
+    """Yield the graph and every graph that is nested in it."""
     yield graph
     for node in graph.node:
         for subgraph in subgraphs(node):
@@ -21,12 +21,12 @@ def graphs(graph: pb.GraphProto) -> Iterator[pb.GraphProto]:
 
 
 def tensors(message: Message) -> Iterator[pb.TensorProto]:
-    """Every tensor; onnx's own walker skips sparse ones and parts of functions."""
+    """Yield every tensor. onnx's own helper skips sparse tensors and parts of functions."""
     if isinstance(message, pb.TensorProto):
         yield message
         return
-    leads = wire.LEADS_TO_TENSOR[message.DESCRIPTOR.name]
+    tensor_fields = wire.LEADS_TO_TENSOR[message.DESCRIPTOR.name]
     for field, value in message.ListFields():
-        if field.number in leads:
+        if field.number in tensor_fields:
             for inner in [value] if isinstance(value, Message) else value:
                 yield from tensors(inner)
