@@ -20,20 +20,20 @@ from typing import BinaryIO
 from ortcache import host
 from ortcache.model import splitting
 from ortcache.model.errors import ModelError
-from ortcache.model.files import Files
-from ortcache.model.places import (
+from ortcache.model.external_data import (
     ALIGNMENT,
     PAGE_BYTES,
     Entry,
-    Place,
+    Span,
     aligned_offsets,
     entry_of,
     first_equal,
     open_for_update,
-    places_of,
     repoint,
     rounded_up,
+    spans_of,
 )
+from ortcache.model.files import Files
 from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES
 from ortcache.model.tensors import ENCODINGS, INT32, INT64
@@ -67,10 +67,10 @@ def arrange(
         entry = entry_of(tensor)
         if entry["location"].value != saved.name:
             _inline_from_source(tensor, entry, source)
-        elif max(map(sum, places_of(entry))) > size:
+        elif max(map(sum, spans_of(entry))) > size:
             # ORT does not always report a write that failed.
             raise ModelError(f"{target.name} was not written in full")
-        elif _may_be_shape(tensor) and len(spans := list(places_of(entry))) == 1:
+        elif _may_be_shape(tensor) and len(spans := list(spans_of(entry))) == 1:
             with host.patiently(lambda: saved.open("rb")) as data:
                 offset, length = spans[0]
                 data.seek(offset)
@@ -89,10 +89,10 @@ def arrange(
                 _append_to_file(tensor, out)
     external = list(filter(_is_external, tensors(model)))
     entries = list(map(entry_of, external))
-    if naming and splitting.is_worth_splitting([next(places_of(one))[1] for one in entries]):
+    if naming and splitting.is_worth_splitting([next(spans_of(one))[1] for one in entries]):
         splitting.split(external, saved, naming)
         return True
-    moved = _compact(saved, sorted({span for entry in entries for span in places_of(entry)}))
+    moved = _compact(saved, sorted({span for entry in entries for span in spans_of(entry)}))
     for entry in entries:
         repoint(entry, target.name, lambda span: moved.get(span, span[0]))
     if saved.exists():
@@ -139,7 +139,7 @@ def _append_to_file(tensor: pb.TensorProto, out: BinaryIO) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _compact(file: Path, spans: list[Place]) -> dict[Place, int]:
+def _compact(file: Path, spans: list[Span]) -> dict[Span, int]:
     """Align the spans and drop duplicates, in place and only if that is needed.
 
     Return the new offset of each span, or nothing if the file was left alone.

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortcache import host
-from ortcache.model import places
-from ortcache.model.places import PREPACKED, Place
+from ortcache.model import external_data
+from ortcache.model.external_data import PREPACKED, Span
 from ortcache.model.proto import pb
 from ortcache.model.ranges import BLOCK_BYTES
 
@@ -46,7 +46,7 @@ FAMILY_SHARE = 0.1
 STEP_BYTES = 32 << 20
 
 # The span of one tensor, followed by those of its prepacked forms.
-Group = list[Place]
+Group = list[Span]
 
 
 class Naming(NamedTuple):
@@ -67,19 +67,23 @@ def is_worth_packing(raw: int, packed: int) -> bool:
 
 def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[str]:
     """Replace ``saved``, which holds these tensors, with files beside it. Return their names."""
-    tensor_spans = [list(places.places_of(places.entry_of(tensor))) for tensor in tensors]
-    original = places.first_equal(saved, sorted({span for spans in tensor_spans for span in spans}))
+    tensor_spans = [
+        list(external_data.spans_of(external_data.entry_of(tensor))) for tensor in tensors
+    ]
+    original = external_data.first_equal(
+        saved, sorted({span for spans in tensor_spans for span in spans})
+    )
     raw = {original[spans[0]] for spans in tensor_spans}
     packed = {original[span] for spans in tensor_spans for span in spans[1:]} - raw
     if not is_worth_packing(_total_length(raw), _total_length(packed)):
         tensor_spans = [spans[:1] for spans in tensor_spans]
     # ORT looks for a prepacked form in the file of its tensor, so they stay together.
-    groups: dict[Place, Group] = {}
+    groups: dict[Span, Group] = {}
     for spans in tensor_spans:
         groups.setdefault(original[spans[0]], []).extend(original[span] for span in spans)
     files = _assign_files([list(dict.fromkeys(group)) for group in groups.values()])
     starts = [
-        places.aligned_offsets(list(dict.fromkeys(span for group in file for span in group)))
+        external_data.aligned_offsets(list(dict.fromkeys(span for group in file for span in group)))
         for file in files
     ]
     parts = [saved.with_name(f"{saved.name}.{number}") for number in range(len(files))]
@@ -94,11 +98,11 @@ def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[st
         if len(spans) == 1 or files[number] == [[original[spans[0]]]]:
             _drop_prepacked(tensor)
         moved = {span: starts[number][original[span]] for span in spans}
-        places.repoint(places.entry_of(tensor), names[number], moved.__getitem__)
+        external_data.repoint(external_data.entry_of(tensor), names[number], moved.__getitem__)
     return names
 
 
-def _total_length(spans: Iterable[Place]) -> int:
+def _total_length(spans: Iterable[Span]) -> int:
     return sum(length for _, length in spans)
 
 
@@ -152,12 +156,12 @@ def _assign_files(groups: list[Group]) -> list[list[Group]]:
     return [[groups[index]] for index in sorted(large)] + list(rest_files.values())
 
 
-def _move_data(saved: Path, files: dict[Path, dict[Place, int]]) -> None:
+def _move_data(saved: Path, files: dict[Path, dict[Span, int]]) -> None:
     """Copy each span of ``saved`` to its offset in its new files, and remove ``saved``.
 
     The copy runs backwards and truncates ``saved`` as it goes, so the data is never on disk twice.
     """
-    targets: dict[Place, list[tuple[Path, int]]] = {}
+    targets: dict[Span, list[tuple[Path, int]]] = {}
     for file, starts in files.items():
         file.touch()
         for span, start in starts.items():
@@ -175,7 +179,7 @@ def _move_data(saved: Path, files: dict[Path, dict[Place, int]]) -> None:
         for (offset, length), destinations in sorted(targets.items(), reverse=True):
             for step in reversed(range(0, length, STEP_BYTES)):
                 for file, start in destinations:
-                    with places.open_for_update(file) as out:
+                    with external_data.open_for_update(file) as out:
                         data.seek(offset + step)
                         out.seek(start + step)
                         left = min(STEP_BYTES, length - step)

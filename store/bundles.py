@@ -17,8 +17,8 @@ from typing import Any
 
 from ortcache import bundle, content, host
 from ortcache.bundle import ENTRIES, MARKER, Unfit
-from ortcache.model.canonical import canonical
-from ortcache.model.places import Place
+from ortcache.model.external_data import Span as Place
+from ortcache.model.reproducible import canonical
 from ortcache.protocol import OrtcacheError
 from ortcache.store.paths import move, sync
 from ortcache.store.records import TENSOR

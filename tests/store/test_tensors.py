@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import ortcache
-from ortcache.model import places, splitting
+from ortcache.model import external_data, splitting
 from ortcache.signature import signature
 from ortcache.store import artifacts
 from tests.support.apps import session_under
@@ -204,9 +204,9 @@ def test_splitting_keeps_every_byte(tmp_path, monkeypatch, sizes):
     assert sorted(names) == artifacts.listing(tmp_path)
     # Windows puts the three small ones into one file.
     assert len(names) == (1 if len(sizes) == 1 else 3 if WINDOWS else 4)
-    for raw, entry in zip(raws, map(places.entry_of, tensors), strict=True):
+    for raw, entry in zip(raws, map(external_data.entry_of, tensors), strict=True):
         content = (tmp_path / entry["location"].value).read_bytes()
-        found = [content[at : at + length] for at, length in places.places_of(entry)]
+        found = [content[at : at + length] for at, length in external_data.spans_of(entry)]
         assert found == [raw, raw[::-1][: len(raw) // 10]][: len(found)]
         assert len(found) == 1 + bool(sizes[1:])
-        assert not any(at % 64 for at, _ in places.places_of(entry))
+        assert not any(at % 64 for at, _ in external_data.spans_of(entry))

@@ -6,12 +6,12 @@ exporting a model again gives the same bytes.
 
 from collections.abc import Callable
 
-from ortcache.model.places import Place, entry_of, places_of
+from ortcache.model.external_data import Span, entry_of, spans_of
 from ortcache.model.proto import pb
 from ortcache.model.traversal import graphs, tensors
 
 
-def canonical(saved: bytes, file_for: Callable[[str, Place], str]) -> bytes:
+def canonical(saved: bytes, file_for: Callable[[str, Span], str]) -> bytes:
     """Return the graph with its lists sorted and each external tensor in its own file.
 
     ``file_for`` takes a data file's location and a span of it, and returns the name of the file
@@ -28,7 +28,7 @@ def canonical(saved: bytes, file_for: Callable[[str, Place], str]) -> bytes:
             node.attribute.sort(key=lambda one: one.name)
     for tensor in (one for one in tensors(model) if one.data_location):
         entry = entry_of(tensor)
-        span = next(places_of(entry))
+        span = next(spans_of(entry))
         name = file_for(entry["location"].value, span)
         del tensor.external_data[:]
         for key, value in (("location", name), ("offset", 0), ("length", span[1])):

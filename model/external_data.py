@@ -19,7 +19,7 @@ PAGE_BYTES = 4096
 PREPACKED = "prepacked"
 
 # A span of a data file, as its offset and length.
-Place = tuple[int, int]
+Span = tuple[int, int]
 # A tensor's ``external_data`` items, by key.
 Entry = dict[str, pb.StringStringEntryProto]
 
@@ -28,7 +28,7 @@ def entry_of(tensor: pb.TensorProto) -> Entry:
     return {item.key: item for item in tensor.external_data}
 
 
-def places_of(entry: Entry) -> Iterator[Place]:
+def spans_of(entry: Entry) -> Iterator[Span]:
     """Yield the span of the tensor itself, and then those of its prepacked forms."""
     yield int(entry["offset"].value), int(entry["length"].value)
     for name, item in entry.items():
@@ -36,7 +36,7 @@ def places_of(entry: Entry) -> Iterator[Place]:
             yield from ((int(blob[0]), int(blob[1])) for blob in _parse_prepacked(item.value)[1])
 
 
-def repoint(entry: Entry, location: str, new_offset: Callable[[Place], int]) -> None:
+def repoint(entry: Entry, location: str, new_offset: Callable[[Span], int]) -> None:
     """Point the tensor and its prepacked forms at their new offsets in the file ``location``."""
 
     def offset(start: str, length: str) -> str:
@@ -52,7 +52,7 @@ def repoint(entry: Entry, location: str, new_offset: Callable[[Place], int]) -> 
             item.value = "|".join([key, *map(";".join, blobs)])
 
 
-def first_equal(file: Path, spans: list[Place]) -> dict[Place, Place]:
+def first_equal(file: Path, spans: list[Span]) -> dict[Span, Span]:
     """Map each span to the first span that holds the same bytes."""
     if len({length for _, length in spans}) == len(spans):
         return {span: span for span in spans}
@@ -65,7 +65,7 @@ def first_equal(file: Path, spans: list[Place]) -> dict[Place, Place]:
         }
         counts = Counter(samples.values())
         digests = digest_ranges((opened, *span) for span in spans if counts[samples[span]] > 1)
-    first: dict[bytes | Place, Place] = {}
+    first: dict[bytes | Span, Span] = {}
     return {span: first.setdefault(digests.get((opened, *span), span), span) for span in spans}
 
 
@@ -73,7 +73,7 @@ def open_for_update(file: Path) -> BinaryIO:
     return host.patiently(lambda: file.open("r+b"))
 
 
-def aligned_offsets(spans: list[Place]) -> dict[Place, int]:
+def aligned_offsets(spans: list[Span]) -> dict[Span, int]:
     """Return the offset of each span if they are written one after another.
 
     Large spans start on a page boundary, as they do when ORT writes them.
