@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import msgspec
 
 from ortcache import host
-from ortcache.model import datafile, metadata, repair, splitting, tails, tiny, wire
+from ortcache.model import branch_matmul, datafile, metadata, repair, splitting, tiny, wire
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files, when_free
 from ortcache.model.proto import pb
@@ -58,7 +58,7 @@ def stamp(
             naming = splitting.Naming(artifacts.tensor_name, Path(pool)) if pool else None
             rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files, naming)
         if tune:
-            tails.merge_tails(model.graph)
+            branch_matmul.sink_matmuls(model.graph)
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())
     return {"metadata": metadata.shown(described), "data_changed": rewritten}

@@ -12,7 +12,7 @@ from ortcache.model.proto import pb
 from ortcache.model.traversal import graphs, subgraphs
 
 
-def merge_tails(graph: pb.GraphProto) -> None:
+def sink_matmuls(graph: pb.GraphProto) -> None:
     """Rewrite each such If in the main graph.
 
     Weights are compared by their location, so ``datafile.arrange`` must have merged equal ones.
