@@ -199,11 +199,11 @@ def _as_written(model: pb.ModelProto, context: ModelContext) -> list[Any]:
 
 def _digest_weights(files: Files, uses: list[Constant], memo: Memo) -> dict[Range, bytes]:
     ranges = {part for constant in set(uses) for part in constant.parts if isinstance(part, tuple)}
-    known = {
-        where: found
-        for where in (ranges if memo else ())
-        if where[0].trusted and (found := memo.get((where[0].signature, *where[1:])))
-    }
+    known = {}
+    if memo:
+        for file, offset, length in ranges:
+            if file.trusted and (found := memo.get((file.signature, offset, length))):
+                known[file, offset, length] = found
     unread = ranges - known.keys()
     files.bytes_read += sum(length for _, _, length in unread)
     return known | digest_ranges(unread)

@@ -70,9 +70,8 @@ def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[st
     tensor_spans = [
         list(external_data.spans_of(external_data.entry_of(tensor))) for tensor in tensors
     ]
-    original = external_data.first_equal(
-        saved, sorted({span for spans in tensor_spans for span in spans})
-    )
+    all_spans = sorted({span for spans in tensor_spans for span in spans})
+    original = external_data.first_equal(saved, all_spans)
     raw = {original[spans[0]] for spans in tensor_spans}
     packed = {original[span] for spans in tensor_spans for span in spans[1:]} - raw
     if not is_worth_packing(_total_length(raw), _total_length(packed)):
