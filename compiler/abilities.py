@@ -1,7 +1,10 @@
-"""Finding out on a tiny model what a toolchain can save and load again, before a real compile.
+"""Tests on a tiny model which kinds of artifact a toolchain can save and load again.
 
-The answer is kept for the toolchain: ``kinds`` has those that are worth a try, or is absent if the
-tiny model showed nothing. If it is empty, ``problem`` says why.
+This runs before the toolchain's first real compile, which could take many minutes and then turn out
+to be useless. It also shows whether a plugin compiles or only has kernels.
+
+The result is stored for the toolchain. Its ``kinds`` lists the kinds that are worth trying, and is
+absent if the test was inconclusive. If the list is empty, ``problem`` says why.
 """
 
 from pathlib import Path
@@ -17,34 +20,42 @@ _REFUSALS = ("refused", "file")
 
 
 def find(sessions: Sessions, worker: Worker, scratch: Path) -> dict[str, Any]:
+    """Try the plan's kinds in order until one works, and return the result to store."""
     plan, source = sessions.plan, str(scratch / "tiny.onnx")
     sessions.workers.on_files("write_tiny", path=source)
     problems: list[str] = []
     for number, kind in enumerate(plan.kinds):
-        (folder := scratch / "tiny" / kind.name / "artifact").mkdir(parents=True)
+        folder = scratch / "tiny" / kind.name / "artifact"
+        folder.mkdir(parents=True)
         try:
-            problem = _try(sessions, worker, kind, source, folder)
+            problem = _save_and_load(sessions, worker, kind, source, folder)
         except WorkerError as error:
             if error.kind not in _REFUSALS:
                 raise
-            # It does not take this model, or has a bad option. The real one will tell.
+            # The provider does not support the tiny model, or has a bad option. That says nothing
+            # about saving, so the real build has to show it.
             if not problems:
                 return {}
             problem = str(error)
         if not problem:
-            # A provider that compiles has no use for a saved graph.
+            # Later kinds remain as fallbacks, except a saved graph, which is of no use to a
+            # provider that compiles.
             rest = [one.name for one in plan.kinds[number + 1 :] if one.compiles]
             return {"kinds": [kind.name, *rest]}
         problems.append(problem)
     return {"kinds": [], "problem": f"{plan.lead.name} cannot load what it saves: {problems[0]}"}
 
 
-def _try(sessions: Sessions, worker: Worker, kind: Kind, source: str, folder: Path) -> str | None:
+def _save_and_load(
+    sessions: Sessions, worker: Worker, kind: Kind, source: str, folder: Path
+) -> str | None:
+    """Return what is wrong with this kind of artifact, or None if it works."""
     if kind.loads_source:
         (folder / EP_CACHE).mkdir()
-    sessions.open(worker, source, next(kind.ways(_alone(sessions), str(folder), pack=False)))
+    save_options = next(kind.ways(_without_cpu_fallback(sessions), str(folder), pack=False))
+    sessions.open(worker, source, save_options)
     saved = artifacts.signatures(folder)
-    if not (saved if kind.loads_source else BUILT_GRAPH in saved):
+    if not kind.was_saved(saved):
         return "it saves nothing"
     try:
         model = source if kind.loads_source else str(folder / BUILT_GRAPH)
@@ -57,8 +68,8 @@ def _try(sessions: Sessions, worker: Worker, kind: Kind, source: str, folder: Pa
     return "it compiles again despite its cache" if artifacts.signatures(folder) != saved else None
 
 
-def _alone(sessions: Sessions) -> LoadOptions:
-    """With these ORT fails unless the provider takes every node."""
+def _without_cpu_fallback(sessions: Sessions) -> LoadOptions:
+    """Return options with which ORT fails unless the provider takes every node."""
     lead, options = sessions.plan.lead, sessions.plan.source_options()
     options["config_entries"]["session.disable_cpu_ep_fallback"] = "1"
     return options | {"providers": [lead.name], "provider_options": [lead.options_in(options)]}

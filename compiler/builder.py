@@ -1,4 +1,8 @@
-"""Making, checking and restamping artifacts. Each method blocks, and returns the row to publish."""
+"""The daemon's entry point for building, checking and updating artifacts.
+
+Each method blocks, and runs in a task's own thread. It changes the files in the store and returns
+the artifact's new row, but leaves the index to the daemon, which is its only owner.
+"""
 
 import time
 from collections.abc import Collection, Iterator
@@ -33,20 +37,22 @@ from ortcache.store.records import (
 from ortcache.workers.process import WorkerError
 from ortcache.workers.tasks import Task
 
-# For a worker that is killed or runs out of time, before the failure gets its pause.
+# A build whose worker is killed or times out is attempted this many times before it fails.
 MAX_ATTEMPTS = 3
-# With less than this free, ORT's vague errors about its output are taken for a full disk.
+# With less free space than this, ORT's vague errors about its output are taken to mean a full disk.
 FULL_DISK_BYTES = 1 << 20
-# Graph files kept for metadata that no model has any more, in case it comes back.
+# An artifact keeps this many graph files for metadata that no model has now, in case it returns.
 SPARE_GRAPHS = 4
 
 
 @dataclass(frozen=True)
 class Built:
+    """The result of a build or a check."""
+
     artifact: Artifact
-    # built, downloaded or checked
+    # One of "built", "downloaded" and "checked".
     how: str
-    # Where to upload it, and whether over a corrupt entry.
+    # The shared cache to upload it to, and whether the upload replaces a corrupt entry.
     upload: Access | None = None
     repair: bool = False
     load_seconds: float = 0.0
@@ -57,7 +63,7 @@ class Damaged(WorkerError):
     def __init__(self, name: str, folders: Collection[str]) -> None:
         text = f"its artifact was damaged: {name} is missing or has the wrong checksum"
         super().__init__(text, "damaged")
-        # Those of all the artifacts that share the file.
+        # The folders of all artifacts that share the damaged file.
         self.folders = folders
 
 
@@ -70,12 +76,18 @@ class Builder:
     def build(
         self, task: Task, plan: Plan, model: Model, access: Access | None, may_compile: bool
     ) -> Built | None:
-        """Download or compile. None if it may only download, and there is nothing."""
-        if not unchanged(model.files):  # as for a temporary file, which is not worth a worker
+        """Download or compile an artifact. Return None if it may not compile and finds none."""
+        # A temporary file is often gone by now, and then no worker needs to start.
+        if not unchanged(model.files):
             raise WorkerError("the model changed meanwhile", "changed")
+        # The shared cache is not used for an artifact that is tied to a path, for a toolchain that
+        # cannot load any, or for a model that was passed as bytes.
         is_local = plan.description.finds_by == "path" or not plan.able
         is_local |= self.disk.paths.is_copy(model.path)
-        access = None if is_local else access or self.sharing.access()
+        if is_local:
+            access = None
+        elif access is None:
+            access = self.sharing.access()
         attempt = 1
         while True:
             try:
@@ -91,12 +103,14 @@ class Builder:
                 attempt += 1
 
     def check(self, task: Task, plan: Plan, model: Model, stored: Artifact) -> Built:
-        """Try an artifact that an earlier release stored, or that an app could not load.
+        """Test an artifact that an earlier release stored, or that an app could not load.
 
-        It stays where it is, unless it had to be mended. Raises "damaged" if it is of no use.
+        It stays where it is unless it had to be repaired. Raises a WorkerError of the kind
+        "damaged" if it is unusable.
         """
         self.disk.pool.doubt()
         stored = self.verify(task, stored, everything=stored.is_checked)
+        # Only one graph file is tested. The one for this model's metadata sorts last, if it exists.
         graphs = sorted(filter(is_graph_file, stored.files), key=graph_file(model.metadata).__eq__)
         known = {n: file.checksum for n, file in stored.files.items() if n not in graphs[:-1]}
         with self._pipeline(task, plan, model) as pipeline:
@@ -117,28 +131,32 @@ class Builder:
         return Built(stored, "checked", load_seconds=manifest.load_seconds)
 
     def verify(self, task: Task, artifact: Artifact, everything: bool) -> Artifact:
-        """Compare the checksums of all files, or of those that stat doubts. Raises Damaged.
+        """Check the checksums of all files, or only of those whose signature has changed.
 
-        A tensor that was compared for another artifact is not read again.
+        Return the artifact with up-to-date signatures, or raise Damaged. A shared tensor that was
+        checked for another artifact is not read again.
         """
-        pool, shared, files, doubted = self.disk.pool, artifact.tensors(), dict(artifact.files), {}
-        for name, place in self.disk.places(artifact, files).items():
+        pool = self.disk.pool
+        shared = artifact.tensors()
+        files = dict(artifact.files)
+        to_check = {}
+        for name, path in self.disk.places(artifact, files).items():
             file = files[name]
             if name in shared and (seen := pool.vouches(name, fresh=everything)):
                 files[name] = replace(file, signature=seen)
-            elif everything or not file.signature or signature(place) != file.signature:
-                doubted[place] = name
-        asked = {place: msgspec.to_builtins(files[name]) for place, name in doubted.items()}
-        reply = task.workers.on_files("check", files=asked) if asked else {}
+            elif everything or not file.signature or signature(path) != file.signature:
+                to_check[path] = name
+        request = {path: msgspec.to_builtins(files[name]) for path, name in to_check.items()}
+        reply = task.workers.on_files("check", files=request) if request else {}
         damaged, folders = [], set()
-        for place, name in doubted.items():
-            if reply[place] is None:
+        for path, name in to_check.items():
+            if reply[path] is None:
                 damaged.append(name)
-                # Not if it is only missing because gc has taken this artifact meanwhile.
+                # If gc has removed this artifact meanwhile, the tensor is missing and not damaged.
                 if name in shared and Path(self.disk.folder(artifact)).exists():
                     folders |= pool.condemn(name)
             else:
-                files[name] = msgspec.convert(reply[place], StoredFile)
+                files[name] = msgspec.convert(reply[path], StoredFile)
                 if name in shared:
                     pool.checked(name, files[name].signature)
         if damaged:
@@ -148,7 +166,10 @@ class Builder:
     def restamp(
         self, task: Task, artifact: Artifact, model: Model, needed: Collection[str]
     ) -> Artifact:
-        """Make it serve this model. ``needed`` is the metadata that any model has."""
+        """Give the artifact a graph file with this model's metadata, if it lacks one.
+
+        ``needed`` has the metadata hashes that are still in use, whose graph files must stay.
+        """
         artifact = self.verify(task, artifact, everything=False)
         if artifact.serves(model.metadata):
             return artifact
@@ -169,6 +190,7 @@ class Builder:
             return self.disk.amend(artifact, manifest, scratch, dropped=spare)
 
     def timed(self, task: Task, plan: Plan, model: Model, stored: Artifact) -> tuple[float, float]:
+        """Return the seconds to load the model and to load its artifact."""
         graph = self.disk.paths.place(stored.folder, graph_file(model.metadata))
         return timing.measure(plan, model, graph, task.workers)
 
@@ -182,12 +204,22 @@ class Builder:
 
     @contextmanager
     def _pipeline(self, task: Task, plan: Plan, model: Model) -> Iterator[Pipeline]:
+        """Yield a pipeline in a new staging folder, and recognize errors from a full disk."""
         with artifacts.staging(self.disk.paths) as scratch:
             settings = self.settings.current
-            limits = (settings.build.timeout, task.announce, task.room, settings.store.max_size)
-            rest = (self.disk.paths, task.learned.append)
             try:
-                yield Pipeline(plan, model, task.workers, scratch, *limits, *rest)
+                yield Pipeline(
+                    plan=plan,
+                    model=model,
+                    workers=task.workers,
+                    scratch=scratch,
+                    timeout=settings.build.timeout,
+                    announce=task.announce,
+                    room=task.room,
+                    cap=settings.store.max_size,
+                    store=self.disk.paths,
+                    learn=task.learned.append,
+                )
             except WorkerError as error:
                 is_vague = error.kind in (*UNSOUND, "file", "damaged")
                 if error.kind == "disk" or (is_vague and self.disk.free() < FULL_DISK_BYTES):
@@ -209,10 +241,14 @@ class Builder:
             repair = error.kind == "corrupt"
         if not may_compile:
             return None
-        artifact = self._publish(pipeline, manifest := pipeline.build())
-        upload = access if access and access.remote.upload else None
+        manifest = pipeline.build()
         return Built(
-            artifact, "built", upload, repair, manifest.load_seconds, pipeline.trial_seconds
+            artifact=self._publish(pipeline, manifest),
+            how="built",
+            upload=access if access and access.remote.upload else None,
+            repair=repair,
+            load_seconds=manifest.load_seconds,
+            trial_seconds=pipeline.trial_seconds,
         )
 
     def _publish(self, pipeline: Pipeline, manifest: Manifest) -> Artifact:

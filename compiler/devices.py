@@ -1,4 +1,8 @@
-"""What only a worker can say about an ask's accelerators. Each answer is kept while it holds."""
+"""Asks workers about a request's accelerators and plugins, and caches their answers.
+
+Listing GPUs or registering a plugin loads a vendor's library, which can hang or crash. So the
+daemon never does it itself. Each answer is cached under a hash of what it depends on.
+"""
 
 import os
 from glob import escape, glob
@@ -13,7 +17,7 @@ from ortcache.compiler.provider_options import described
 from ortcache.signature import signature
 from ortcache.workers.process import PROBE_SECONDS, WorkerError, WorkerGroup, with_variables
 
-# A driver starts in a second or two. One that hangs must not hold up an app for long.
+# A driver normally starts in a second or two. One that hangs must not block an app for long.
 DRIVER_SECONDS = 20.0
 MAX_ANSWERS = 256
 
@@ -23,10 +27,14 @@ class Devices:
         self._answers: dict[str, Any] = {}
 
     def gpus(self, ask: Ask, workers: WorkerGroup, driver: str) -> list[str]:
-        """As the driver numbers them under the app's variables. The kernel may show none."""
+        """Return the GPUs as the driver numbers them under the app's environment variables.
+
+        The driver has to be asked, because the kernel's own list may be empty or in another order.
+        """
         name = short_id([driver, ask.env, host.accelerators()])
         if (found := self._answers.get(name)) is None:
-            # This worker runs under the daemon's interpreter.
+            # This worker runs under the daemon's interpreter, so it needs the daemon's PYTHON*
+            # variables.
             env = with_variables({k: v for k, v in ask.env.items() if not k.startswith("PYTHON")})
             env |= {k: v for k, v in os.environ.items() if k.startswith("PYTHON")}
             found = workers.on_files_alone("gpus", env, DRIVER_SECONDS, None, driver=driver)
@@ -34,36 +42,47 @@ class Devices:
         return list(found)
 
     def completed(self, ask: Ask, runtime: Runtime, workers: WorkerGroup) -> Ask:
-        """With what the caller has not said about its plugins.
+        """Add the details of the request's plugins that the caller did not give.
 
-        A command can only name one. It is then looked for among the interpreter's packages.
+        A command can only name a plugin, which is then looked for among the interpreter's packages.
         """
         site = os.path.dirname(runtime.folder)
         is_command = not (ask.runtime or ask.site or ask.library)
-        ask = _with_dll_folders(ask, site) if is_command else ask
-        packages = sorted(glob(f"{escape(site)}/onnxruntime_*/__init__.py")) if is_command else []
-        unsaid = [
-            one
-            for one in ask.providers
-            if not one.about and (one.library or (packages and one.name not in runtime.providers))
+        packages = []
+        if is_command:
+            ask = _with_dll_folders(ask, site)
+            packages = sorted(glob(f"{escape(site)}/onnxruntime_*/__init__.py"))
+        incomplete = [
+            provider
+            for provider in ask.providers
+            if not provider.about
+            and (provider.library or (packages and provider.name not in runtime.providers))
         ]
-        if not unsaid:
+        if not incomplete:
             return ask
         job = {
             "task": "plugins",
-            "providers": msgspec.to_builtins([replace(one, options={}) for one in unsaid]),
+            "providers": msgspec.to_builtins(
+                [replace(provider, options={}) for provider in incomplete]
+            ),
             "packages": [os.path.basename(os.path.dirname(file)) for file in packages],
         }
-        python, files = interpreter(ask), (*packages, *(one.library for one in unsaid))
+        python, files = (
+            interpreter(ask),
+            (*packages, *(provider.library for provider in incomplete)),
+        )
         name = short_id([job, vars(python), [signature(file) for file in files if file]])
         if (found := self._answers.get(name)) is None:
             with workers.session_worker(python) as worker:
                 try:
                     found = workers.run(worker, job, PROBE_SECONDS)
                 except WorkerError as error:
-                    raise error.within(f"{unsaid[0].name} cannot be registered") from error
+                    raise error.within(f"{incomplete[0].name} cannot be registered") from error
             self._remember(name, found)
-        merged = [msgspec.to_builtins(one) | found.get(one.name, {}) for one in ask.providers]
+        merged = [
+            msgspec.to_builtins(provider) | found.get(provider.name, {})
+            for provider in ask.providers
+        ]
         return replace(ask, providers=msgspec.convert(merged, tuple[Provider, ...]))
 
     def _remember(self, name: str, answer: Any) -> None:
@@ -73,9 +92,10 @@ class Devices:
 
 
 def _with_dll_folders(ask: Ask, site: str) -> Ask:
-    named = (name for one in ask.providers for name in described(one).dll_folders)
+    """Add the providers' DLL folders to the search path, as an app on Windows would."""
+    named = (name for provider in ask.providers for name in described(provider).dll_folders)
     folders = [os.path.normpath(f"{site}/{name}") for name in named]
-    if not (found := [one for one in folders if glob(f"{escape(one)}/*.dll")]):
+    if not (found := [folder for folder in folders if glob(f"{escape(folder)}/*.dll")]):
         return ask
     search = os.pathsep.join(filter(None, (*found, ask.env.get(host.LIBRARY_PATH))))
     return replace(ask, env=ask.env | {host.LIBRARY_PATH: search})

@@ -1,18 +1,25 @@
-"""What a build is likely to take of the disk and of memory, from the size of its model. No I/O."""
+"""Estimates the disk space and memory that a build needs, from the size of its model.
+
+The daemon uses these figures to decide whether a build may start, before any worker has opened the
+model. ``size`` is always the result of ``source_bytes``, and ``room`` is the free space that may be
+used.
+"""
 
 from ortcache.signature import SIZE
 from ortcache.store.records import Model
 
-# Packed weights would not be kept for a larger model (``model/splitting.py``), so none are saved.
+# ``model/splitting.py`` would drop the prepacked weights of a larger model, so ORT is not asked to
+# save them.
 MAX_PACKED_MODEL_BYTES = 512 << 20
-# What splitting the data file needs on top of it, at most.
+# The most extra space that splitting the data file needs.
 _SPLIT_BYTES = 32 << 20
-# The manifest, the index's next write and the like.
+# Space for the manifest, the next write to the index, and similar small files.
 _SMALL_FILES_BYTES = 1 << 20
 _WORKER_BYTES = 150 << 20
 
 
 def source_bytes(model: Model) -> int:
+    """Return the total size of the model and its data files."""
     return sum(seen[SIZE] for _, seen in model.files if seen)
 
 
@@ -21,28 +28,29 @@ def likely_artifact(size: int) -> int:
 
 
 def least_disk(size: int) -> int:
-    """The copy of the source, and an artifact of about its size."""
-    return 2 * size + size // 50 + _working(size)
+    """Return the space for the copy of the source and an artifact of about the same size."""
+    return 2 * size + size // 50 + _working_space(size)
 
 
 def peak_disk(size: int) -> int:
-    """With a packed form of every weight too."""
+    """Return the space that is needed if a prepacked form of every weight is saved too."""
     return least_disk(size) + (size if size <= MAX_PACKED_MODEL_BYTES else 0)
 
 
 def may_pack(size: int, room: int, cap: int) -> bool:
+    """Whether there is space to save prepacked weights, on the disk and under the store's cap."""
     return size <= min(MAX_PACKED_MODEL_BYTES, cap // 2) and room >= peak_disk(size)
 
 
-def for_output(size: int, room: int) -> int:
-    """How much of the room that the copy has left ORT may fill."""
-    return max(1, room - _working(size))
+def output_limit(size: int, room: int) -> int:
+    """Return how many bytes ORT may write, given the room left after copying the source."""
+    return max(1, room - _working_space(size))
 
 
 def peak_memory(size: int) -> int:
-    """ORT holds the parsed file, its tensors and their packed forms. Large files are mapped."""
+    """ORT holds the parsed file, its tensors and their packed forms, but maps large files."""
     return min(size * 7 // 2, 2 * size + MAX_PACKED_MODEL_BYTES) + _WORKER_BYTES
 
 
-def _working(size: int) -> int:
+def _working_space(size: int) -> int:
     return min(size, _SPLIT_BYTES) + _SMALL_FILES_BYTES

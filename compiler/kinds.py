@@ -1,10 +1,12 @@
-"""The kinds of artifact. A new one is a class here, and its name in a provider's row.
+"""The kinds of artifact, and the session options that make ORT save and load each.
 
-The methods that take ``options`` add to the options of a plain session.
+The pipeline treats all kinds alike and asks these classes about the differences. A new kind is a
+class here, plus its name in a provider's row in ``providers.py``. Methods that take ``options`` are
+given those of a plain session, and add to them in place.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,97 +17,117 @@ from ortcache.store.artifacts import EP_CACHE
 from ortcache.store.records import Model
 
 BUILT_GRAPH = "model.onnx"
-# Unlike any name that a source gives its data, so that it is clear which tensors ORT has saved.
+# ORT saves its data under a name that no source uses, which shows which tensors it has saved and
+# which still refer to the source's data.
 BUILT_DATA = "ortcache-built.bin"
 DATA_FILE = "weights.bin"
 # Smaller tensors stay in the graph, where shape inference can read them.
 MIN_EXTERNAL_BYTES = 1024
-SAVES_PACKED = (1, 21)
-# Before this release, planning which buffers to reuse takes time that is quadratic in the nodes.
-QUICK_PLANNER = (1, 32)
+# The first release of ORT that can save prepacked weights.
+FIRST_WITH_SAVED_PREPACKING = (1, 21)
+# Before this release of ORT, planning buffer reuse takes time quadratic in the number of nodes.
+FIRST_WITH_FAST_PLANNER = (1, 32)
 
 LoadOptions = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Lead:
-    """The provider that decides the kind of artifact, in a release of onnxruntime."""
+    """The execution provider that decides the kind of artifact, and the release of ORT it is in."""
 
     name: str
     description: Description
     release: tuple[int, ...]
-    # Whether it leaves a model with free dimensions to its runs.
+    # Whether it compiles a model with free dimensions only when the session runs.
     compiles_at_run: bool = False
 
     def options_in(self, options: LoadOptions) -> dict[str, str]:
+        """Return this provider's options, as the dictionary that ``options`` holds."""
         chosen: dict[str, str] = options["provider_options"][options["providers"].index(self.name)]
         return chosen
 
-    def add(self, options: LoadOptions, templates: dict[str, str], **places: str) -> LoadOptions:
-        places = {name: host.for_providers(path) for name, path in places.items()}
+    def add_options(
+        self, options: LoadOptions, templates: dict[str, str], **paths: str
+    ) -> LoadOptions:
+        """Add provider options from templates, with ``paths`` filled in."""
+        paths = {name: host.for_providers(path) for name, path in paths.items()}
         chosen = self.options_in(options)
-        chosen |= {name: value.format(**places) for name, value in templates.items()}
+        chosen |= {name: value.format(**paths) for name, value in templates.items()}
         return options
 
     def keep_in(self, options: LoadOptions, folder: str) -> LoadOptions:
-        """Add the cache that holds no weights, as far as the app has not set up its own."""
-        own = self.options_in(options)
-        lacking = {k: v for k, v in self.description.kept_options.items() if k not in own}
-        return self.add(options, lacking, kept=folder)
+        """Point the provider's timing cache at this folder, unless the app has its own."""
+        given = self.options_in(options)
+        missing = {k: v for k, v in self.description.kept_options.items() if k not in given}
+        return self.add_options(options, missing, kept=folder)
 
 
 class Kind:
     name: str
-    # The provider compiles, which may take minutes and is never done just to compare.
+    # Whether the provider compiles. That can take minutes, so it is never repeated for a trial.
     compiles = True
-    # Apps load the source beside the artifact, which then has no graph of its own.
+    # Whether apps load the source model together with the artifact, which then has no graph.
     loads_source = False
-    # Its data is plain tensors, which other artifacts may have too.
+    # Whether its data is plain tensors, which can be shared with other artifacts.
     shares_tensors = False
 
     def __init__(self, lead: Lead) -> None:
         self.lead = lead
 
     def key_suffix(self, model: Model) -> str:
+        """Return what the key must cover for this kind, beyond the plan and the content."""
         return ""
 
     def suits(self, model: Model, options: LoadOptions) -> bool:
+        """Return False if building this kind is known to fail for this model and options."""
         return True
 
     def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
-        """The options that make ORT save it into the folder, for each way that is worth a try.
+        """Yield the options that make ORT save the artifact into the folder, best first.
 
-        Without ``pack``, none that saves packed weights beside the weights themselves.
+        The pipeline tries the next set if a build fails. Without ``pack``, no set saves prepacked
+        weights.
         """
         raise NotImplementedError
 
+    def was_saved(self, files: Collection[str]) -> bool:
+        """Whether these files, which ORT has written, make an artifact of this kind."""
+        if self.loads_source:
+            return bool(files)
+        return BUILT_GRAPH in files
+
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        """Return the options with which to load the artifact in this folder."""
         return options
 
-    def may_tune(self) -> bool:
-        """Whether the saved graph's nodes may be moved."""
+    def may_rewrite(self) -> bool:
+        """Whether the saved graph's nodes may be rearranged to make it load faster."""
         return False
 
-    def rounding(self) -> float:
-        """By what share of a result two plain sessions may differ, beyond two runs of one."""
+    def tolerance(self) -> float:
+        """The relative difference between two plain sessions, beyond that between two runs."""
         return 0.0
 
 
 class Graph(Kind):
-    """ORT's graph after all optimization, with weights to map."""
+    """The graph that ORT saves after all optimization, with its weights in mappable files."""
 
     name = "graph"
     compiles = False
     shares_tensors = True
 
     def key_suffix(self, model: Model) -> str:
+        # Where the graph is only a fallback, it needs another key than the preferred kind.
         return " graph" if self.lead.description.kinds[0] != self.name else ""
 
     def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
         options["session_options"]["optimized_model_filepath"] = os.path.join(folder, BUILT_GRAPH)
         external = "session.optimized_model_external_initializers"
         # ORT cannot save the packed form of every weight, such as a sparse one.
-        can_pack = self.lead.release >= SAVES_PACKED and not self.lead.description.accelerated
+        can_pack = (
+            self.lead.release >= FIRST_WITH_SAVED_PREPACKING
+            and not self.lead.description.accelerated
+        )
         for packed in ("1", "0") if pack and can_pack else ("0",):
             entries = options["config_entries"] | {
                 f"{external}_file_name": BUILT_DATA,
@@ -113,28 +135,30 @@ class Graph(Kind):
                 "session.save_external_prepacked_constant_initializers": packed,
             }
             yield options | {"config_entries": entries}
-        # Up to 1.22 it cannot save strings, or some nested branches, with a data file. We make one.
+        # Up to 1.22, ORT cannot save strings or some nested branches with a data file. The last
+        # resort saves everything inline, and ``model/datafile.py`` then moves the weights out.
         yield options
 
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
         attributes = options["session_options"]
         attributes[LEVEL] = 0
         options["config_entries"].setdefault("session.prepack.enable_parallel", "1")
-        # The arena reuses buffers by itself, as they are freed.
+        # ORT's slow planning of buffer reuse can be skipped if the arena is on, because the arena
+        # reuses buffers as they are freed.
         has_arena = attributes.get("enable_cpu_mem_arena", True)
         if (
-            self.lead.release < QUICK_PLANNER
+            self.lead.release < FIRST_WITH_FAST_PLANNER
             and has_arena
             and not self.lead.description.accelerated
         ):
             attributes.setdefault("enable_mem_reuse", False)
         return options
 
-    def may_tune(self) -> bool:
+    def may_rewrite(self) -> bool:
         return not self.lead.description.accelerated
 
-    def rounding(self) -> float:
-        # Each session on a GPU times its kernels anew, and some keep only ten bits.
+    def tolerance(self) -> float:
+        # Each GPU session chooses its kernels by timing them, and some have a 10-bit mantissa.
         return 2**-9 if self.lead.description.accelerated else 0.0
 
 
@@ -155,18 +179,18 @@ class Context(Kind):
             "ep.context_embed_mode": str(int(description.embeds_context)),
             "ep.context_model_external_initializers_file_name": BUILT_DATA,
         }
-        places = {"graph": graph, "scratch": os.path.join(os.path.dirname(folder), "provider")}
-        yield self.lead.add(options, description.context_options, **places)
+        paths = {"graph": graph, "scratch": os.path.join(os.path.dirname(folder), "provider")}
+        yield self.lead.add_options(options, description.context_options, **paths)
 
 
 class Folder(Kind):
-    """The provider's own cache folder, filled from one content alone."""
+    """The provider's own cache folder, filled from one model's content only."""
 
     name = "folder"
     loads_source = True
 
     def key_suffix(self, model: Model) -> str:
-        # The provider matches its cache to the source by names, so those must be the same too.
+        # The provider finds its cache entries by names, so the key must cover those names too.
         names = {"path": model.path, "name": os.path.basename(model.path)}
         return f" {model.layout} {names.get(self.lead.description.finds_by, '')}"
 
@@ -175,7 +199,7 @@ class Folder(Kind):
 
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
         templates = self.lead.description.folder_options
-        return self.lead.add(options, templates, cache=os.path.join(folder, EP_CACHE))
+        return self.lead.add_options(options, templates, cache=os.path.join(folder, EP_CACHE))
 
 
 KINDS: dict[str, type[Kind]] = {kind.name: kind for kind in (Graph, Context, Folder)}

@@ -1,7 +1,8 @@
-"""Sorting session options: each enters the key, is applied at load, or bypasses the cache.
+"""Decides for each session option whether it is in the key, applies at load, or bypasses.
 
-Those in the key are applied at load as well. What is in no list bypasses, so that an option of a
-later ORT is never dropped in silence.
+An option that shapes the artifact is part of the key, and is applied at load as well. An option
+that only affects a running session is applied at load alone. An option that is in neither list
+bypasses the cache, so that one from a later release of ORT is never dropped silently.
 """
 
 from ortcache import environment, host, surroundings
@@ -20,7 +21,7 @@ LOAD_ATTRIBUTES = frozenset(
         *("log_severity_level", "log_verbosity_level", "logid"),
     )
 )
-# Prefixes of config entries.
+# This list and the next hold prefixes of config entries.
 KEY_ENTRIES = (
     *("optimization.", "mlas.", "session.qdq", "session.x64quantprecision"),
     *("session.disable_quant_qdq", "session.disable_double_qdq_remover"),
@@ -38,11 +39,11 @@ LOAD_ENTRIES = (
     *("session.use_device_allocator_for_initializers", "session.external_data_loader."),
     *("session.use_ort_model_bytes_", "ep.dynamic."),
 )
-# Entries that change nothing with this value.
+# Config entries that have no effect with this value.
 IDLE_ENTRIES = {"session.load_model_format": "ONNX", "ep.context_enable": "0"}
-# CUDA keeps these in files, one of them beside the model that it loads.
+# These bypass despite their prefix, because CUDA stores them in files, one beside the model.
 OPAQUE_ENTRIES = ("ep.cuda.gemm_tactic_cache",)
-# Variables that are passed to the worker, but do not shape what it builds.
+# Prefixes of the variables that are passed to the worker, but do not shape what it builds.
 LOAD_VARIABLES = (
     *("ORT_DISABLE_TELEMETRY", "ORT_INTRA_OP_", "ORT_INTER_OP_", "ORT_LOG"),
     *("LD_", "DYLD_", "PYTHON", "CUDA_HOME", "CUDA_PATH", "CUDA_CACHE_", "CUDA_MODULE_LOADING"),
@@ -50,19 +51,20 @@ LOAD_VARIABLES = (
 )
 # onnxruntime-genai sets this to where it has found the library.
 PATH_VARIABLES = ("ORT_LIB_PATH",)
-# These choose a GPU, whose model is in the key in their place.
-PLACING_VARIABLES = (
+# These choose a GPU. The key has that GPU's model instead, if the driver can report it.
+DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
 )
-# These shape every artifact. The others that the client reports concern accelerators only.
+# Prefixes of the variables that shape every artifact. The others concern only accelerators.
 GENERAL_VARIABLES = ("ORT_", "MLAS_")
 
 
 class Bypass(OrtcacheError):
-    """The request is sound, but is not one that a cache can serve."""
+    """The request is valid, but cannot be served from a cache. The app gets a plain session."""
 
 
 def check(ask: Ask) -> None:
+    """Raise Bypass if the request has an option that a cached session cannot honour."""
     if ask.unrecorded:
         raise Bypass(
             "ORT cannot tell what was set on its SessionOptions; "
@@ -70,8 +72,9 @@ def check(ask: Ask) -> None:
         )
     if ask.opaque:
         raise Bypass(f"{ask.opaque[0]} changes the session in a way that the key cannot cover")
-    for name in ask.session_options.keys() - KEY_ATTRIBUTES - LOAD_ATTRIBUTES:
-        raise Bypass(f"the session option {name} cannot be honoured by a cached session")
+    for name in ask.session_options:
+        if name not in KEY_ATTRIBUTES and name not in LOAD_ATTRIBUTES:
+            raise Bypass(f"the session option {name} cannot be honoured by a cached session")
     for name, value in ask.config_entries.items():
         is_known = name.startswith(KEY_ENTRIES + LOAD_ENTRIES) or IDLE_ENTRIES.get(name) == value
         if not is_known or name.startswith(OPAQUE_ENTRIES):
@@ -90,6 +93,7 @@ def shaping_entries(ask: Ask) -> dict[str, str]:
 
 
 def shaping_variables(ask: Ask, accelerated: bool, free: tuple[str, ...]) -> dict[str, str]:
+    """Return the variables for the key. ``free`` has more prefixes to leave out."""
     return {
         name: surroundings.portable_variable(value) if accelerated else value
         for name, value in ask.env.items()
@@ -99,10 +103,13 @@ def shaping_variables(ask: Ask, accelerated: bool, free: tuple[str, ...]) -> dic
 
 
 def free_for_cpu(runtime: Runtime) -> dict[str, list[str]]:
-    """What may differ between requests for one CPU artifact. A star ends a prefix."""
+    """Return what may differ between requests that one CPU artifact serves.
+
+    A name that ends in a star is a prefix.
+    """
     other = (prefix for prefix in environment.PREFIXES if prefix not in GENERAL_VARIABLES)
     return {
-        # Without the arena it is loaded in another way.
+        # The arena is an exception, because it changes the artifact's load options.
         "session_options": sorted(LOAD_ATTRIBUTES - {"enable_cpu_mem_arena"}),
         "config_entries": [f"{prefix}*" for prefix in LOAD_ENTRIES],
         "env": [f"{prefix}*" for prefix in (*LOAD_VARIABLES, *PATH_VARIABLES, *other)],

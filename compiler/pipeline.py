@@ -1,10 +1,23 @@
-"""One build: copy, compile, mend, try and seal, each step in a worker."""
+"""Runs the steps of one build in a staging folder, each in a worker process.
+
+1. Copy the source, so that the build reads exactly what was hashed.
+2. If the toolchain is new, test on a tiny model what it can save.
+3. Create a session that makes ORT save the artifact.
+4. Run that session for reference results, while another worker repairs the saved graph.
+5. Remove the copy, load the artifact in a second worker, and compare its results.
+6. Seal the artifact: compute the checksums of its files and flush them to disk.
+
+If a step shows that the artifact is unusable, the build starts again with the next set of save
+options, or the next kind of artifact. An artifact that was built elsewhere goes through ``adopt``
+instead. Nothing here changes the store's artifacts; ``builder.py`` publishes the result.
+"""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +51,7 @@ from ortcache.store.records import (
 from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
 _ROLES = ("inputs", "outputs", "overridable initializers")
-# The troubles that condemn one way of building, or one artifact.
+# The kinds of WorkerError that show an artifact, or the options that saved it, to be unusable.
 UNSOUND = ("refused", "crashed", "unsound", "file")
 
 
@@ -48,58 +61,64 @@ class NoRoom(WorkerError):
         super().__init__(text, "disk")
 
 
-class Unsaved(Bypass):
-    """This kind of artifact would hold nothing, which another kind may."""
+class NothingSaved(Bypass):
+    """ORT saved nothing for this kind of artifact, although another kind may work."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Pipeline:
     plan: Plan
     model: Model
     workers: WorkerGroup
-    # A staging folder. The artifact grows in ``folder``, below it.
+    # The staging folder. The artifact is assembled in its subfolder ``folder``.
     scratch: Path
     timeout: float
+    # Reports the current step to callers that are waiting.
     announce: Callable[[str], None]
-    # How many more bytes the disk can spare.
+    # Returns how many more bytes may be written to the disk.
     room: Callable[[], int]
+    # The setting ``store.max_size``.
     cap: int
     store: StorePaths
-    # For what is found out about the toolchain.
+    # Receives the result of testing the toolchain, for the index.
     learn: Callable[[Document], None]
 
     def __post_init__(self) -> None:
         self.plan = self.plan.for_worker()
         self.scratch = Path(host.for_providers(str(self.scratch)))
-        self.folder, self.trial_seconds = self.scratch / "artifact", 0.0
-        self.pool, self._kept = str(self.store.tensors), self.scratch / "kept"
+        self.folder = self.scratch / "artifact"
+        self.pool = str(self.store.tensors)
+        self.trial_seconds = 0.0
+        self._timing_cache = self.scratch / "kept"
         self._graph = self.folder / graph_file(self.model.metadata)
         self._sessions = Sessions(self.plan, self.workers, self.timeout)
 
     def build(self) -> Manifest:
-        """Leave a sealed artifact in ``folder``, built in the first way that works."""
-        errors: list[WorkerError | Unsaved] = []
+        """Leave a sealed artifact in ``folder``, from the first save options that work."""
+        errors: list[WorkerError | NothingSaved] = []
         pack = footprint.may_pack(footprint.source_bytes(self.model), self.room(), self.cap)
         for kind in self.plan.kinds:
             if kind.loads_source and self.plan.quantize:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
                 continue
+            # An unsuitable kind is still tried if there is no other to fall back to.
             is_last = kind in self.plan.able[-1:] or self.plan.quantize
             if not (is_last or kind.suits(self.model, self.plan.source_options())):
                 continue
             for options in kind.ways(self.plan.source_options(), str(self.folder), pack):
+                # The first attempt may have tested the toolchain, and ruled this kind out.
                 if kind not in self.plan.able:
                     break
-                # After a crash the provider's files may be cut short.
-                is_whole = bool(errors) and getattr(errors[-1], "kind", None) != "crashed"
-                self.clear(keep_cache=is_whole and self.plan.description.context_fills_folder)
+                # What the previous attempt compiled can be reused, unless a crash truncated it.
+                is_intact = bool(errors) and getattr(errors[-1], "kind", None) != "crashed"
+                self.clear(keep_cache=is_intact and self.plan.description.context_fills_folder)
                 try:
-                    # Tuning is one more thing that can go wrong, so the later ways do without.
-                    return self._build(kind, options, kind.may_tune() and not errors)
-                except Unsaved as error:
+                    # Rewriting the graph could be what failed, so only the first attempt does it.
+                    return self._build(kind, options, rewrite=kind.may_rewrite() and not errors)
+                except NothingSaved as error:
                     errors.append(error)
                 except WorkerError as error:
-                    # A way that packs no weights may yet fit.
+                    # If the disk ran out, an attempt without prepacked weights may still fit.
                     if error.kind not in UNSOUND and not (isinstance(error, NoRoom) and pack):
                         raise
                     errors.append(error)
@@ -108,22 +127,27 @@ class Pipeline:
         raise next((error for error in errors if isinstance(error, WorkerError)), errors[-1])
 
     def clear(self, keep_cache: bool = False) -> None:
+        """Delete an attempt's files. With ``keep_cache``, the provider's cache folder stays."""
         self.folder.mkdir(exist_ok=True)
-        spared = {self.folder, self._kept, *[self.folder / EP_CACHE] * keep_cache}
+        spared = {self.folder, self._timing_cache}
+        if keep_cache:
+            spared.add(self.folder / EP_CACHE)
         artifacts.delete({*self.scratch.iterdir(), *self.folder.iterdir()} - spared)
 
     def adopt(self, manifest: Manifest, checksums: dict[str, str]) -> Manifest:
-        """Give what was built elsewhere, or by an earlier release, the checks that it lacks.
+        """Check and seal an artifact that was downloaded, or stored by an earlier release.
 
-        It is in ``folder``, with one graph file at most. It gets this model's metadata.
+        The artifact must be in ``folder``, with at most one graph file, and ``checksums`` has those
+        of its files. It is given this model's metadata. An artifact of release 0.1.0 has had no
+        repairs and no trial, so it gets them here.
         """
         kind = self.plan.kind_of(manifest.key, self.model)
         manifest = replace(manifest, key=self.plan.key(kind, self.model), kind=kind.name)
         trial, metadata = self._trial(kind), None
         is_checked = bool(checksums.keys() & {TRIED, UNTRIED})
-        if not is_checked and len({os.path.normpath(p) for p, _ in self.model.files}) < len(
-            self.model.files
-        ):
+        # Release 0.1.0 copied data files to their normalized paths, so two could become one.
+        normalized = {os.path.normpath(path) for path, _ in self.model.files}
+        if not is_checked and len(normalized) < len(self.model.files):
             raise WorkerError("release 0.1.0 may have mixed up this model's data files")
         with self._sessions.worker() as tester:
             if not kind.loads_source:
@@ -132,81 +156,108 @@ class Pipeline:
                     raise WorkerError("it has no graph file", "corrupt")
                 del checksums[graphs[0]]
                 move(self.folder / graphs[0], self.folder / BUILT_GRAPH)
-                stamped = self._stamp(
-                    self.workers, self.model.path, None if is_checked else DATA_FILE
+                written = self._write_graph(
+                    self.workers, self.model.path, data=None if is_checked else DATA_FILE
                 )
-                metadata = stamped["metadata"]
-                if stamped["data_changed"]:
+                metadata = written["metadata"]
+                if written["data_changed"]:
                     checksums.pop(DATA_FILE, None)
             if not is_checked and not kind.compiles:
                 with self._sessions.worker() as plain:
-                    source = self._stage_source()
+                    source = self._copy_source()
                     self.announce("trying")
                     opened = self._open_source(plain, source, self.plan.source_options())
                     trial.observe(plain, opened["cases"], source)
-                self._note_trial(trial)
-                return self._finish(tester, trial, manifest, metadata, checksums)
+                self._write_trial_note(trial)
+                return self._finish(tester, trial, manifest, metadata=metadata, checksums=checksums)
             if not is_checked:
                 (self.folder / UNTRIED).write_text("comparing it would take a second compile")
             return self._finish(
-                tester, trial, manifest, metadata, checksums, UNTRIED not in checksums
+                tester,
+                trial,
+                manifest,
+                metadata=metadata,
+                checksums=checksums,
+                without_reference=UNTRIED not in checksums,
             )
 
     def _trial(self, kind: Kind) -> Trial:
-        return Trial(self._sessions, kind, "random" in self.model.traits)
+        return Trial(self._sessions, kind, random="random" in self.model.traits)
 
-    def _build(self, kind: Kind, options: LoadOptions, tune: bool) -> Manifest:
+    def _build(self, kind: Kind, options: LoadOptions, *, rewrite: bool) -> Manifest:
         trial = self._trial(kind)
-        # Both import onnxruntime while the steps before theirs are under way.
+        # Each worker is started early, so that it imports onnxruntime during the steps before its
+        # own. The tester outlives the compiler.
         with ExitStack() as outer:
             with self._sessions.worker() as compiler:
-                source = self._stage_source()
+                source = self._copy_source()
                 tester = outer.enter_context(self._sessions.worker())
                 if self.plan.abilities is None:
-                    self._find_abilities(compiler, kind)
+                    self._test_toolchain(compiler, kind)
                 self.announce("compiling")
                 built = self._compile(compiler, source, options, kind)
-                # What the app is spared ends where the saving starts, as the folder's mtime tells.
+                # A plain load does not save anything, so its time ends where the saving starts. The
+                # folder's mtime shows when that was.
                 saved_at = built["ended"] if kind.compiles else self.folder.stat().st_mtime
                 seconds = max(0.0, min(saved_at - built["started"], built["cpu_seconds"]))
                 self.announce("trying")
                 with ThreadPoolExecutor(1) as pool:
-                    mending = None
+                    repairing = None
                     if not kind.loads_source:
-                        beside, split = self.workers.beside(), kind.shares_tensors
-                        mending = pool.submit(self._stamp, beside, source, BUILT_DATA, tune, split)
-                        mending.add_done_callback(lambda _: artifacts.flush_ahead(self.folder))
+                        repairing = pool.submit(
+                            self._write_graph,
+                            self.workers.beside(),
+                            source,
+                            data=BUILT_DATA,
+                            rewrite=rewrite,
+                            split=kind.shares_tensors,
+                        )
+                        repairing.add_done_callback(lambda _: artifacts.flush_ahead(self.folder))
                     trial.observe(compiler, built["cases"], source)
-                if mending:
-                    mending.result()
-            self._note_trial(trial)
-            # With the copy gone, the trial also proves that the artifact needs nothing of it.
+                if repairing:
+                    repairing.result()
+            self._write_trial_note(trial)
+            # With the copy gone, the trial also proves that the artifact does not depend on it.
             if source != self.model.path:
                 artifacts.delete_ahead(move(self.scratch / "source", self.scratch / "spent"))
-            key = self.plan.key(kind, self.model)
-            manifest = Manifest(key, kind.name, self.plan.label, built["interface"], seconds)
-            named = artifacts.listing(self.folder) if kind.shares_tensors else ()
-            known = {name: name.removesuffix(TENSOR) for name in named if name.endswith(TENSOR)}
-            return self._finish(tester, trial, manifest, built["metadata"], known)
+            manifest = Manifest(
+                key=self.plan.key(kind, self.model),
+                kind=kind.name,
+                label=self.plan.label,
+                interface=built["interface"],
+                plain_seconds=seconds,
+            )
+            # A shared tensor is named by its checksum, so sealing need not read it again.
+            names = artifacts.listing(self.folder) if kind.shares_tensors else ()
+            checksums = {name: name.removesuffix(TENSOR) for name in names if name.endswith(TENSOR)}
+            return self._finish(
+                tester, trial, manifest, metadata=built["metadata"], checksums=checksums
+            )
 
-    def _find_abilities(self, worker: Worker, kind: Kind) -> None:
+    def _test_toolchain(self, worker: Worker, kind: Kind) -> None:
         self.announce("trying the provider")
         found = abilities.find(self._sessions, worker, self.scratch)
         self.plan = self.plan.knowing(found)
         stamp = toolchain.stamp(self.plan.runtime)
-        described = {"python": self.plan.ask.python, "of": list(stamp or ())}
-        self.learn(Document(self.plan.abilities_id, found | described))
+        origin = {"python": self.plan.ask.python, "of": list(stamp or ())}
+        self.learn(Document(self.plan.abilities_id, found | origin))
         if kind not in self.plan.able:
-            raise Unsaved(f"{self.plan.lead.name} cannot save this kind of artifact")
+            raise NothingSaved(f"{self.plan.lead.name} cannot save this kind of artifact")
 
     def _compile(self, worker: Worker, source: str, options: LoadOptions, kind: Kind) -> Any:
-        room = footprint.for_output(footprint.source_bytes(self.model), self.room())
-        lead, shared = self.plan.lead, self.store.kept / self.plan.kept_id
+        """Create the session that saves the artifact, and return the worker's reply."""
+        room = footprint.output_limit(footprint.source_bytes(self.model), self.room())
+        lead = self.plan.lead
+        stored_timing_cache = self.store.kept / self.plan.kept_id
         if kind.loads_source:
             (self.folder / EP_CACHE).mkdir(exist_ok=True)
         if lead.description.kept_options:
-            kept.copy_out([shared, *self.plan.own_folders], lead.description.kept_files, self._kept)
-            options = lead.keep_in(options, str(self._kept))
+            kept.copy_out(
+                [stored_timing_cache, *self.plan.own_folders],
+                lead.description.kept_files,
+                self._timing_cache,
+            )
+            options = lead.keep_in(options, str(self._timing_cache))
         try:
             built = self._open_source(worker, source, options, room)
         finally:
@@ -214,22 +265,25 @@ class Pipeline:
             written = artifacts.listing(self.folder)
             if sum((self.folder / name).stat().st_size for name in written) >= room:
                 raise NoRoom(room)
-        kept.take_back(self._kept, shared)
+        kept.take_back(self._timing_cache, stored_timing_cache)
         is_dynamic = _is_dynamic(built["interface"])
-        is_left = is_dynamic and lead.compiles_at_run
-        if is_left and not (written and kind is self.plan.folder_kind):
-            raise Unsaved(f"{lead.name} compiles a model with free dimensions only as it runs")
-        if not (written if kind.loads_source else BUILT_GRAPH in written):
-            raise Unsaved(self._nothing_taken(is_dynamic))
-        # Each of our inputs would cost another compile, for a shape that no app may use.
-        return built | {"cases": []} if is_left else built
+        compiles_at_run = is_dynamic and lead.compiles_at_run
+        if compiles_at_run and not (written and kind is self.plan.folder_kind):
+            raise NothingSaved(f"{lead.name} compiles a model with free dimensions only as it runs")
+        if not kind.was_saved(written):
+            raise NothingSaved(self._no_nodes_reason(is_dynamic))
+        if compiles_at_run:
+            # Each trial input would cost another compile, for a shape that no app may ever use.
+            return built | {"cases": []}
+        return built
 
-    def _note_trial(self, trial: Trial) -> None:
+    def _write_trial_note(self, trial: Trial) -> None:
         if trial.observed:
             text = f"it gave the model's results on {plural(len(trial.observed), 'input')}"
-        else:
+        elif trial.problem:
             text = f"no input that ortcache can make runs on the model: {trial.problem}"
-            text = text if trial.problem else "each input would have taken another compile"
+        else:
+            text = "each input would have taken another compile"
         (self.folder / (TRIED if trial.observed else UNTRIED)).write_text(text, "utf-8", "replace")
 
     def _finish(
@@ -237,47 +291,63 @@ class Pipeline:
         tester: Worker,
         trial: Trial,
         manifest: Manifest,
+        *,
         metadata: Any,
-        known: dict[str, str],
-        alone: bool = False,
+        checksums: dict[str, str],
+        without_reference: bool = False,
     ) -> Manifest:
+        """Load, run and seal the artifact. ``checksums`` has those that are known already."""
         self.announce("trying")
         loaded = self._test_load(tester, trial.kind, manifest.interface, metadata)
-        took = timing.seconds_of(loaded)
-        manifest = replace(manifest, interface=loaded["interface"], load_seconds=took)
-        if trial.kind.loads_source and _is_dynamic(manifest.interface):
+        is_cache_folder = trial.kind.loads_source
+        if is_cache_folder and _is_dynamic(loaded["interface"]):
             (self.folder / FILLS).write_text("apps get a copy, to which other shapes may add")
-        seal = self.workers.beside().on_files
+        seal = partial(
+            self.workers.beside().on_files,
+            "seal",
+            folder=str(self.folder),
+            known={} if is_cache_folder else checksums,
+        )
         with ThreadPoolExecutor(1) as pool:
-            # Runs need a core, and sealing mostly the disk. But a run may add to a cache folder.
-            sealed = None
-            if not (trial.kind.loads_source or host.LOCKS_OPEN_FILES):
-                sealed = pool.submit(seal, "seal", folder=str(self.folder), known=known)
-            if alone:
-                trial.run_alone(tester, loaded["cases"])
+            # The runs need a core and sealing mostly needs the disk, so they overlap. They cannot
+            # if a run may add to a cache folder, or if the session keeps its files locked.
+            sealing = None
+            if not (is_cache_folder or host.LOCKS_OPEN_FILES):
+                sealing = pool.submit(seal)
+            if without_reference:
+                trial.run_without_reference(tester, loaded["cases"])
             else:
                 trial.compare(tester)
             self.announce("sealing")
-            if not sealed:
+            if sealing:
+                files = sealing.result()
+            else:
                 self._sessions.close(tester)
-            known = {} if trial.kind.loads_source else known
-            files = (
-                sealed.result() if sealed else seal("seal", folder=str(self.folder), known=known)
-            )
-        files, self.trial_seconds = msgspec.convert(files, dict[str, StoredFile]), trial.seconds
-        return replace(manifest, label=self.plan.label, files=files)
+                files = seal()
+        self.trial_seconds = trial.seconds
+        return replace(
+            manifest,
+            label=self.plan.label,
+            interface=loaded["interface"],
+            files=msgspec.convert(files, dict[str, StoredFile]),
+            load_seconds=timing.load_seconds(loaded),
+        )
 
-    def _nothing_taken(self, is_dynamic: bool) -> str:
-        """A device that does not exist looks the same, so the options are part of the reason."""
+    def _no_nodes_reason(self, is_dynamic: bool) -> str:
         lead = self.plan.lead
-        own = lead.options_in(self.plan.source_options())
-        given = ", ".join(f"{name}={value}" for name, value in own.items())
-        text = f"{lead.name} takes no node of this model{given and f' with {given}'}"
-        if is_dynamic and self.plan.folder_kind:
+        text = f"{lead.name} takes no node of this model"
+        # A device that does not exist has the same effect, so the reason shows the options.
+        if given := lead.options_in(self.plan.source_options()):
+            text += " with " + ", ".join(f"{name}={value}" for name, value in given.items())
+        if not is_dynamic:
+            return text
+        if self.plan.folder_kind:
             return f"{text}, or compiles it only as it runs"
-        return text + "; it may need its free dimensions fixed" * is_dynamic
+        return f"{text}; it may need its free dimensions fixed"
 
-    def _stage_source(self) -> str:
+    def _copy_source(self) -> str:
+        """Return the model file to build from: a private copy, quantized if asked."""
+        # This provider's cache would be valid only for the path of the copy.
         if self.plan.description.finds_by == "path":
             return self.model.path
         self.announce("copying")
@@ -299,50 +369,63 @@ class Pipeline:
         try:
             return self._sessions.open(worker, source, options, room)
         except WorkerError as error:
+            # The user knows the model's path, and not that of the copy.
             error.args = (str(error).replace(source, self.model.path),)
             raise
 
-    def _stamp(
+    def _write_graph(
         self,
         workers: WorkerGroup,
         source: str,
+        *,
         data: str | None,
-        tune: bool = False,
+        rewrite: bool = False,
         split: bool = False,
     ) -> Any:
-        """With ``data``, the name that the data file has now, it and the graph are mended too."""
+        """Turn the graph that ORT saved into the artifact's, with the source's metadata.
+
+        With ``data``, the current name of the data file, the graph and that file are repaired too.
+        ``rewrite`` rearranges nodes for a faster load, and ``split`` makes the tensors shareable.
+        """
         built = self.folder / BUILT_GRAPH
-        stamped = workers.on_files(
+        written = workers.on_files(
             "stamp",
             graph=str(built),
             target=str(self._graph),
             source=source,
             expected=self.model.metadata,
-            data=data and [str(self.folder / data), str(self.folder / DATA_FILE)],
-            tune=tune,
+            data=[str(self.folder / data), str(self.folder / DATA_FILE)] if data else None,
+            tune=rewrite,
             pool=self.pool if split else None,
         )
         artifacts.delete([built])
-        return stamped
+        return written
 
     def _test_load(self, tester: Worker, kind: Kind, interface: list[Any], metadata: Any) -> Any:
+        """Load the artifact, and check that its interface and metadata are the source's."""
         loaded = self._load(tester, kind)
-        interface = interface or loaded["interface"]  # a manifest that was mended has none
+        # A manifest that was restored from the index has no interface to compare with.
+        interface = interface or loaded["interface"]
         stale = [output[0] for output in interface[1] if output not in loaded["interface"][1]]
         if stale and not kind.loads_source:
             self.workers.on_files("pin_outputs", graph=str(self._graph), names=stale)
             loaded = self._load(tester, kind)
-        for role, ours, theirs in zip(_ROLES, loaded["interface"], interface, strict=True):
-            if ours != theirs:
-                odd = next((value for value in ours if value not in theirs), ours)
+        for role, actual, expected in zip(_ROLES, loaded["interface"], interface, strict=True):
+            if actual != expected:
+                differing = next((value for value in actual if value not in expected), actual)
                 raise WorkerError(
-                    f"the artifact's {role} differ from the model's: {odd}", "unsound"
+                    f"the artifact's {role} differ from the model's: {differing}", "unsound"
                 )
-        if metadata and loaded["metadata"] and _shown(loaded["metadata"]) != _shown(metadata):
+        if (
+            metadata
+            and loaded["metadata"]
+            and _without_compatibility(loaded["metadata"]) != _without_compatibility(metadata)
+        ):
             raise WorkerError("the artifact's metadata differs from the model's", "file")
         return loaded
 
     def _load(self, tester: Worker, kind: Kind) -> Any:
+        """Load the artifact as an app would. A provider's cache folder must not change."""
         before = artifacts.signatures(self.folder / EP_CACHE)
         model = self.model.path if kind.loads_source else str(self._graph)
         try:
@@ -361,10 +444,12 @@ class Pipeline:
 
 
 def _is_dynamic(interface: list[Any]) -> bool:
+    """Whether any input has a free dimension."""
     return any(not isinstance(size, int) for _, _, shape in interface[0] for size in shape)
 
 
-def _shown(metadata: dict[str, Any]) -> dict[str, Any]:
+def _without_compatibility(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Drop the metadata entries that ORT adds to a compiled model."""
     entries = metadata["custom_metadata_map"].items()
     own = {name: value for name, value in entries if not name.startswith(COMPATIBILITY)}
     return metadata | {"custom_metadata_map": own}

@@ -1,4 +1,9 @@
-"""From a request to a plan: the facts that make up the key, and the options to build and load."""
+"""Turns a request into a plan: the facts behind the key, and the options to build and load.
+
+A plan does not depend on the model. Its id is the hash of a flat table of facts about the options
+and the toolchain, and an artifact's key is the hash of that id and the model's content. The facts
+are readable text, so that `explain` can say which one changed.
+"""
 
 import dataclasses
 import os
@@ -12,10 +17,10 @@ import xxhash
 from msgspec.structs import replace
 
 from ortcache import defects
-from ortcache.compiler import earlier, options, provider_options, providers, toolchain
+from ortcache.compiler import legacy_keys, options, provider_options, providers, toolchain
 from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
-from ortcache.compiler.earlier import Earlier
 from ortcache.compiler.kinds import KINDS, Kind, Lead, LoadOptions
+from ortcache.compiler.legacy_keys import LegacyPlan
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.provider_options import described
 from ortcache.compiler.providers import Description
@@ -23,7 +28,7 @@ from ortcache.config.names import BUILT_IN, CPU, SUFFIX, short_name
 from ortcache.protocol import LEVEL, OrtcacheError
 from ortcache.store.records import Document, Model
 
-# Raise it when artifacts are built differently, so that the old ones are no longer served.
+# Raise this when artifacts are built differently, so that the old ones are no longer served.
 RECIPE_VERSION = 1
 
 _AZURE = "Azure" + SUFFIX
@@ -31,27 +36,32 @@ _AZURE = "Azure" + SUFFIX
 
 @dataclass(frozen=True)
 class Plan:
+    """How to build and load the artifacts for one request, for any model."""
+
     id: str
     facts: dict[str, str]
     label: str
-    # Completed, with only the providers that ORT would use, and without the app's own caches.
+    # The completed request, with only the providers that ORT would use, and without the options for
+    # their own caches.
     ask: Ask
-    # Those providers with their own caches.
+    # The same providers with their options as the app gave them.
     given: tuple[Provider, ...]
     runtime: Runtime
     # The provider that decides the kind of artifact.
     lead: Lead
-    # The kinds of artifact that it may have, in order.
+    # The kinds of artifact that this provider can have, best first.
     kinds: tuple[Kind, ...]
     quantize: bool
-    # The prefixes of the variables that are not in the key, and the providers whose ordinal is not.
+    # Prefixes of further environment variables that are left out of the key.
     free_variables: tuple[str, ...] = ()
+    # The providers whose device is identified in the key, so that its ordinal is left out.
     known_devices: frozenset[str] = frozenset()
-    earlier: Earlier | None = None
-    # What ``abilities.py`` has found, or None if that is yet to be done; and where it is kept.
+    legacy: LegacyPlan | None = None
+    # The result of ``abilities.py``, or None if it has not run yet, and its id in the index.
     abilities: dict[str, Any] | None = None
     abilities_id: str = ""
-    # Why nothing that it saves can be used, with the remedy. A suspicion until it has been tried.
+    # Why the toolchain cannot load what it saves, with the remedy. Until ``abilities`` is known,
+    # this is only a suspicion.
     defect: str | None = None
 
     @property
@@ -60,70 +70,78 @@ class Plan:
 
     @property
     def able(self) -> tuple[Kind, ...]:
-        """The kinds that are worth a try."""
+        """The kinds of artifact that the toolchain is not known to fail at."""
         names = (self.abilities or {}).get("kinds")
         return tuple(kind for kind in self.kinds if names is None or kind.name in names)
 
     @property
     def is_slow(self) -> bool:
-        """Whether an app does better to wait for the build than to load the source."""
+        """Whether a plain load is so slow that an app should wait for the build instead."""
         return not self.defect and (self.quantize or self.able[0].compiles)
 
     @property
     def competes(self) -> bool:
-        """Whether a build would take a device's memory from the app, or slow it in vain."""
+        """Whether a build would take device memory from the app, or slow it for nothing."""
         own = next((p.options for p in self.ask.providers if p.name == self.lead.name), {})
         is_on_cpu = self.description.on_cpu in list(own.items()) and not self.defect
         return self.description.accelerated and not is_on_cpu
 
     @property
     def folder_kind(self) -> Kind | None:
-        """If the provider can be lent a cache folder."""
+        """The kind for the provider's own cache folder, if apps can be lent one."""
         if self.defect or self.quantize or self.description.mixes_up_shapes:
             return None
         return next((kind for kind in self.able if kind.loads_source), None)
 
     @property
     def kept_id(self) -> str:
-        """The name of the toolchain's cache that holds no weights."""
-        shown = {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)}
-        return short_id([self.lead.name, shown])
+        """The name of the timing cache, which all models of this toolchain share."""
+        toolchain_facts = {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)}
+        return short_id([self.lead.name, toolchain_facts])
 
     @property
     def own_folders(self) -> list[Path]:
-        """Those in which the app has the provider keep things, which may hold a warm cache."""
+        """The app's own cache folders for the provider, which may hold a timing cache."""
         own = self.lead.options_in(self.source_options(own_cache=True))
         names = (*self.description.kept_options, *self.description.folder_options)
         return [Path(own[name]) for name in names if os.path.isabs(own.get(name, ""))]
 
     def kind_of(self, key: str, model: Model) -> Kind:
-        """By the key, since the name that is stored with an artifact could be damaged."""
+        """Return an artifact's kind by its key, because its stored kind could be damaged."""
         return self.candidates(model)[key] if self.description.accelerated else self.kinds[0]
 
     def key(self, kind: Kind, model: Model) -> str:
         return _key(self.id, model, kind.key_suffix(model))
 
     def keys(self, model: Model) -> tuple[str, ...]:
+        """Return the keys under which an artifact for this model may be stored, best first."""
         if not self.description.accelerated:
             return (self.key(self.kinds[0], model),)
         return tuple(self.candidates(model))
 
     def candidates(self, model: Model) -> dict[str, Kind]:
+        """Map each possible key to its kind: the current keys, then those of release 0.1.0."""
         found = {self.key(kind, model): kind for kind in self.kinds}
         for kind in self.kinds:
-            if self.earlier and kind.name in self.earlier.kinds:
-                names = f" {model.layout} {model.path * self.earlier.by_path}" * kind.loads_source
-                found.setdefault(_key(self.earlier.id, model, names), kind)
+            if self.legacy and kind.name in self.legacy.kinds:
+                suffix = ""
+                if kind.loads_source:
+                    path = model.path if self.legacy.by_path else ""
+                    suffix = f" {model.layout} {path}"
+                found.setdefault(_key(self.legacy.id, model, suffix), kind)
         return found
 
     def check(self, model: Model) -> None:
+        """Raise Bypass if this model cannot be cached under this plan."""
         if "compiled" in model.traits:
             raise Bypass("it is already compiled: it has EPContext nodes")
         if self.ask.seeded and "random" in model.traits:
             raise Bypass("set_seed was called, and an artifact would draw other random numbers")
 
     def source_options(self, own_cache: bool = False) -> LoadOptions:
-        ask, chosen = self.ask, self.given if own_cache else self.ask.providers
+        """Return a new copy of the options for a plain session of the source."""
+        ask = self.ask
+        chosen = self.given if own_cache else ask.providers
         return {
             "session_options": dict(ask.session_options),
             "config_entries": dict(ask.config_entries),
@@ -137,7 +155,7 @@ class Plan:
         return kind.for_loading(self.source_options(), folder)
 
     def for_worker(self) -> "Plan":
-        """Without what is applied at load, such as pointers into the app or a profile to write."""
+        """Return the plan without the load-time options, such as pointers or profiling."""
         chosen = (replace(p, options=provider_options.for_worker(p)) for p in self.ask.providers)
         ask = replace(
             self.ask,
@@ -148,12 +166,16 @@ class Plan:
         return dataclasses.replace(self, ask=ask)
 
     def knowing(self, abilities: dict[str, Any] | None) -> "Plan":
+        """Return the plan with this result of ``abilities.py``, and the defect that it implies."""
         names = [provider.name for provider in self.ask.providers]
-        defect = defects.suspected(self.runtime.folder, names)
-        known = dataclasses.replace(self, abilities=abilities, defect=None)
-        if abilities is not None:
-            defect = None if known.able else defect or str(abilities.get("problem"))
-        return dataclasses.replace(known, defect=defect)
+        suspected = defects.suspected(self.runtime.folder, names)
+        plan = dataclasses.replace(self, abilities=abilities, defect=None)
+        if abilities is None:
+            return dataclasses.replace(plan, defect=suspected)
+        if plan.able:
+            return plan
+        # A defect that was recognized comes with its remedy, so it is the better message.
+        return dataclasses.replace(plan, defect=suspected or str(abilities.get("problem")))
 
 
 def make_plan(
@@ -163,48 +185,53 @@ def make_plan(
     gpus: toolchain.Gpus = lambda _: (),
     probes: Callable[[str], Document | None] = lambda _: None,
 ) -> Plan:
-    """Raises Bypass, or OrtcacheError if the request cannot be met at all."""
+    """Plan a request. Raises Bypass, or OrtcacheError if it cannot be met at all."""
     options.check(ask)
     if ask.version and ask.version != runtime.version:
         raise Bypass(
             f"the app has onnxruntime {ask.version}, and {ask.python} has {runtime.version}"
         )
     given = _usable(ask, runtime)
-    translated = tuple(provider_options.with_variables(one, ask.env) for one in given)
+    translated = tuple(provider_options.with_variables(provider, ask.env) for provider in given)
     chosen = tuple(map(provider_options.without_own_cache, translated))
     ask, active = replace(ask, providers=chosen, runtime=runtime), _active(chosen)
     hardware, known = toolchain.hardware(active, gpus)
     free = tuple(filter(None, (described(provider).variables for provider in active)))
     if all(provider.name in known or not described(provider).accelerated for provider in active):
-        free += options.PLACING_VARIABLES
+        free += options.DEVICE_VARIABLES
     lead = _lead(ask, active, runtime, free)
-    of_providers = _provider_facts(ask, active, known, free) | hardware
-    of_providers |= toolchain.software(ask, runtime)
-    facts = _recipe_facts(ask) | of_providers
+    provider_facts = _provider_facts(ask, active, known, free) | hardware
+    provider_facts |= toolchain.software(ask, runtime)
+    facts = _recipe_facts(ask) | provider_facts
     if quantize:
         facts["quantize"] = f"int8 with {toolchain.quantizer()}"
     kinds = tuple(KINDS[name](lead) for name in lead.description.kinds)
-    before = None
-    # 0.1.0 built for TensorRT as if its variables were not set.
+    legacy = None
+    # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
+    # any.
     if lead.description.accelerated and translated == given:
-        before = earlier.plan(ask, _active(given), lead.name, runtime, quantize)
+        legacy = legacy_keys.plan(ask, _active(given), lead.name, runtime, quantize)
     plan = Plan(
-        short_id(facts),
-        facts,
-        short_name(lead.name) + (f" ({ask.recipe})" if ask.recipe else ""),
-        ask,
-        given,
-        runtime,
-        lead,
-        kinds,
-        quantize,
-        free,
-        frozenset(known),
-        before,
-        abilities_id=short_id(of_providers),
+        id=short_id(facts),
+        facts=facts,
+        label=short_name(lead.name) + (f" ({ask.recipe})" if ask.recipe else ""),
+        ask=ask,
+        given=given,
+        runtime=runtime,
+        lead=lead,
+        kinds=kinds,
+        quantize=quantize,
+        free_variables=free,
+        known_devices=frozenset(known),
+        legacy=legacy,
+        abilities_id=short_id(provider_facts),
     )
-    found = probes(plan.abilities_id) if kinds[0].compiles else Document("", {})
-    plan = plan.knowing(found.body if found else None)
+    if kinds[0].compiles:
+        stored = probes(plan.abilities_id)
+        plan = plan.knowing(stored.body if stored else None)
+    else:
+        # Only a provider that compiles is tested on the tiny model.
+        plan = plan.knowing({})
     if not (plan.is_slow or plan.defect) and ask.session_options.get(LEVEL) == 0:
         raise Bypass("with ORT_DISABLE_ALL there is no optimization to cache")
     return plan
@@ -213,33 +240,47 @@ def make_plan(
 def _key(plan: str, model: Model, suffix: str) -> str:
     text = f"{plan} {model.structure} {model.weights}"
     if "unsorted" in model.traits:
-        # ORT is likely to refuse it, so it must share no key with its sorted twin.
+        # ORT is likely to refuse this model, so it must not share a key with a sorted equivalent.
         text += f" {model.layout}"
     return xxhash.xxh3_128_hexdigest(os.fsencode(text + suffix))
 
 
 def _active(chosen: tuple[Provider, ...]) -> list[Provider]:
+    """Return the providers that can be assigned nodes, which always include the CPU."""
     active = [provider for provider in chosen if provider.name != _AZURE]
-    return active + [Provider(CPU)] * all(provider.name != CPU for provider in active)
+    if all(provider.name != CPU for provider in active):
+        active.append(Provider(CPU))
+    return active
 
 
 def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: tuple[str, ...]) -> Lead:
+    """Choose the provider that compiles, or else the first that is not the CPU, or the CPU."""
     compiling = [provider for provider in active if KINDS[described(provider).kinds[0]].compiles]
     if len(compiling) > 1:
         raise Bypass(f"{compiling[0].name} and {compiling[1].name} cannot share one artifact")
-    for name in ask.env if compiling else ():
-        is_cache = "CACHE" in name or "EP_CONTEXT" in name
-        if name.startswith(("ORT_", "XLNX_")) and is_cache and not name.startswith(free):
-            raise Bypass(f"{name} sets up the provider's own cache; unset it")
+    if compiling:
+        for name in ask.env:
+            is_cache = "CACHE" in name or "EP_CONTEXT" in name
+            if name.startswith(("ORT_", "XLNX_")) and is_cache and not name.startswith(free):
+                raise Bypass(f"{name} sets up the provider's own cache; unset it")
     lead = next(iter(compiling or [p for p in active if p.name != CPU] or active))
     description = described(lead)
     release = tuple(map(int, re.findall(r"\d+", runtime.version)[:2]))
     has_shapes = any(map(lead.options.get, description.shape_options))
-    return Lead(lead.name, description, release, description.compiles_at_run and not has_shapes)
+    return Lead(
+        name=lead.name,
+        description=description,
+        release=release,
+        compiles_at_run=description.compiles_at_run and not has_shapes,
+    )
 
 
 def _usable(ask: Ask, runtime: Runtime) -> tuple[Provider, ...]:
-    """The providers that are there. ORT adds the CPU itself, which some options must find so."""
+    """Return the requested providers that are available, or the CPU if none is.
+
+    The CPU is not appended, because ORT refuses ``session.disable_cpu_ep_fallback`` if the CPU is
+    named.
+    """
     usable: dict[str, Provider] = {}
     for provider in ask.providers:
         if provider.name in runtime.providers or provider.library:
@@ -274,11 +315,14 @@ def _provider_facts(
     accelerated = any(described(provider).accelerated for provider in active)
     tables = {short_name(p.name): provider_options.for_key(p, p.name in known) for p in active}
     tables["variable"] = options.shaping_variables(ask, accelerated, free)
-    # ORT does not start every plugin that is chosen by its name.
+    # ORT does not start every plugin that is only named, so it matters whether devices were chosen.
     tables["devices"] = {
         short_name(p.name): str(len(p.devices)) for p in active if p.devices and p.name != CPU
     }
-    return {"providers": ", ".join(short_name(one.name) for one in active), **_flat(tables)}
+    return {
+        "providers": ", ".join(short_name(provider.name) for provider in active),
+        **_flat(tables),
+    }
 
 
 def _flat(tables: dict[str, dict[str, Any]]) -> dict[str, str]:

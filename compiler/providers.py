@@ -1,7 +1,9 @@
-"""How each execution provider builds and loads an artifact. A new one is a row in ``KNOWN``.
+"""A table of how each execution provider builds and loads an artifact.
 
-A plugin needs none: ``abilities.py`` finds out what it can save. A provider option enters the key
-unless its row or ``provider_options.py`` says otherwise, which at worst costs a build.
+The differences between providers are data, so supporting a new one means adding a row here. A
+plugin needs no row, because ``abilities.py`` tests what it can save. A provider option is part of
+the key unless its row or ``provider_options.py`` says otherwise, so an incomplete row at worst
+costs an extra build.
 """
 
 from dataclasses import dataclass, field
@@ -11,52 +13,63 @@ from ortcache.config.names import SUFFIX
 
 @dataclass(frozen=True)
 class Description:
+    """One row of the table. In the comments, "it" is the provider."""
+
     # The names of the kinds of artifact to try, in order.
     kinds: tuple[str, ...]
-    # Options for building the kind "context". {graph} is the file to write, and {scratch} a folder.
+    # The options for building an EPContext model. {graph} is the file to write, and {scratch} is a
+    # temporary folder.
     context_options: dict[str, str] = field(default_factory=dict)
+    # Whether the compiled blob must be embedded in the EPContext node.
     embeds_context: bool = False
-    # The traits of a model, and the options, with which that kind would be a compile in vain.
+    # The model traits and provider options with which an EPContext model cannot be built.
     no_context: tuple[str, ...] = ()
     # The options that give it a cache folder, {cache}, for the kind "folder".
     folder_options: dict[str, str] = field(default_factory=dict)
-    # What it finds that cache by, beyond the names in the graph: the model's "name" or "path".
+    # What it finds cache entries by, besides the names in the graph: the model's "name" or "path".
     finds_by: str = ""
-    # Building the kind "context" fills that cache too, so falling back compiles nothing again.
+    # Whether building an EPContext model also fills the cache folder, so that falling back to the
+    # folder needs no second compile.
     context_fills_folder: bool = False
-    # With free dimensions it compiles in its runs, unless it has one of these options.
+    # Whether it compiles a model with free dimensions only at run time, unless one of
+    # ``shape_options`` is set.
     compiles_at_run: bool = False
     shape_options: tuple[str, ...] = ()
-    # What it then stores cannot be trusted for other shapes, so it is lent no folder.
+    # Whether it may reuse what it compiled at run time for other shapes. If so, apps are never lent
+    # a cache folder.
     mixes_up_shapes: bool = False
-    # The options for a cache that holds no weights, {kept}, and a glob for its files.
+    # The options for its timing cache in the folder {kept}, and a glob for that cache's files. A
+    # timing cache holds no weights, so all models of a toolchain share it.
     kept_options: dict[str, str] = field(default_factory=dict)
     kept_files: str = "*"
-    # That cache serves runs and not compiles, and the provider survives finding it half written.
+    # Whether the timing cache speeds up runs rather than compiles, and is safe to read while it is
+    # half written.
     kept_for_runs: bool = False
-    # Prefixes of options that set up the app's own cache, which could be stale. Ours replaces it.
+    # Prefixes of the options that set up the app's own cache. That could be stale, so ortcache
+    # replaces it.
     own_cache: tuple[str, ...] = ()
     # Prefixes of options that only matter to a running session.
     at_load: tuple[str, ...] = ()
     # Prefixes of options that name a file or memory whose content shapes the result.
     opaque: tuple[str, ...] = ()
-    # The prefix of variables that stand for its options if it is given none.
+    # The prefix of the environment variables that it reads if it is given no options.
     variables: str = ""
     # Whether the GPUs and NPUs, with their drivers, are part of the toolchain.
     accelerated: bool = True
-    # The option and value with which it needs no device's memory.
+    # The option and value with which it runs on the CPU, and so needs no device memory.
     on_cpu: tuple[str, str] | None = None
-    # The driver by whose numbers ``device_id`` goes: "cuda" or "hip".
+    # The driver that numbers the devices for ``device_id``: "cuda" or "hip".
     driver: str = ""
     # Globs for libraries and packages outside onnxruntime whose versions shape the result.
     libraries: tuple[str, ...] = ()
     # Packages that load those libraries as they are imported.
     imports: tuple[str, ...] = ()
-    # Where pip puts its DLLs, below site-packages. An app adds that to PATH, and a command cannot.
+    # The folders below site-packages where pip puts its DLLs. An app adds them to PATH itself, but
+    # for a command ortcache has to.
     dll_folders: tuple[str, ...] = ()
 
 
-# It compiles, and then EPContext is the common interface, or it only has kernels.
+# A plugin either compiles, and then supports EPContext, or only has kernels.
 PLUGIN = Description(("context", "graph"))
 _CUDA = (
     "libcudart.so.*",
@@ -68,7 +81,7 @@ _CUDA = (
 
 _ROWS = {
     "CPU": Description(("graph",), at_load=("",), accelerated=False),
-    # It only runs custom operators, and a custom-op library bypasses the cache.
+    # Azure only runs custom operators, and a custom-op library bypasses the cache.
     "Azure": Description(("graph",), at_load=("",), accelerated=False),
     "CUDA": Description(
         ("graph",),
@@ -79,9 +92,9 @@ _ROWS = {
         driver="cuda",
         libraries=_CUDA,
     ),
-    # ORT leaves its fusion out of a graph that it saves, and does it on load at any level.
+    # ORT leaves DirectML's fusion out of a saved graph, and repeats it on load at any level.
     "Dml": Description(("graph",), opaque=("enable_graph_capture",), libraries=("DirectML.dll",)),
-    "WebGpu": PLUGIN,  # also where it is built in
+    "WebGpu": PLUGIN,  # This also holds where it is built into onnxruntime.
     "OpenVINO": Description(
         ("context", "folder"),
         no_context=("scalar input", "overridable", "reshape_input"),
@@ -98,7 +111,7 @@ _ROWS = {
         opaque=("op_packages", "qnn_saver_path", "dump_", "enable_framework_op_trace"),
         libraries=("libQnn*.so", "Qnn*.dll"),
     ),
-    # Without a folder it keeps a cache in the working directory, by the model's name.
+    # Unless it is given a folder, VitisAI caches in the working directory, by the model's name.
     "VitisAI": Description(
         ("context",),
         context_options={"cache_dir": "{scratch}", "cache_key": "model"},
@@ -113,12 +126,12 @@ _ROWS = {
             "voe-*.dist-info",
         ),
     ),
-    # Its EPContext model holds one partition, so a split graph ends up with the folder.
+    # TensorRT's EPContext model holds one partition, so a split graph needs the cache folder.
     "Tensorrt": Description(
         ("context", "folder"),
         context_options={
             "trt_engine_cache_enable": "True",
-            "trt_engine_cache_path": "cache",  # relative to the context model
+            "trt_engine_cache_path": "cache",  # This is relative to the EPContext model.
             "trt_dump_ep_context_model": "True",
             "trt_ep_context_file_path": "{graph}",
             "trt_ep_context_embed_mode": "0",
@@ -158,7 +171,7 @@ _ROWS = {
         finds_by="path",
         own_cache=("ModelCacheDirectory",),
     ),
-    # It names what it compiles in its first run as if the inputs had no shapes.
+    # MIGraphX names what it compiles in the first run as if the inputs had no shapes.
     "MIGraphX": Description(
         ("folder",),
         folder_options={"migraphx_model_cache_dir": "{cache}"},
@@ -176,6 +189,9 @@ KNOWN = {name + SUFFIX: description for name, description in _ROWS.items()}
 
 
 def described(name: str, library: str | None = None) -> Description:
-    """A vendor's plugin may have a built-in provider's name, and other options for its cache."""
+    """Return a provider's row. ``library`` is set if the provider is a plugin."""
     found = KNOWN.get(name, PLUGIN)
-    return PLUGIN if library and "context" not in found.kinds and found.folder_options else found
+    # A vendor's plugin can have a built-in provider's name, but other options for its cache folder.
+    if library and found.folder_options and "context" not in found.kinds:
+        return PLUGIN
+    return found

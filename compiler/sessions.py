@@ -1,4 +1,8 @@
-"""Creating a plan's sessions in workers, under the app's own toolchain."""
+"""Creates a plan's sessions in worker processes, with the app's own onnxruntime.
+
+The app's environment can change between its request and the build. So every session is checked
+against the plan, and nothing is built with another toolchain than the key names.
+"""
 
 import re
 from contextlib import AbstractContextManager
@@ -15,12 +19,13 @@ from ortcache.compiler.kinds import LoadOptions
 from ortcache.compiler.plan import Plan
 from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
-# Providers log these, and then often fail with a message that names no cause.
+# Providers log that a device is out of memory, and then often fail with a message that names no
+# cause.
 _NO_DEVICE_MEMORY = re.compile(
     "(?i)out ?_?of ?_?(device_)?memory|Failed to allocate memory|_ALLOC_FAILED|than requested bytes"
 )
-# ORT's words for a file that another program has open for itself alone.
-_HELD = re.compile(
+# ORT's messages for a file that another program has locked, on Windows.
+_FILE_LOCKED = re.compile(
     r"system error number (13|32)\b|errcode = 3[23]\b|another process|[Ss]haring violation"
 )
 _CLOSE_SECONDS = 10.0
@@ -33,19 +38,23 @@ class Sessions:
     timeout: float
 
     def worker(self) -> AbstractContextManager[Worker]:
+        """Return a worker. On the CPU, it may be left over from a build with this plan."""
         plan = self.plan
         python = interpreter(plan.ask)
-        # An accelerator's state and memory must end with each build. Some options hold for the
-        # rest of a process, so the plan is part of the purpose.
+        if plan.description.accelerated:
+            # The worker ends with the build, which frees the device's state and memory.
+            return self.workers.session_worker(python)
+        # Some options stay in effect for the whole process, so only the same plan may reuse it.
         purpose = short_id([plan.id, vars(python), toolchain.stamp(plan.runtime)])
-        return self.workers.session_worker(
-            python, None if plan.description.accelerated else purpose
-        )
+        return self.workers.session_worker(python, purpose)
 
     def open(
         self, worker: Worker, model: str, options: LoadOptions, room: int | None = None
     ) -> Any:
-        """Create the worker's session, and return what it shows. No file may outgrow ``room``."""
+        """Create a session in the worker, and return its interface, metadata and load time.
+
+        ``room`` limits the size of each file that ORT writes.
+        """
         plan, ask = self.plan, self.plan.ask
         plugins = [replace(p, options={}) for p in ask.providers if p.library or p.devices]
         job = {
@@ -59,33 +68,34 @@ class Sessions:
             "imports": plan.description.imports,
         }
         try:
-            opened = self._outlasting_scanners(worker, job)
-            self._check(worker, opened, options)
+            opened = self._run_retrying_if_locked(worker, job)
+            self._check_toolchain(worker, opened, options)
         except WorkerError as error:
-            said = f"{error} {worker.output.decode(errors='replace')}"
+            output = f"{error} {worker.output.decode(errors='replace')}"
             is_vague = error.kind in ("refused", "file", "crashed", "provider")
-            if is_vague and plan.description.accelerated and _NO_DEVICE_MEMORY.search(said):
+            if is_vague and plan.description.accelerated and _NO_DEVICE_MEMORY.search(output):
                 raise WorkerError(f"the device is short of memory: {error}", "memory") from error
-            # It may be the name that a provider cannot take, and a copy under another may do.
+            # Some providers cannot open a path that is not ASCII. The failure is then blamed on
+            # this file and not on the content, since a copy under another name may work.
             if error.kind == "refused" and plan.description.accelerated and not model.isascii():
                 error.kind = "file"
             raise
         return opened
 
     def close(self, worker: Worker) -> None:
-        """Where its session would keep its files from being written or moved."""
+        """Close the worker's session, on systems where it keeps its files locked."""
         if host.LOCKS_OPEN_FILES and worker.is_alive():
             try:
                 self.workers.run(worker, {"task": "rest"}, _CLOSE_SECONDS)
             except WorkerError:
                 worker.close()
 
-    def _outlasting_scanners(self, worker: Worker, job: dict[str, Any]) -> Any:
+    def _run_retrying_if_locked(self, worker: Worker, job: dict[str, Any]) -> Any:
         def attempt() -> Any:
             try:
                 return self.workers.run(worker, job, self.timeout)
             except WorkerError as error:
-                if host.LOCKS_OPEN_FILES and worker.is_alive() and _HELD.search(str(error)):
+                if host.LOCKS_OPEN_FILES and worker.is_alive() and _FILE_LOCKED.search(str(error)):
                     raise PermissionError(str(error)) from error
                 raise
 
@@ -94,7 +104,8 @@ class Sessions:
         except PermissionError as error:
             raise WorkerError(f"another program holds a file: {error}", "file") from error
 
-    def _check(self, worker: Worker, opened: Any, options: LoadOptions) -> None:
+    def _check_toolchain(self, worker: Worker, opened: Any, options: LoadOptions) -> None:
+        """Raise unless the worker has the planned toolchain and all providers started."""
         plan, ask = self.plan, self.plan.ask
         runtime = msgspec.convert(opened["runtime"], Runtime)
         if not toolchain.software(ask, runtime).items() <= plan.facts.items():
@@ -103,13 +114,15 @@ class Sessions:
                 f"now has another build ({runtime.version}) or other libraries; restart the app",
                 "setup",
             )
-        for one in ask.providers:
-            if one.library and opened["about"][one.name] != one.about:
-                found = opened["about"][one.name]
-                raise WorkerError(f"the app has {one.about}, but {one.name} has {found}", "setup")
+        for provider in ask.providers:
+            if provider.library and opened["about"][provider.name] != provider.about:
+                found = opened["about"][provider.name]
+                raise WorkerError(
+                    f"the app has {provider.about}, but {provider.name} has {found}", "setup"
+                )
         for name in options["providers"]:
             if name not in opened["providers"]:
-                words = worker.last_words()
-                raise WorkerError(
-                    f"{name} did not start, and ORT fell back{words and ': ' + words}", "provider"
-                )
+                message = f"{name} did not start, and ORT fell back"
+                if last_words := worker.last_words():
+                    message += f": {last_words}"
+                raise WorkerError(message, "provider")

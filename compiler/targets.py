@@ -1,4 +1,8 @@
-"""From an ask to its target: the plan that it comes to, made once and kept while that holds."""
+"""Resolves each request to its plan, and caches the result.
+
+Every lookup needs a plan, but making one can take a worker to ask an interpreter or a driver. So a
+plan is reused until onnxruntime is reinstalled, the settings that it used change, or it expires.
+"""
 
 import math
 import time
@@ -22,36 +26,40 @@ from ortcache.signature import Signature
 from ortcache.store.records import Document, Model
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup
 
-# A broken interpreter is tried again after this long, and not once for each model.
+# A failed request is cached this long, so that a broken interpreter is not started for each model.
 REFUSAL_SECONDS = 30.0
-# Drivers and libraries outside onnxruntime change without a sign, so look again at times.
+# Drivers and libraries outside onnxruntime can change unnoticed, so an accelerator's plan expires.
 ACCELERATED_SECONDS = 60.0
 MAX_TARGETS = 512
-_OF_THE_MOMENT = ("killed", "memory", "cancelled")
+# These failures say nothing about the request, so they are not cached.
+_TRANSIENT_ERRORS = ("killed", "memory", "cancelled")
 
+# A request as JSON.
 Body = dict[str, Any]
+# The state and the reason to answer with.
 Refusal = tuple[str, str]
+# An interpreter's onnxruntime, with its ``toolchain.stamp``.
 Probed = tuple[Runtime, Signature | None]
 
 
 @dataclass(frozen=True)
 class Target:
-    """An ask in the form to remember, with its plan or else the state and reason to answer."""
+    """A request in its stored form, with either its plan or the reason why it has none."""
 
     ask: Document
     plan: Plan | None
     refusal: Refusal | None = None
     hint: str | None = None
-    # What it was made from.
+    # What the target was made from. It is out of date once one of these changes.
     runtime: Runtime | None = None
     stamp: Signature | None = None
     settings: Settings | None = None
     expires: float = math.inf
-    # What the interpreter said, if it had to be asked.
+    # The interpreter's description of its onnxruntime, to be stored, if it had to be asked.
     probe: Document | None = None
 
     def keys(self, model: Model | None) -> tuple[tuple[str, ...], Refusal | None]:
-        """The keys of the artifacts that would serve this model, or why none can."""
+        """Return the keys of the artifacts that would serve this model, or why none can."""
         if not self.plan or not model or model.problem:
             return (), self.refusal
         try:
@@ -62,34 +70,48 @@ class Target:
 
 
 class Targets:
+    """The cache of targets. ``probes`` looks up what the index has stored about a toolchain."""
+
     def __init__(self, settings: LiveSettings, probes: Callable[[str], Document | None]) -> None:
         self._settings = settings
         self._probes = probes
-        self._made: dict[bytes | str, Target] = {}
+        self._cache: dict[bytes | str, Target] = {}
         self._devices = Devices()
 
     def forget(self) -> None:
-        """Something has been learned about a toolchain."""
-        self._made = {}
+        """Drop all targets, because something new is known about a toolchain."""
+        self._cache = {}
 
     def known(self, body: Body) -> Target | None:
-        found = self._made.get(_name(body))
+        """Return the cached target if it is still valid. This never starts a worker."""
+        found = self._cache.get(_cache_key(body))
         if found is None or time.monotonic() > found.expires:
             return None
         if found.runtime and toolchain.stamp(found.runtime) != found.stamp:
             return None
-        return found if not found.settings or found.settings is self._settings.reload() else None
+        if found.settings and found.settings is not self._settings.reload():
+            return None
+        return found
 
     def make(self, body: Body, workers: WorkerGroup | None) -> Target:
-        """An ask that describes its runtime needs workers only for some accelerators, once."""
-        workers, made = workers or WorkerGroup(Pool(), urgent=True), self._made
+        """Make and cache a request's target.
+
+        This may block on workers. A request that describes its own runtime needs them only for some
+        accelerators, and only the first time.
+        """
+        workers = workers or WorkerGroup(Pool(), urgent=True)
+        # If ``forget`` is called meanwhile, the outdated result goes into the discarded cache.
+        cache = self._cache
         try:
             given: Ask = asks.parse(body)
-        except OrtcacheError as error:  # only one from the index or the list of folders gets here
-            made[_name(body)] = Target(
-                Document(asks.short_id(body), body), None, ("failed", str(error))
+        except OrtcacheError as error:
+            # Callers' requests were parsed on arrival, so this one is from the index or from the
+            # list of watched folders.
+            target = Target(
+                ask=Document(asks.short_id(body), body), plan=None, refusal=("failed", str(error))
             )
-            return made[_name(body)]
+            cache[_cache_key(body)] = target
+            return target
         lasting, settings = asks.lasting(given), self._settings.reload()
         plan = refusal = hint = runtime = stamp = probe = None
         lifetime = math.inf
@@ -101,60 +123,61 @@ class Targets:
             ask = self._devices.completed(ask, runtime, workers)
             quantize = bool(ask.recipe and settings.recipe(ask.recipe).quantize)
             gpus = partial(self._devices.gpus, ask, workers)
-            plan = make_plan(ask, runtime, quantize, gpus, self._probes)
+            plan = make_plan(ask, runtime, quantize, gpus=gpus, probes=self._probes)
             if plan.description.accelerated:
                 lifetime = ACCELERATED_SECONDS
         except Bypass as error:
             refusal = ("bypassed", str(error))
         except OrtcacheError as error:
-            if getattr(error, "kind", None) in _OF_THE_MOMENT:
+            if getattr(error, "kind", None) in _TRANSIENT_ERRORS:
                 raise
             refusal, hint, lifetime = ("failed", str(error)), error.hint, REFUSAL_SECONDS
-        if len(made) >= MAX_TARGETS:
-            made.clear()
-        made[_name(body)] = target = Target(
-            Document(asks.short_id(lasting), lasting),
-            plan,
-            refusal,
-            hint,
-            runtime,
-            stamp,
-            settings if given.recipe else None,
-            time.monotonic() + lifetime,
-            probe,
+        if len(cache) >= MAX_TARGETS:
+            cache.clear()
+        cache[_cache_key(body)] = target = Target(
+            ask=Document(asks.short_id(lasting), lasting),
+            plan=plan,
+            refusal=refusal,
+            hint=hint,
+            runtime=runtime,
+            stamp=stamp,
+            settings=settings if given.recipe else None,
+            expires=time.monotonic() + lifetime,
+            probe=probe,
         )
         return target
 
     def _runtime(self, ask: Ask, workers: WorkerGroup) -> tuple[Probed, Document | None]:
-        """The onnxruntime of the ask's interpreter, which is asked only if that changed."""
+        """Return the request's onnxruntime, and a new probe to store if one was needed."""
         if ask.runtime:
             return (ask.runtime, toolchain.stamp(ask.runtime)), None
         name = asks.short_id([ask.library or ask.python, ask.env, ask.site])
-        known = (probe := self._probes(name)) and _probed(probe.body)
-        if known and known[1] and known[1] == toolchain.stamp(known[0]):
-            return known, None
+        if (probe := self._probes(name)) and (known := _parse_probe(probe.body)):
+            runtime, stamp = known
+            if stamp and stamp == toolchain.stamp(runtime):
+                return known, None
         try:
             found = workers.probe(asks.interpreter(ask))
         except WorkerError as error:
-            if error.kind in _OF_THE_MOMENT:
+            if error.kind in _TRANSIENT_ERRORS:
                 raise
-            who = str(ask.library or ask.python)
-            cause = (
-                str(error) if who in str(error) else f"{who} has no working onnxruntime: {error}"
-            )
+            program = str(ask.library or ask.python)
+            cause = str(error)
+            if program not in cause:
+                cause = f"{program} has no working onnxruntime: {cause}"
             raise OrtcacheError(cause, "name the app's own interpreter with --python") from error
         probed: Probed = msgspec.convert((found["runtime"], found["stamp"]), Probed)
         return probed, Document(name, {"python": ask.library or ask.python, **found})
 
 
-def _name(body: Body) -> bytes | str:
+def _cache_key(body: Body) -> bytes | str:
     try:
-        return msgspec.json.encode(body)  # a tenth of the time of repr
+        return msgspec.json.encode(body)  # This takes a tenth of the time of repr.
     except (UnicodeEncodeError, RecursionError):
         return repr(body)
 
 
-def _probed(body: Body) -> Probed | None:
+def _parse_probe(body: Body) -> Probed | None:
     try:
         probed: Probed = msgspec.convert((body["runtime"], body["stamp"]), Probed)
     except (KeyError, msgspec.ValidationError):

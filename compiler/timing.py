@@ -1,7 +1,8 @@
-"""Timing a plain session against a hit, for the time saved that is reported.
+"""Times a plain session against a hit, to report how much time a hit saves.
 
-A build's own figures run high: it also saves and hashes the weights, and shares the cores with its
-other workers. So a model that is quick to load is timed again once the builds have ended.
+The time that a build measures is too high, because the build also saves and hashes the weights, and
+shares the cores with other workers. So a model that loads quickly enough is timed again once no
+build is running.
 """
 
 from typing import Any
@@ -13,36 +14,40 @@ from ortcache.signature import unchanged
 from ortcache.store.records import Artifact, Model
 from ortcache.workers.process import WorkerError, WorkerGroup
 
-# Below this the error does not matter, and above it another load would cost too much.
+# A model is timed again if its load took between these times. Below, the error does not matter, and
+# above, another load would cost too much.
 QUICKEST_SECONDS, SLOWEST_SECONDS = 0.1, 10.0
-# Loads are repeated, up to this often, while they have taken less than this.
-_LOADS, _REPEAT_SECONDS = 3, 0.75
-_PATIENCE_SECONDS = 120.0
+# The load is repeated up to this many times, while the total is below this many seconds.
+_MAX_LOADS, _REPEAT_SECONDS = 3, 0.75
+_TIMEOUT_SECONDS = 120.0
 
 
 def is_due(plan: Plan, artifact: Artifact) -> bool:
+    """Whether this artifact's model should be timed again."""
     is_quick = QUICKEST_SECONDS <= artifact.plain_seconds <= SLOWEST_SECONDS
     return is_quick and not (plan.description.accelerated or plan.quantize)
 
 
-def seconds_of(opened: dict[str, Any]) -> float:
-    """A worker may have had to wait for a core."""
+def load_seconds(opened: dict[str, Any]) -> float:
+    """Return a load's wall time or its CPU time, whichever is less.
+
+    The wall time is too high if the worker had to wait for a core, and the CPU time if it used
+    several.
+    """
     return float(max(0, min(opened["ended"] - opened["started"], opened["cpu_seconds"])))
 
 
 def measure(plan: Plan, model: Model, graph: str, workers: WorkerGroup) -> tuple[float, float]:
-    """The seconds to load the model, and those to load the artifact with this graph."""
+    """Return the seconds to load the model and to load the artifact, from the median attempt."""
     plan = plan.for_worker()
-    sessions = Sessions(plan, workers, _PATIENCE_SECONDS)
+    sessions = Sessions(plan, workers, _TIMEOUT_SECONDS)
     pairs: list[tuple[float, float]] = []
-    while len(pairs) < _LOADS and sum(plain for plain, _ in pairs) < _REPEAT_SECONDS:
-        # In a new process each time, as an app's is. A second load finds its memory ready.
+    while len(pairs) < _MAX_LOADS and sum(plain for plain, _ in pairs) < _REPEAT_SECONDS:
+        # Each attempt has a new process, as an app does. A later load in one process is faster,
+        # because its memory is already allocated.
         with workers.session_worker(interpreter(plan.ask)) as worker:
-            loads = (
-                (model.path, plan.source_options()),
-                (graph, plan.load_options(plan.kinds[0], "")),
-            )
-            plain, hit = (seconds_of(sessions.open(worker, *load)) for load in loads)
+            plain = load_seconds(sessions.open(worker, model.path, plan.source_options()))
+            hit = load_seconds(sessions.open(worker, graph, plan.load_options(plan.kinds[0], "")))
         if not unchanged(model.files):
             raise WorkerError("the model changed meanwhile", "changed")
         pairs.append((plain, hit))

@@ -1,6 +1,8 @@
-"""What an artifact depends on besides the model and the options. ORT checks none of it on load.
+"""Describes the toolchain: what an artifact depends on besides the model and the options.
 
-No fact holds a path, a host, a user or the Python version, so equal toolchains share artifacts.
+That is the build of onnxruntime, the CPU's features, and an accelerator's libraries, devices and
+driver. ORT checks none of these on load, so the key must. No fact holds a path, a host name, a user
+or the Python version, so that equal toolchains share artifacts across machines.
 """
 
 import functools
@@ -15,18 +17,19 @@ from ortcache.compiler.provider_options import described
 from ortcache.signature import Signature, signature
 
 PREFIX = facts.TOOLCHAIN
-# By the name of a driver: the GPUs that it shows to the app.
+# Takes a driver's name, and returns the GPUs that the driver shows to the app.
 Gpus = Callable[[str], Sequence[str]]
 
 cpu = functools.cache(host.cpu_features)
 
 
 def stamp(runtime: Runtime) -> Signature | None:
-    """Changes when onnxruntime is installed again, or gains or loses a library."""
+    """Return a signature that changes when onnxruntime is reinstalled or its libraries change."""
     return signature(runtime.library or runtime.folder + "/capi")
 
 
 def software(ask: Ask, runtime: Runtime) -> dict[str, str]:
+    """Return the facts about onnxruntime, the CPU and the accelerators' libraries."""
     is_accelerated = any(described(provider).accelerated for provider in ask.providers)
     body = msgspec.to_builtins(replace(ask, runtime=runtime))
     found = surroundings.software(body, cpu(), patterns(ask.providers) if is_accelerated else None)
@@ -34,25 +37,29 @@ def software(ask: Ask, runtime: Runtime) -> dict[str, str]:
 
 
 def patterns(providers: Iterable[Provider]) -> list[str]:
+    """Return the globs for the libraries that belong to these providers' toolchain."""
     return sorted({pattern for provider in providers for pattern in described(provider).libraries})
 
 
 def hardware(providers: Iterable[Provider], gpus: Gpus) -> tuple[dict[str, str], set[str]]:
-    """The facts, and the providers of which they name the very device."""
+    """Return the facts about the devices, and the providers whose exact device they identify."""
     found: dict[str, str] = {}
-    known = set()
-    for provider in (one for one in providers if described(one).accelerated):
-        listed = gpus(driver) if (driver := described(provider).driver) else ()
-        its, is_known = surroundings.hardware(msgspec.to_builtins(provider), listed)
-        found |= its
-        if is_known:
-            known.add(provider.name)
-    return {PREFIX + name: value for name, value in found.items()}, known
+    identified = set()
+    for provider in providers:
+        description = described(provider)
+        if not description.accelerated:
+            continue
+        listed = gpus(description.driver) if description.driver else ()
+        device_facts, is_identified = surroundings.hardware(msgspec.to_builtins(provider), listed)
+        found |= device_facts
+        if is_identified:
+            identified.add(provider.name)
+    return {PREFIX + name: value for name, value in found.items()}, identified
 
 
 @functools.cache
 def quantizer() -> str:
-    """The quantizer runs under the daemon's interpreter, so these are the daemon's packages."""
+    """Return the versions of the daemon's own packages, since it runs the quantizer."""
     from importlib import metadata
 
     names = ("onnx", *metadata.packages_distributions().get("onnxruntime", ()))

@@ -1,7 +1,11 @@
-"""The trial: an artifact must give what its source gives, on inputs that we make up.
+"""The trial run: an artifact must give the same results as its source, on generated inputs.
 
-ORT loads artifacts that it then crashes on, so a load proves little. The source's side is the
-session that built the artifact, so nothing is compiled for it. ``workers/trial.py`` does the runs.
+ORT loads some artifacts that it then crashes on, so a successful load proves little. The reference
+results come from the session that built the artifact, so nothing is compiled twice. This module
+chooses the cases and their time limits, and ``workers/trial.py`` runs them.
+
+A case is the size of the free dimensions, the value of boolean inputs, and how the other inputs are
+filled.
 """
 
 import time
@@ -14,17 +18,18 @@ from ortcache.compiler.sessions import Sessions
 from ortcache.protocol import one_line
 from ortcache.workers.process import Worker, WorkerError
 
-# The source gets this long to run in two cases, and with each value of a condition...
-NEEDED_SECONDS = 20.0
-NEEDED_CASES = 2
-# ...and this long for all of them.
+# The source gets this long for the required cases: at least REQUIRED_CASES, and one with each value
+# of the boolean inputs.
+REQUIRED_SECONDS = 20.0
+REQUIRED_CASES = 2
+# Further cases start only within this time from the start of the trial.
 EXTRA_SECONDS = 1.0
-# Inputs this large are for models that take no smaller ones.
+# Free dimensions of this size are tried only on models that accept no smaller ones.
 LAST_RESORT_SIZE = 32
-# A run that does not end by itself within its time gets this much more before it is killed.
+# A run that outlasts its time limit gets this much longer before its worker is killed.
 KILL_SECONDS = 2.0
 # The artifact may be this many times slower than the source, as on a busy machine.
-SLOWDOWN = 20
+MAX_SLOWDOWN = 20
 
 
 @dataclass
@@ -33,22 +38,23 @@ class Trial:
     kind: Kind
     # Whether the model draws random numbers.
     random: bool
+    # The source's results, for each case that it could run.
     observed: list[dict[str, Any]] = field(default_factory=list)
-    # Why the first case did not run.
+    # The error of the first case that did not run.
     problem: str = ""
-    # The time of all its runs.
+    # The total time of the runs.
     seconds: float = 0.0
 
     def observe(self, worker: Worker, cases: list[Any], source: str) -> None:
-        """Run the cases on the worker's session of ``source``, and keep what it gives."""
+        """Run the cases on the worker's session of ``source``, and record the results."""
         started = time.monotonic()
         with ExitStack() as replacements:
             for case in cases:
-                spent = time.monotonic() - started
-                seconds = (NEEDED_SECONDS if self._needs(case) else self._spare(case)) - spent
+                seconds = self._time_limit(case) - (time.monotonic() - started)
                 if seconds <= 0:
                     continue
                 if worker.lost:
+                    # A new worker would have to load the source again, which must not be a compile.
                     if self.kind.compiles:
                         return
                     worker.close()
@@ -57,17 +63,18 @@ class Trial:
                 try:
                     self._observe(worker, case, seconds)
                 except WorkerError as error:
-                    # Our inputs may be the cause. After a kill, only a compile is worth keeping.
-                    is_kept = error.kind == "killed" and self.kind.compiles
-                    if error.kind not in ("crashed", "timeout") and not is_kept:
+                    # The generated inputs can cause a crash or a timeout, so those only skip the
+                    # case. A killed worker restarts the build, unless that would lose a compile.
+                    saves_compile = error.kind == "killed" and self.kind.compiles
+                    if error.kind not in ("crashed", "timeout") and not saves_compile:
                         raise
                     self.problem = self.problem or str(error)
 
     def compare(self, worker: Worker) -> None:
-        """Raise unless the worker's session gives what was observed."""
-        for seen in self.observed:
-            seconds = max(NEEDED_SECONDS, SLOWDOWN * seen["seconds"])
-            job = {**seen, "rounding": self.kind.rounding()}
+        """Raise unless the worker's session gives the results that the source gave."""
+        for result in self.observed:
+            seconds = max(REQUIRED_SECONDS, MAX_SLOWDOWN * result["seconds"])
+            job = {**result, "rounding": self.kind.tolerance()}
             try:
                 difference = self._run(worker, "compare", job, seconds)
             except WorkerError as error:
@@ -75,9 +82,9 @@ class Trial:
             if difference:
                 raise WorkerError(f"the artifact failed its trial run: {difference}", "unsound")
 
-    def run_alone(self, worker: Worker, cases: list[Any]) -> None:
-        """Raise if the worker's session crashes, for an artifact with nothing to compare it to."""
-        deadline = time.monotonic() + NEEDED_SECONDS
+    def run_without_reference(self, worker: Worker, cases: list[Any]) -> None:
+        """Raise if the artifact crashes, when the source has not been run."""
+        deadline = time.monotonic() + REQUIRED_SECONDS
         for case in cases:
             if self.observed or time.monotonic() > deadline:
                 return
@@ -87,26 +94,32 @@ class Trial:
                 if error.kind != "timeout":
                     raise error.within("the artifact failed its trial run") from error
 
-    def _needs(self, case: list[Any]) -> bool:
-        flags = [seen["case"][1] for seen in self.observed]
-        return case[1] not in flags or (len(flags) < NEEDED_CASES and case[0] < LAST_RESORT_SIZE)
-
-    def _spare(self, case: list[Any]) -> float:
-        return EXTRA_SECONDS if case[0] < LAST_RESORT_SIZE else 0.0
+    def _time_limit(self, case: list[Any]) -> float:
+        """Return by when this case must end, in seconds from the start of the trial."""
+        size, flag, _ = case
+        observed_flags = [result["case"][1] for result in self.observed]
+        if flag not in observed_flags:
+            return REQUIRED_SECONDS
+        if size >= LAST_RESORT_SIZE:
+            return 0.0
+        if len(self.observed) < REQUIRED_CASES:
+            return REQUIRED_SECONDS
+        return EXTRA_SECONDS
 
     def _observe(self, worker: Worker, case: list[Any], seconds: float) -> None:
         limit_memory = not self.kind.lead.description.accelerated
-        seen = self._run(worker, "observe", {"case": case, "limit_memory": limit_memory}, seconds)
-        if "problem" in seen:
-            self.problem = self.problem or one_line(seen["problem"], 300)
+        result = self._run(worker, "observe", {"case": case, "limit_memory": limit_memory}, seconds)
+        if "problem" in result:
+            self.problem = self.problem or one_line(result["problem"], 300)
         else:
-            self.observed.append({**seen, "case": case})
+            self.observed.append({**result, "case": case})
 
     def _run(self, worker: Worker, task: str, job: dict[str, Any], seconds: float) -> Any:
         job = {**job, "task": task, "seconds": seconds, "random": self.random}
         started = time.monotonic()
         try:
-            # The repeats of a run start within its time, and each has that time again.
+            # The worker may start to repeat a run just before the limit, and the repeat gets the
+            # same time again.
             return self.sessions.workers.run(worker, job, 2 * seconds + KILL_SECONDS)
         finally:
             self.seconds += time.monotonic() - started

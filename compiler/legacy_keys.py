@@ -1,7 +1,8 @@
-"""The keys under which release 0.1.0 stored an accelerator's artifacts. This file is frozen.
+"""Computes the keys under which release 0.1.0 stored an accelerator's artifacts.
 
-They held paths and ordinals, and lacked a plugin's SDK. What is found under one is tried with the
-present toolchain, and then moves to the present key.
+Those keys included paths and device ordinals, and lacked a plugin's SDK. An artifact that is found
+under one is tested with the current toolchain and then moved to the current key, which saves a
+compile. The tables here are copies of that release's, and must never change.
 """
 
 import os
@@ -17,7 +18,8 @@ from ortcache.config.names import CPU, short_name
 _STREAM = ("user_compute_stream", "has_user_compute_stream")
 _CUDA = ("libcudart.so.*", "libcudnn.so.*", "nvidia_cud*.dist-info")
 _CORE = ("onnxruntime_pybind11_state", "libonnxruntime.")
-# By provider: its kinds, the prefixes of the options that were not in the key, and its libraries.
+# For each provider: its kinds of artifact, the prefixes of the options that were not part of the
+# key, and the globs for its libraries.
 _ROWS: dict[str, tuple[tuple[str, ...], ...]] = {
     "CPU": (("graph",), ("",), ()),
     "CUDA": (
@@ -49,20 +51,24 @@ _ROWS: dict[str, tuple[tuple[str, ...], ...]] = {
     "MIGraphX": (("folder",), ("migraphx_model_cache_dir",), ("libmigraphx*.so.*",)),
 }
 _PLUGIN = (("context",), (), ())
-_LATER_VARIABLES = ("VK_", "MESA_VK_", "XLNX_")
+_VARIABLES_ADDED_LATER = ("VK_", "MESA_VK_", "XLNX_")
 
 
-class Earlier(NamedTuple):
+class LegacyPlan(NamedTuple):
+    """What is needed of release 0.1.0's plan to compute its keys."""
+
     id: str
     kinds: tuple[str, ...]
-    # Whether the key of a cache folder had the model's path.
+    # Whether the key of a cache folder included the model's path.
     by_path: bool
 
 
-def plan(ask: Ask, active: list[Provider], lead: str, runtime: Runtime, quantize: bool) -> Earlier:
-    """``active`` has the options as the app gave them."""
+def plan(
+    ask: Ask, active: list[Provider], lead: str, runtime: Runtime, quantize: bool
+) -> LegacyPlan:
+    """Return the plan of release 0.1.0. ``active`` must have the options as the app gave them."""
     rows = {p.name: _ROWS.get(short_name(p.name), _PLUGIN) for p in active}
-    left_out = (*options.LOAD_VARIABLES, *_LATER_VARIABLES)
+    left_out = (*options.LOAD_VARIABLES, *_VARIABLES_ADDED_LATER)
     tables: dict[str, dict[str, Any]] = {
         "session": options.shaping_attributes(ask),
         "config": options.shaping_entries(ask),
@@ -87,7 +93,8 @@ def plan(ask: Ask, active: list[Provider], lead: str, runtime: Runtime, quantize
         **{toolchain.PREFIX + name: value for name, value in found.items()},
         **({"quantize": f"int8 with {toolchain.quantizer()}"} if quantize else {}),
     }
-    return Earlier(short_id(facts), rows[lead][0], short_name(lead) in ("CoreML", "MIGraphX"))
+    by_path = short_name(lead) in ("CoreML", "MIGraphX")
+    return LegacyPlan(id=short_id(facts), kinds=rows[lead][0], by_path=by_path)
 
 
 def _libraries(ask: Ask, runtime: Runtime, patterns: set[str]) -> dict[str, str]:
