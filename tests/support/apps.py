@@ -1,4 +1,8 @@
-"""An app to run under another interpreter, which has ortcache-client and no onnx."""
+"""Creates a cached and a plain session under another interpreter, and returns what each shows.
+
+That interpreter may have only onnxruntime and an ortcache client. It cannot import the tests' own
+helpers, which need onnx, so the app is a self-contained script.
+"""
 
 import json
 
@@ -30,6 +34,10 @@ print(json.dumps({
 def session_under(
     python, path, providers=("CPUExecutionProvider",), env=None, prelude="", **kwargs
 ):
+    """Return the lookup's state, reason and artifact, and the cached and plain results.
+
+    ``prelude`` is code to run first, and ``kwargs`` go to ``ortcache.session``.
+    """
     return app(
         python,
         prelude + CODE,

@@ -1,4 +1,8 @@
-"""Small models that are hard to save and load again, for some release of onnxruntime or all."""
+"""Small models that some or all releases of onnxruntime fail to save and load again correctly.
+
+Each one exercises a repair or a special case of the build. ``AWKWARD`` lists them for the tests
+that compare hits with plain sessions.
+"""
 
 import numpy as np
 import onnx
@@ -10,17 +14,20 @@ from tests.support.graphs import branch, dense, external, if_model, model, rand,
 
 
 def parse(text, ir=9, opset=18, **weights):
+    """Make a model from ONNX's text syntax, with ``weights`` as its initializers."""
     made = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}]> {text}')
     made.graph.initializer.extend(tensor(name, array) for name, array in weights.items())
     return made
 
 
 def odd_sized_weights(seed=0):
+    """ORT 1.21 to 1.30 save the prepacked form of these weights unaligned."""
     text = "g(float[4,301] x) => (float[4,33] y) { t = Add(x, b) y = MatMul(t, w) }"
     return parse(text, b=rand(0, 301), w=rand(seed + 1, 301, 33))
 
 
 def folded_in_a_branch(rows=1, **versions):
+    """Constant folding turns an outer weight into an initializer of a branch."""
     text = f"""g(float[{rows},32] x, bool c) => (float[1,32] y) {{ y = If(c) <
         then_branch = a() => (float[1,32] p) {{ t = Transpose(w) p = MatMul(x, t) }},
         else_branch = b() => (float[1,32] q) {{ q = Neg(x) }}> }}"""
@@ -28,6 +35,7 @@ def folded_in_a_branch(rows=1, **versions):
 
 
 def merged_decoder(other="w"):
+    """Both branches end in a MatMul with one weight, which the build moves after the If."""
     text = f"""g(float[N,32] x, bool c) => (float[N,4097] y, float[N,32] z) {{ y, z = If(c) <
         then_branch = a() => (float[N,4097] p, float[N,32] r) {{
             h = Relu(x) t = Transpose(w) p = MatMul(h, t) r = Neg(x) }},
@@ -37,6 +45,7 @@ def merged_decoder(other="w"):
 
 
 def decoders_with_other_weights():
+    """The branches' weights differ, so their MatMuls must not be merged."""
     return merged_decoder("v")
 
 
@@ -47,17 +56,19 @@ def folded_in_a_branch_of_ir_3():
 
 
 def external_data_in_a_branch():
+    """The source's data file also has the name that artifacts use."""
     made = folded_in_a_branch()
-    arm = made.graph.node[0].attribute[1].g
-    arm.node[0].op_type = "MatMul"
-    arm.node[0].input.append("own")
-    arm.initializer.append(tensor("own", rand(1)))
-    holder, files = external(onnx.ModelProto(graph=arm), "weights.bin")
-    arm.CopyFrom(holder.graph)
+    subgraph = made.graph.node[0].attribute[1].g
+    subgraph.node[0].op_type = "MatMul"
+    subgraph.node[0].input.append("own")
+    subgraph.initializer.append(tensor("own", rand(1)))
+    holder, files = external(onnx.ModelProto(graph=subgraph), "weights.bin")
+    subgraph.CopyFrom(holder.graph)
     return made, files
 
 
 def stale_output_shape():
+    """This and the next four declare shapes that contradict what ORT infers."""
     return parse("g(float[4,32] x) => (float[1,32] y) { y = MatMul(x, w) }", w=rand(0))
 
 
@@ -120,6 +131,7 @@ def ir_3():
 
 
 def large_shape_operand():
+    """The operand is large enough for the data file, where inference cannot read it."""
     nodes = [
         node("Split", ["x", "sizes"], [f"p{i}" for i in range(9000)], axis=1),
         node("Sum", ["p0", "p8999"], ["y"]),
@@ -176,6 +188,7 @@ AWKWARD = [
 
 
 def feeds_for(made):
+    """Return two feeds for a model, one for each value of its boolean inputs."""
     graph = (made[0] if isinstance(made, tuple) else made).graph
     constants = {weight.name for weight in graph.initializer}
 

@@ -1,4 +1,9 @@
-"""Random models that ORT can run, rewrites that keep their meaning, and changes that do not."""
+"""Generates random runnable models, and edits them, for the property tests of the hashes.
+
+Each function in ``REWRITES`` keeps a model's meaning, so the hashes must stay the same. Each one in
+``CHANGES`` alters it, and returns the name of the hash that must change, or None if it may be
+either.
+"""
 
 import itertools
 
@@ -14,7 +19,12 @@ BINARY = ("Add", "Sub", "Mul", "Max")
 
 
 class Generator:
-    """Every value is float[2, 32], and every step is marked, so that no two are alike."""
+    """Makes models with nested subgraphs, a function and a sparse weight.
+
+    Every value is float[2, 32], so any node can read any value. Each step is followed by a
+    LeakyRelu with a unique alpha, so that no two steps are interchangeable and every edit has an
+    effect.
+    """
 
     def __init__(self, rng):
         self.rng = rng
@@ -23,7 +33,7 @@ class Generator:
     def name(self):
         return f"v{next(self.numbers)}"
 
-    def marked(self, source, nodes):
+    def add_unique_node(self, source, nodes):
         number = next(self.numbers)
         nodes.append(node("LeakyRelu", [source], [f"v{number}"], alpha=number / 512))
         return f"v{number}"
@@ -35,22 +45,25 @@ class Generator:
         return weights[-1].name
 
     def body(self, values, depth):
-        """Nodes, initializers, and a result that depends on all of them."""
+        """Return nodes, initializers, and the name of a result that depends on all of them."""
         rng, nodes, weights, made = self.rng, [], [], []
         values = [*values, self.weight(weights)]
         made.append(values[-1])
         for _ in range(rng.randint(1, 4)):
             a, b, out = rng.choice(values), rng.choice(values), self.name()
-            kind = rng.choice(
-                ("binary", "function", *(("If", "Loop", "Scan") if depth < 2 else ()))
-            )
+            kinds = ["binary", "function"]
+            if depth < 2:
+                kinds += ["If", "Loop", "Scan"]
+            kind = rng.choice(kinds)
             if kind == "binary":
                 nodes.append(node(rng.choice(BINARY), [a, b], [out]))
             elif kind == "function":
                 nodes.append(node("F", [a, b], [out], domain="local"))
             elif kind == "If":
-                arms = {f"{arm}_branch": self.graph(values, depth, []) for arm in ("then", "else")}
-                nodes.append(node("If", ["c"], [out], **arms))
+                branches = {
+                    f"{side}_branch": self.graph(values, depth, []) for side in ("then", "else")
+                }
+                nodes.append(node("If", ["c"], [out], **branches))
             elif kind == "Loop":
                 inputs = [
                     value(self.name(), (), T.INT64),
@@ -67,7 +80,7 @@ class Generator:
                 inputs = [value(self.name()), value(self.name(), (32,))]
                 body = self.graph([*values, inputs[0].name], depth, inputs)
                 nodes.append(node("Scan", [a, b], [out], body=body, num_scan_inputs=1))
-            values.append(self.marked(out, nodes))
+            values.append(self.add_unique_node(out, nodes))
             made.append(values[-1])
         nodes.append(node("Mean", made, [result := self.name()]))
         return nodes, weights, result
@@ -105,18 +118,22 @@ def graphs_in(graph):
 
 
 def _replace(field, items):
+    """Set a repeated field's items. They are copied first, since they may be its own."""
     copies = [type(item).FromString(item.SerializeToString()) for item in items]
     del field[:]
     field.extend(copies)
 
 
-def _fresh(rng):
+def _new_name(rng):
     return f"n{rng.getrandbits(60)}"
 
 
 def _pick(made, rng, field):
-    places = [(graph, item) for graph in graphs_in(made.graph) for item in getattr(graph, field)]
-    return rng.choice(places) if places else (None, None)
+    """Return a random item of this field in any graph, with that graph."""
+    candidates = [
+        (graph, item) for graph in graphs_in(made.graph) for item in getattr(graph, field)
+    ]
+    return rng.choice(candidates) if candidates else (None, None)
 
 
 def shuffle(made, rng):
@@ -125,12 +142,16 @@ def shuffle(made, rng):
         for one in graph.node:
             _replace(one.attribute, one.attribute[::-1])
         _replace(graph.initializer, rng.sample(list(graph.initializer), len(graph.initializer)))
-        # ORT takes any order in the main graph, and any topological one in a subgraph.
-        left, order = rng.sample(list(graph.node), len(graph.node)), []
-        while left:
-            unmade = set() if graph is made.graph else {n for one in left for n in one.output}
+        # ORT accepts any order in the main graph, and any topological order in a subgraph.
+        remaining, order = rng.sample(list(graph.node), len(graph.node)), []
+        while remaining:
+            not_yet_produced = (
+                set() if graph is made.graph else {n for one in remaining for n in one.output}
+            )
             order.append(
-                left.pop(next(i for i, one in enumerate(left) if not unmade & _reads(one)))
+                remaining.pop(
+                    next(i for i, one in enumerate(remaining) if not not_yet_produced & _reads(one))
+                )
             )
         _replace(graph.node, order)
 
@@ -149,18 +170,19 @@ def rename(made, rng):
         else:
             sparse = [one.values for one in scope.sparse_initializer]
             for named in (*scope.input, *scope.output, *scope.initializer, *sparse):
-                named.name = names.setdefault(named.name, _fresh(rng))
+                named.name = names.setdefault(named.name, _new_name(rng))
         for field in lists:
-            field[:] = [names.setdefault(name, _fresh(rng)) for name in field]
+            field[:] = [names.setdefault(name, _new_name(rng)) for name in field]
         for one in scope.node:
-            one.name, one.doc_string = _fresh(rng), _fresh(rng)
+            one.name, one.doc_string = _new_name(rng), _new_name(rng)
 
 
 def add_unused(made, rng):
-    rng.choice(list(graphs_in(made.graph))).initializer.append(tensor(_fresh(rng), rand(1, 3)))
+    rng.choice(list(graphs_in(made.graph))).initializer.append(tensor(_new_name(rng), rand(1, 3)))
 
 
 def make_typed(made, rng):
+    """Move a weight's values from ``raw_data`` to its typed field."""
     _, weight = _pick(made, rng, "initializer")
     if weight and weight.raw_data:
         array = numpy_helper.to_array(weight)
@@ -180,10 +202,11 @@ def make_constant_node(made, rng):
 
 
 def alias_in_outer_scope(made, rng):
+    """Move a weight to the main graph, and read it through an Identity."""
     graph, weight = _pick(made, rng, "initializer")
     if weight:
         outer = T.FromString(weight.SerializeToString())
-        outer.name = _fresh(rng)
+        outer.name = _new_name(rng)
         graph.node.insert(0, node("Identity", [outer.name], [weight.name]))
         graph.initializer.remove(weight)
         made.graph.initializer.append(outer)
@@ -191,10 +214,14 @@ def alias_in_outer_scope(made, rng):
 
 def duplicate_for_one_use(made, rng):
     graph, weight = _pick(made, rng, "initializer")
-    for one in graph.node if weight else ():
+    if not weight:
+        return
+    for one in graph.node:
         if weight.name in one.input:
             graph.initializer.append(weight)
-            graph.initializer[-1].name = one.input[list(one.input).index(weight.name)] = _fresh(rng)
+            graph.initializer[-1].name = one.input[list(one.input).index(weight.name)] = _new_name(
+                rng
+            )
             return
 
 
@@ -237,7 +264,7 @@ def other_attribute(made, rng):
 def other_wiring(made, rng):
     one = rng.choice([n for n in _nodes(made, "Mean", "Scan", *BINARY) if n.input[0] != n.input[1]])
     one.input[0], one.input[1] = one.input[1], one.input[0]
-    return  # two constants that trade places change only the weights
+    return  # If both inputs are constants, only the weights hash changes.
 
 
 def other_source(made, rng):
@@ -246,7 +273,7 @@ def other_source(made, rng):
 
 
 def dead_node(made, rng):
-    rng.choice(list(graphs_in(made.graph))).node.append(node("Neg", ["x"], [_fresh(rng)]))
+    rng.choice(list(graphs_in(made.graph))).node.append(node("Neg", ["x"], [_new_name(rng)]))
     return "structure"
 
 

@@ -1,4 +1,8 @@
-"""Small ONNX models, and all that an app can see of a session."""
+"""Builds small ONNX models, and records everything that an app can see of a session.
+
+Most tests assert ``observe(cached_session) == plain(path)``. By default a model has one input "x"
+of type float[2, 32], and one output "y".
+"""
 
 import numpy as np
 import onnx
@@ -9,6 +13,7 @@ from onnx.helper import make_node as node
 
 
 def rand(seed, *shape):
+    """Return a seeded float32 array, which is 32 by 32 unless a shape is given."""
     return np.random.default_rng(seed).standard_normal(shape or (32, 32)).astype(np.float32)
 
 
@@ -28,22 +33,27 @@ def model(nodes, weights=(), inputs=None, outputs=None, opset=17, **graph_fields
 
 
 def dense(w=None, x=None):
+    """Return a model with one MatMul. ``w`` is its weight, and ``x`` declares its input."""
     w = rand(0) if w is None else w
-    return model([node("MatMul", ["x", "w"], ["y"])], [tensor("w", w)], x and [x])
+    return model([node("MatMul", ["x", "w"], ["y"])], [tensor("w", w)], inputs=[x] if x else None)
 
 
 def seeded(seed, width=32, **metadata):
-    """A model of one size, whose results tell the seed."""
+    """Return a model whose file size is the same for every seed, but whose results differ."""
     made = dense(rand(seed, 32, width))
     helper.set_model_props(made, metadata)
     return made
 
 
 def layers(*seeds, width=2048):
-    """Each seed gives two weights of 256 kB, which fine-tunes can have in common."""
+    """Return a model with a layer for each seed, to make fine-tunes that share some layers.
+
+    Each layer has two weights of 256 kB, which is large enough for a shared tensor's own file.
+    """
     nodes, weights = [], []
     for i, seed in enumerate(seeds):
-        before, after = f"t{i}" if i else "x", "y" if i == len(seeds) - 1 else f"t{i + 1}"
+        before = "x" if i == 0 else f"t{i}"
+        after = "y" if i == len(seeds) - 1 else f"t{i + 1}"
         weights += [
             tensor(f"u{i}", rand([seed, 0], 32, width) / 8),
             tensor(f"b{i}", rand(seed, 32)),
@@ -55,7 +65,7 @@ def layers(*seeds, width=2048):
 
 
 def slow(seed, steps=8000):
-    """ORT folds constants for some tenths of a second, which an artifact saves."""
+    """Return a model whose constant folding takes long enough to be worth caching."""
     nodes = [node("Add", [f"c{i}", "one"], [f"c{i + 1}"]) for i in range(steps)]
     nodes += [node("MatMul", ["x", "w"], ["t"]), node("Add", ["t", f"c{steps}"], ["y"])]
     numbers = [tensor(name, np.float32(1)) for name in ("c0", "one")]
@@ -63,7 +73,7 @@ def slow(seed, steps=8000):
 
 
 def branch(op, weight, own=()):
-    """Every branch has the same graph name and value names, as exporters write them."""
+    """Return a branch for an If. All use the same graph and value names, as exporters do."""
     return helper.make_graph([node(op, ["x", weight], ["t"])], "sub", [], [value("t", None)], own)
 
 
@@ -73,7 +83,7 @@ def if_model(then, otherwise, weights=(), condition=()):
 
 
 def external(m, location="model.data", padding=0):
-    """Return the model and its side files, with every initializer moved out."""
+    """Move every initializer to a data file. Return the model and that file, for ``save``."""
     data = bytearray(padding)
     for t in m.graph.initializer:
         onnx.external_data_helper.set_external_data(t, location, len(data), len(t.raw_data))
@@ -83,6 +93,7 @@ def external(m, location="model.data", padding=0):
 
 
 def outside(name, dims, location, dtype=T.FLOAT, **entries):
+    """Return a tensor that refers to external data, without creating the data."""
     made = T(name=name, data_type=dtype, dims=dims, data_location=T.EXTERNAL)
     for key, text in {"location": location, **entries}.items():
         made.external_data.add(key=key, value=str(text))
@@ -90,6 +101,7 @@ def outside(name, dims, location, dtype=T.FLOAT, **entries):
 
 
 def save(made, path):
+    """Write a model, or a pair of a model and its data files, and return the path."""
     m, side_files = made if isinstance(made, tuple) else (made, {})
     for name, data in {**side_files, path.name: m.SerializeToString()}.items():
         (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +110,7 @@ def save(made, path):
 
 
 def observe(session):
-    """A session's interface, metadata and results."""
+    """Return a session's interface, its metadata, and its results on fixed inputs."""
     groups = (session.get_inputs(), session.get_outputs(), session.get_overridable_initializers())
     meta = session.get_modelmeta()
     seen = [
@@ -117,6 +129,6 @@ def observe(session):
 
 
 def plain(source, *args, **kwargs):
-    """The oracle, for a path or a model."""
+    """Return what a plain InferenceSession shows for a path, bytes or a ModelProto."""
     data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     return observe(ort.InferenceSession(data, *args, **kwargs))

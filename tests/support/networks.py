@@ -1,4 +1,8 @@
-"""Seeded networks with many weights of odd sizes, large enough for ORT to pack and to map them."""
+"""Generates seeded networks with many weights of odd sizes, to test how artifacts store them.
+
+The weights are large enough for ORT to prepack and map them, and the odd sizes expose missing
+alignment. The layers include the operators that prepack, also in subgraphs and functions.
+"""
 
 import itertools
 import random
@@ -15,7 +19,11 @@ MS = "com.microsoft"
 
 
 class Network:
-    """Each layer takes float[batch, width], and gives float[batch, another width]."""
+    """Builds a network node by node.
+
+    Each layer method takes the name ``x`` of a float[batch, n] value, and returns the name of a
+    float[batch, m] value.
+    """
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
@@ -26,11 +34,13 @@ class Network:
         self.in_function = False
 
     def op(self, kind, *inputs, outputs=1, **attributes):
+        """Add a node, and return the name of its last output."""
         names = [f"v{next(self.numbers)}" for _ in range(outputs)]
         self.nodes.append(node(kind, inputs, names, **attributes))
         return names[-1]
 
     def constant(self, array):
+        """Add a constant as an initializer or a Constant node. A function has only nodes."""
         if self.in_function or self.rng.random() < 0.2:
             return self.op("Constant", value=tensor("", array))
         self.weights.append(tensor(f"w{next(self.numbers)}", array))
@@ -73,12 +83,12 @@ class Network:
         return self.op("Mul", product, self.op("Mul", scale, self.constant(np.float32(0.002))))
 
     def _quantized(self, x):
-        how = self.constant(np.float32(0.05)), self.constant(np.uint8(128))
-        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *how), *how)
+        parameters = self.constant(np.float32(0.05)), self.constant(np.uint8(128))
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *parameters), *parameters)
 
     def _dequantized(self, *shape):
-        how = self.constant(np.float32(0.001)), self.constant(np.int8(0))
-        return self.op("DequantizeLinear", self.integers(np.int8, *shape), *how)
+        parameters = self.constant(np.float32(0.001)), self.constant(np.int8(0))
+        return self.op("DequantizeLinear", self.integers(np.int8, *shape), *parameters)
 
     def qdq_matmul(self, x, n, m):
         return self._quantized(self.op("MatMul", self._quantized(x), self._dequantized(n, m)))
@@ -91,14 +101,14 @@ class Network:
     def four_bits(self, x, n, m):
         blocks = -(-n // 32)
         packed, scales = self.integers(np.uint8, m, blocks, 16), self.floats(m * blocks)
-        how = {
+        parameters = {
             "K": n,
             "N": m,
             "bits": 4,
             "block_size": 32,
             "accuracy_level": self.rng.choice((0, 4)),
         }
-        return self.op("MatMulNBits", x, packed, scales, domain=MS, **how)
+        return self.op("MatMulNBits", x, packed, scales, domain=MS, **parameters)
 
     def recurrent(self, x, n, m):
         kind, gates = self.rng.choice((("LSTM", 4), ("GRU", 3), ("RNN", 1)))
@@ -113,16 +123,16 @@ class Network:
     def branches(self, x, n, m):
         shared = self.floats(m, n)
 
-        def arm():
+        def branch():
             folded = self.op("MatMul", x, self.op("Transpose", shared))
-            return self.op("Add", folded, self.layers(x, n, m, 1))
+            return self.op("Add", folded, self.layers(x, n, m, nest=1))
 
-        arms = {f"{name}_branch": self.graph(arm, m) for name in ("then", "else")}
-        return self.op("If", "c", **arms)
+        subgraphs = {f"{name}_branch": self.graph(branch, m) for name in ("then", "else")}
+        return self.op("If", "c", **subgraphs)
 
     def loop(self, x, n, m):
         names = [f"v{next(self.numbers)}" for _ in range(4)]
-        body = self.graph(lambda: self.layers(names[2], n, n, 1), n)
+        body = self.graph(lambda: self.layers(names[2], n, n, nest=1), n)
         body.input.extend(
             [value(names[0], (), T.INT64), value(names[1], (), T.BOOL), value(names[2], (None, n))]
         )
@@ -132,7 +142,7 @@ class Network:
 
     def function(self, x, n, m):
         self.in_function = True
-        body = self.graph(lambda: self.layers("a", n, m, 0), m)
+        body = self.graph(lambda: self.layers("a", n, m, nest=0), m)
         self.in_function = False
         name, results = f"F{next(self.numbers)}", [body.output[0].name]
         self.functions.append(
@@ -141,6 +151,7 @@ class Network:
         return self.op(name, x, domain="local")
 
     def graph(self, make, width):
+        """Return a subgraph with the nodes and weights that ``make`` adds."""
         outer, self.nodes, self.weights = (self.nodes, self.weights), [], []
         result = make()
         made = helper.make_graph(
@@ -150,12 +161,19 @@ class Network:
         return made
 
     def layers(self, x, n, m, nest, count=1):
+        """Add ``count`` random layers. ``nest`` is how many levels of subgraphs they may add."""
         kinds = [
             *(self.matmul, self.gemm, self.folded, self.half, self.convolution, self.dynamic_int8),
             *(self.qdq_matmul, self.qdq_convolution, self.four_bits, self.recurrent),
-            *(self.normalization, *[self.function] * bool(nest)),
-            *[self.branches, self.loop] * (nest * nest - nest or nest * (self.rng.random() < 0.3)),
+            self.normalization,
         ]
+        if nest > 0:
+            kinds.append(self.function)
+        # Control flow is twice as likely as other layers at the top, and rare inside a subgraph.
+        if nest > 1:
+            kinds += [self.branches, self.loop, self.branches, self.loop]
+        elif self.rng.random() < 0.3 and nest == 1:
+            kinds += [self.branches, self.loop]
         for left in reversed(range(count)):
             width = self.rng.randrange(17, 400, 2) if left else m
             x, n = self.op("Tanh", self.rng.choice(kinds)(x, n, width)), width
@@ -166,7 +184,7 @@ OPSETS = [helper.make_opsetid(*opset) for opset in (("", 17), (MS, 1), ("local",
 
 
 def network(seed, folder):
-    """A model, saved with external data for every third seed, and feeds for it."""
+    """Return a model and feeds for it. For every third seed, its data is saved in ``folder``."""
     maker = Network(seed)
     result = maker.layers("x", 301, 33, nest=2, count=6)
     inputs = [value("x", ("batch", 301)), value("c", (), T.BOOL)]
@@ -175,7 +193,7 @@ def network(seed, folder):
     made.opset_import.extend(OPSETS)
     made.functions.extend(maker.functions)
     if seed % 3 == 2:
-        # Under the name that an artifact gives its own.
+        # The data file has the name that artifacts use, which must not cause a mix-up.
         folder.mkdir(parents=True, exist_ok=True)
         onnx.save(made, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
     feeds = [

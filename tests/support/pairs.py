@@ -1,4 +1,8 @@
-"""Pairs of small models, and which of their hashes must differ (True) or be equal (False)."""
+"""Pairs of small models that differ in one way, with the hashes that must tell them apart.
+
+In each expectation, True means that the hash must differ and False that it must be equal. A hash
+that is not listed may do either.
+"""
 
 from collections.abc import Callable
 
@@ -18,7 +22,7 @@ PAIRS: dict[str, tuple[dict[str, bool], Callable]] = {}
 
 
 def pair(expected):
-    """Register a function that, called with b=False and b=True, makes the two models."""
+    """Register a function that makes the first model with b=False, and the second with b=True."""
 
     def register(make):
         PAIRS[make.__name__] = (expected, make)
@@ -32,7 +36,7 @@ def two_layers(first, second, weights, extra=()):
     return model([*extra, *layers], weights)
 
 
-# The same names, but another model.
+# Models with the same names but different content.
 
 
 @pair(WEIGHTS)
@@ -77,13 +81,13 @@ def only_the_data_file_changes(b):
     return external(dense(rand(b)))
 
 
-# Order and internal names do not count; wiring and the interface do.
+# Node order and internal names do not affect the hashes. Wiring and the interface do.
 
 
 @pair(SAME)
 def other_node_order(b):
-    arms = [node("Relu", ["x"], ["p"]), node("Tanh", ["x"], ["q"])]
-    return model([*(arms[::-1] if b else arms), node("Sub", ["p", "q"], ["y"])])
+    parts = [node("Relu", ["x"], ["p"]), node("Tanh", ["x"], ["q"])]
+    return model([*(parts[::-1] if b else parts), node("Sub", ["p", "q"], ["y"])])
 
 
 @pair(SAME)
@@ -95,8 +99,8 @@ def other_internal_names(b):
 
 @pair(STRUCTURE)
 def same_nodes_other_wiring(b):
-    arms = [node("Relu", ["x"], ["p"]), node("Tanh", ["x"], ["q"])]
-    return model([*arms, node("Sub", ["q", "p"] if b else ["p", "q"], ["y"])])
+    parts = [node("Relu", ["x"], ["p"]), node("Tanh", ["x"], ["q"])]
+    return model([*parts, node("Sub", ["q", "p"] if b else ["p", "q"], ["y"])])
 
 
 @pair(STRUCTURE)
@@ -107,7 +111,9 @@ def output_renamed(b):
 
 @pair(STRUCTURE)
 def one_random_draw_or_two(b):
-    draws = [node("RandomNormalLike", ["x"], [name]) for name in ("p", "q")[: 1 + b]]
+    draws = [node("RandomNormalLike", ["x"], ["p"])]
+    if b:
+        draws.append(node("RandomNormalLike", ["x"], ["q"]))
     return model([*draws, node("Sub", ["p", "q" if b else "p"], ["y"])])
 
 
@@ -125,7 +131,7 @@ def initializer_can_be_overridden(b):
     return m
 
 
-# How a constant is stored does not count.
+# How a constant is stored does not affect the hashes.
 
 
 @pair(SAME)
@@ -175,8 +181,8 @@ def tied_weight_becomes_untied(b):
 
 @pair(STRUCTURE)
 def same_named_branches_trade_places(b):
-    arms = [branch("Add", "w"), branch("Mul", "w")]
-    return if_model(*(arms[::-1] if b else arms), [tensor("w", rand(0, 32))])
+    parts = [branch("Add", "w"), branch("Mul", "w")]
+    return if_model(*(parts[::-1] if b else parts), [tensor("w", rand(0, 32))])
 
 
 @pair(WEIGHTS)

@@ -1,4 +1,8 @@
-"""Running `tests/providers/app.py` with a provider."""
+"""Runs `tests/providers/app.py` with an execution provider, under that provider's interpreter.
+
+The same tests run on the providers that work without hardware, and on any that `make providers`
+names. Every session's results are compared with those of a plain session.
+"""
 
 import contextlib
 import json
@@ -14,7 +18,7 @@ from ortcache.compiler.providers import described
 from ortcache.config.names import provider_name
 from tests.support.harness import ORTCACHE, ROOT, run, tool
 
-# `make providers ARGS="NAME [K=V]..."`, or else those that run without their hardware.
+# The provider and options from `make providers ARGS="NAME [K=V]..."`, if any.
 GIVEN = os.environ.get("ORTCACHE_TEST_PROVIDER", "").split()
 NAMES = GIVEN[:1] or ["openvino", "qnn", "webgpu"]
 QNN = {"backend_type": "htp", "htp_arch": "73", "soc_model": "60"}
@@ -22,11 +26,13 @@ QNN = {"backend_type": "htp", "htp_arch": "73", "soc_model": "60"}
 
 @dataclass
 class Provider:
+    """An execution provider, with the interpreter and the variables that it needs."""
+
     name: str
     python: str
     options: dict = field(default_factory=dict)
     env: dict = field(default_factory=dict)
-    # Two plain sessions on real hardware may choose other kernels.
+    # On real hardware, two plain sessions may choose different kernels and round differently.
     tolerance: float = 0
 
     def command(self, steps, **job):
@@ -35,6 +41,7 @@ class Provider:
         return [ORTCACHE, "run", "--", self.python, str(app), json.dumps(job, default=str)]
 
     def run(self, *steps, env=None, **job):
+        """Run the steps in one app, and return the checked result of each."""
         done = run(*self.command(steps, **job), env=self.env | (env or {}))
         lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
         return [self.checked(found) | {"stderr": done.stderr} for found in lines]
@@ -50,7 +57,7 @@ class Provider:
 
     @contextlib.contextmanager
     def living(self, path, **step):
-        """An app that keeps its session for the length of the block."""
+        """Run an app that keeps its session open until the block ends."""
         command = self.command([{"path": path, "keep": True, **step}])
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         with subprocess.Popen(command, env=os.environ | self.env, text=True, **pipes) as app:
@@ -58,17 +65,20 @@ class Provider:
         assert app.returncode == 0
 
     def checked(self, found):
-        ours, plain = found["cached"], found["plain"]
-        assert ours["shows"] == plain["shows"]
-        assert ours["results"] == pytest.approx(plain["results"], self.tolerance, self.tolerance)
+        cached, plain = found["cached"], found["plain"]
+        assert cached["shows"] == plain["shows"]
+        assert cached["results"] == pytest.approx(
+            plain["results"], rel=self.tolerance, abs=self.tolerance
+        )
         return found
 
     def way(self):
-        """For the commands."""
+        """Return the command-line arguments that select this provider."""
         options = (f"--option={name}={value}" for name, value in self.options.items())
         return ["--python", self.python, "-p", self.name, *options]
 
     def own_cache(self, folder):
+        """Return the options with which an app sets up the provider's own cache."""
         Path(folder).mkdir(exist_ok=True)
         templates = described(self.name).folder_options
         return {name: value.format(cache=folder) for name, value in templates.items()}
@@ -93,7 +103,7 @@ def provider(name):
 
 
 def copy_of(python, folder):
-    """The same environment at another path."""
-    # Links would change the signatures of files that other tests are using.
+    """Copy an interpreter's environment to another path, and return the new interpreter."""
+    # Hard links would change the signatures of files that other tests are using.
     run("cp", "-a", Path(python).parents[1], folder)
     return str(folder / "bin/python")

@@ -1,4 +1,8 @@
-"""A real S3 server on loopback, a proxy that can spoil its answers, and a mock with AWS's ways."""
+"""Servers on loopback for testing the shared cache.
+
+``Seaweed`` is a real S3 server. ``Proxy`` breaks a connection in the middle of a transfer.
+``LikeAws`` is a mock for the behaviour of AWS that SeaweedFS lacks, such as redirects to a region.
+"""
 
 import contextlib
 import http.server
@@ -22,6 +26,7 @@ def free_ports(count):
 
 
 def variables(port):
+    """Return the environment variables that point an S3 client at this port."""
     return {
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -31,6 +36,8 @@ def variables(port):
 
 
 class Seaweed:
+    """A SeaweedFS process with its data in ``folder``. ``until`` waits for a condition."""
+
     def __init__(self, weed, folder, until):
         identity = {
             "name": "test",
@@ -74,7 +81,7 @@ class Seaweed:
         assert self.process.poll() is None, "the server did not start"
         with contextlib.suppress(Exception):
             socket.create_connection(("127.0.0.1", self.port)).close()
-            return obstore.put(self.store(), "probe", b"x")  # which also makes the bucket
+            return obstore.put(self.store(), "probe", b"x")  # This also creates the bucket.
 
     def store(self, prefix=None):
         config = {name.lower(): text for name, text in variables(self.port).items()}
@@ -92,7 +99,7 @@ class Seaweed:
 
 
 class Proxy:
-    """Passes bytes on, and calls ``midway`` and hangs up once so many have passed."""
+    """Forwards to a port. After ``after`` bytes, it calls ``midway`` and closes the connection."""
 
     def __init__(self, port, after, midway):
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -133,14 +140,14 @@ class Proxy:
 
 
 class LikeAws(http.server.ThreadingHTTPServer):
-    """A bucket outside the default region, which nobody may list and anybody may read."""
+    """A bucket outside the default region, which anybody may read but nobody may list."""
 
     REGION = "eu-north-1"
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Bucket)
         self.objects, self.signers = {}, set()
-        # For this long it trickles the next large download, and then it hangs up.
+        # If set, the next large download is sent slowly for this many seconds and then cut off.
         self.breaks_after = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -163,6 +170,7 @@ class _Bucket(http.server.BaseHTTPRequestHandler):
             server.objects[self.path] = given
             self.answer(200, b"")
         elif self.command == "PUT" or self.path not in server.objects:
+            # Without permission to list, AWS reports a missing object as access denied.
             self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
         elif wanted := re.match(r"bytes=(\d+)-", self.headers.get("Range", "")):
             start, size = int(wanted[1]), len(data := server.objects[self.path])
