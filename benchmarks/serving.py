@@ -196,7 +196,7 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
         os.mkdir(built)
         started = time.perf_counter()
         for model, options in (
-            (str(path), next(plan.kinds[0].ways(plan.source_options(), built))),
+            (str(path), next(plan.kinds[0].save_options(plan.source_options(), built))),
             (f"{built}/model.onnx", plan.load_options(plan.kinds[0], built)),
         ):
             with sessions.workers.session_worker(interpreter(plan.ask)) as worker:

@@ -52,7 +52,7 @@ def _save_and_load(
     """Return what is wrong with this kind of artifact, or None if it works."""
     if kind.loads_source:
         (folder / EP_CACHE).mkdir()
-    save_options = next(kind.ways(_without_cpu_fallback(sessions), str(folder), pack=False))
+    save_options = next(kind.save_options(_without_cpu_fallback(sessions), str(folder), pack=False))
     sessions.open(worker, source, save_options)
     saved = artifacts.signatures(folder)
     if not kind.was_saved(saved):

@@ -82,7 +82,7 @@ class Builder:
             raise WorkerError("the model changed meanwhile", "changed")
         # The shared cache is not used for an artifact that is tied to a path, for a toolchain that
         # cannot load any, or for a model that was passed as bytes.
-        is_local = plan.description.finds_by == "path" or not plan.able
+        is_local = plan.description.finds_by == "path" or not plan.usable_kinds
         is_local |= self.disk.paths.is_copy(model.path)
         if is_local:
             access = None

@@ -82,7 +82,9 @@ class Kind:
         """Return False if building this kind is known to fail for this model and options."""
         return True
 
-    def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
+    def save_options(
+        self, options: LoadOptions, folder: str, pack: bool = True
+    ) -> Iterator[LoadOptions]:
         """Yield the options that make ORT save the artifact into the folder, best first.
 
         The pipeline tries the next set if a build fails. Without ``pack``, no set saves prepacked
@@ -120,7 +122,9 @@ class Graph(Kind):
         # Where the graph is only a fallback, it needs another key than the preferred kind.
         return " graph" if self.lead.description.kinds[0] != self.name else ""
 
-    def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
+    def save_options(
+        self, options: LoadOptions, folder: str, pack: bool = True
+    ) -> Iterator[LoadOptions]:
         options["session_options"]["optimized_model_filepath"] = os.path.join(folder, BUILT_GRAPH)
         external = "session.optimized_model_external_initializers"
         # ORT cannot save the packed form of every weight, such as a sparse one.
@@ -171,7 +175,9 @@ class Context(Kind):
         found = {*model.traits, *self.lead.options_in(options)}
         return found.isdisjoint(self.lead.description.no_context)
 
-    def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
+    def save_options(
+        self, options: LoadOptions, folder: str, pack: bool = True
+    ) -> Iterator[LoadOptions]:
         graph, description = os.path.join(folder, BUILT_GRAPH), self.lead.description
         options["config_entries"] |= {
             "ep.context_enable": "1",
@@ -194,7 +200,9 @@ class Folder(Kind):
         names = {"path": model.path, "name": os.path.basename(model.path)}
         return f" {model.layout} {names.get(self.lead.description.finds_by, '')}"
 
-    def ways(self, options: LoadOptions, folder: str, pack: bool = True) -> Iterator[LoadOptions]:
+    def save_options(
+        self, options: LoadOptions, folder: str, pack: bool = True
+    ) -> Iterator[LoadOptions]:
         yield self.for_loading(options, folder)
 
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:

@@ -102,12 +102,12 @@ class Pipeline:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
                 continue
             # An unsuitable kind is still tried if there is no other to fall back to.
-            is_last = kind in self.plan.able[-1:] or self.plan.quantize
+            is_last = kind in self.plan.usable_kinds[-1:] or self.plan.quantize
             if not (is_last or kind.suits(self.model, self.plan.source_options())):
                 continue
-            for options in kind.ways(self.plan.source_options(), str(self.folder), pack):
+            for options in kind.save_options(self.plan.source_options(), str(self.folder), pack):
                 # The first attempt may have tested the toolchain, and ruled this kind out.
-                if kind not in self.plan.able:
+                if kind not in self.plan.usable_kinds:
                     break
                 # What the previous attempt compiled can be reused, unless a crash truncated it.
                 is_intact = bool(errors) and getattr(errors[-1], "kind", None) != "crashed"
@@ -122,7 +122,7 @@ class Pipeline:
                     if error.kind not in UNSOUND and not (isinstance(error, NoRoom) and pack):
                         raise
                     errors.append(error)
-        if not self.plan.able:
+        if not self.plan.usable_kinds:
             raise WorkerError(str(self.plan.defect), "provider")
         raise next((error for error in errors if isinstance(error, WorkerError)), errors[-1])
 
@@ -241,7 +241,7 @@ class Pipeline:
         stamp = toolchain.stamp(self.plan.runtime)
         origin = {"python": self.plan.ask.python, "of": list(stamp or ())}
         self.learn(Document(self.plan.abilities_id, found | origin))
-        if kind not in self.plan.able:
+        if kind not in self.plan.usable_kinds:
             raise NothingSaved(f"{self.plan.lead.name} cannot save this kind of artifact")
 
     def _compile(self, worker: Worker, source: str, options: LoadOptions, kind: Kind) -> Any:

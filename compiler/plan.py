@@ -69,7 +69,7 @@ class Plan:
         return self.lead.description
 
     @property
-    def able(self) -> tuple[Kind, ...]:
+    def usable_kinds(self) -> tuple[Kind, ...]:
         """The kinds of artifact that the toolchain is not known to fail at."""
         names = (self.abilities or {}).get("kinds")
         return tuple(kind for kind in self.kinds if names is None or kind.name in names)
@@ -77,7 +77,7 @@ class Plan:
     @property
     def is_slow(self) -> bool:
         """Whether a plain load is so slow that an app should wait for the build instead."""
-        return not self.defect and (self.quantize or self.able[0].compiles)
+        return not self.defect and (self.quantize or self.usable_kinds[0].compiles)
 
     @property
     def competes(self) -> bool:
@@ -91,7 +91,7 @@ class Plan:
         """The kind for the provider's own cache folder, if apps can be lent one."""
         if self.defect or self.quantize or self.description.mixes_up_shapes:
             return None
-        return next((kind for kind in self.able if kind.loads_source), None)
+        return next((kind for kind in self.usable_kinds if kind.loads_source), None)
 
     @property
     def kept_id(self) -> str:
@@ -172,7 +172,7 @@ class Plan:
         plan = dataclasses.replace(self, abilities=abilities, defect=None)
         if abilities is None:
             return dataclasses.replace(plan, defect=suspected)
-        if plan.able:
+        if plan.usable_kinds:
             return plan
         # A defect that was recognized comes with its remedy, so it is the better message.
         return dataclasses.replace(plan, defect=suspected or str(abilities.get("problem")))

@@ -81,7 +81,7 @@ class Sharing:
         def work() -> Manifest | None:
             plan, room = pipeline.plan, min(pipeline.cap, pipeline.room())
             for key, kind in plan.candidates(pipeline.model).items():
-                if kind not in plan.able:
+                if kind not in plan.usable_kinds:
                     continue
                 pipeline.clear()
                 pipeline.announce("asking the shared cache")

@@ -45,7 +45,7 @@ def test_tensorrt():
     assert made.id == plan("Tensorrt", trt_fp16_enable="1").id != plan("Tensorrt").id
     loaded = made.load_options(made.kinds[0], "/a")["provider_options"][0]
     assert loaded == {"trt_fp16_enable": "1", "user_compute_stream": "7"}
-    way = next(made.kinds[0].ways(made.for_worker().source_options(), "/a"))
+    way = next(made.kinds[0].save_options(made.for_worker().source_options(), "/a"))
     assert way["provider_options"][0]["trt_ep_context_file_path"] == f"/a{os.sep}model.onnx"
     assert "/own" not in str(made.source_options())
     assert "/own" in str(made.source_options(own_cache=True))
