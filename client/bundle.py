@@ -100,8 +100,7 @@ def check_digests(folder: str, files: Json, digests: content.Digests) -> None:
 
 def settings_digest() -> str | None:
     try:
-        with open(paths.config_file(), "rb") as settings:
-            return str(content.sha256(settings.read()).hexdigest())
+        return str(content.sha256(paths.read_settings(paths.config_file())).hexdigest())
     except OSError as error:
         let_through(error)
         return None

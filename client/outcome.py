@@ -88,8 +88,7 @@ def report(reply: Reply, ask: Reply | None, is_session: bool) -> None:
 def likely_min_saving() -> float:
     """For a reason, or to spare a question. The daemon reads the settings properly, and decides."""
     try:
-        with open(paths.config_file(), "rb") as settings:
-            found = re.search(_MIN_SAVING, settings.read())
+        found = re.search(_MIN_SAVING, paths.read_settings(paths.config_file()))
         return float(found[1]) / (1000 if found[2] else 1) if found else DEFAULT_MIN_SAVING
     except Exception as error:
         let_through(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from ortcache import host
 
@@ -21,6 +22,8 @@ REPORT = "ORTCACHE_REPORT"
 NATIVE = os.path.join(os.path.dirname(__file__), "native")
 AUDIT = os.path.join(NATIVE, "libortcache_audit.so")
 BUNDLE, BYTES = "ORTCACHE_BUNDLE", "ORTCACHE_BYTES"
+# Far more than any real settings file, and little enough to be parsed in a fraction of a second.
+MAX_SETTINGS_BYTES = 256_000
 NO_STORE_HINT = (
     "set ORTCACHE_DIR to a writable folder of this user's, "
     "or ORTCACHE_BUNDLE to a bundle from `ortcache export`"
@@ -49,6 +52,21 @@ def cache_dir() -> str:
 def config_file() -> str:
     chosen = os.environ.get("ORTCACHE_CONFIG") or f"{host.config_home()}/ortcache/config.toml"
     return absolute(os.path.expanduser(chosen))
+
+
+def read_settings(file: str) -> bytes:
+    """Return the settings file's bytes, up to one more than the limit. Raises OSError.
+
+    Only a regular file is opened, since a FIFO or a device could block forever. The null device
+    counts as an empty file.
+    """
+    found = os.stat(file)
+    if stat.S_ISREG(found.st_mode):
+        with open(file, "rb") as settings:
+            return settings.read(MAX_SETTINGS_BYTES + 1)
+    if stat.S_ISCHR(found.st_mode) and os.path.samefile(file, os.devnull):
+        return b""
+    raise OSError("it is a folder" if stat.S_ISDIR(found.st_mode) else "it is not a regular file")
 
 
 def socket_path(root: str) -> str:
