@@ -1,25 +1,43 @@
-"""Reading the settings file as people write it, and saying exactly what is wrong with it."""
+"""Loading the settings, and saying exactly what is wrong with them.
 
-import codecs
+``document.py`` parses the file. This module converts each value to its type in ``settings.py``.
+It accepts the short forms that people write, such as one item for a list, or a choice in capitals.
+"""
+
 import os
-import re
-import tomllib
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, get_origin
 
 import msgspec
 from msgspec.structs import fields, replace
 
 from ortcache import host, paths
-from ortcache.config import units
-from ortcache.config.names import provider_name, suggestion
-from ortcache.config.settings import Folder, Recipe, Remote, Settings, Table
+from ortcache.config import document, units
+from ortcache.config.names import choice, provider_name, quoted, shortened, suggestion
+from ortcache.config.settings import (
+    LEVELS,
+    QUANTIZATIONS,
+    Folder,
+    Recipe,
+    Remote,
+    Settings,
+    Table,
+)
 from ortcache.protocol import OrtcacheError
 from ortcache.signature import signature
 
 REMOTE_SCHEMES = ("s3", "gs", "az", "file")
 _PARSERS = {units.Size: units.parse_size, units.Duration: units.parse_duration}
+_CHOICES = {"optimization": tuple(LEVELS), "quantize": QUANTIZATIONS}
+_MAY_BE_ZERO = ("min_free", "min_saving")
 _HINT = "`ortcache config --example` prints every setting"
+# A message may repeat names from the file, and it is shown by `status` and given to apps.
+_MAX_MESSAGE_LENGTH = 600
+# ORT refuses a longer key for a session config entry.
+_MAX_ENTRY_KEY_LENGTH = 1024
+# Linux's PATH_MAX. Resolving a much longer path takes quadratic time.
+_MAX_PATH_LENGTH = 4096
 
 
 class SettingsError(OrtcacheError):
@@ -27,19 +45,12 @@ class SettingsError(OrtcacheError):
 
 
 def load(file: str | None = None) -> Settings:
-    """The settings in force: the defaults, then the file, then ``ORTCACHE_REMOTE``."""
-    file = file or paths.config_file()
-    try:
-        settings: Settings = _convert(Settings, _written(file), "", os.path.dirname(file))
-        for names in (settings.watch.recipes, *(f.recipes for f in settings.watch.folders)):
-            for name in names:
-                settings.recipe(name)
-    except (OSError, ValueError, OrtcacheError) as error:
-        raise SettingsError(f"{file}: {getattr(error, 'strerror', error)}", _HINT) from error
-    return replace(settings, remote=with_url(settings.remote, os.environ.get("ORTCACHE_REMOTE")))
+    """Return the settings in force: the defaults, then the file, then ``ORTCACHE_REMOTE``."""
+    return _load(file or paths.config_file())[0]
 
 
 def with_url(remote: Remote, variable: str | None) -> Remote:
+    """Apply the value of ``ORTCACHE_REMOTE``, if it has one."""
     try:
         return replace(remote, url=_url(variable)) if variable else remote
     except ValueError as error:
@@ -47,16 +58,19 @@ def with_url(remote: Remote, variable: str | None) -> Remote:
 
 
 def origins(file: str) -> Iterator[tuple[str, object, str]]:
-    """Each setting's name, its value in force, and where that came from."""
-    settings, written = load(file), _written(file)
+    """Yield each setting's name, its value in force, and where that value came from."""
+    settings, written = _load(file)
     tables = [
-        (f.name, getattr(settings, f.name), written.get(f.name, {})) for f in fields(settings)
+        (name, getattr(settings, name), written.get(name, {}))
+        for name in _types(Settings)
+        if name != "recipes"
     ]
-    tables += [(f"recipes.{n}", r, written["recipes"][n]) for n, r in settings.recipes.items()]
+    for name, recipe in settings.recipes.items():
+        tables.append((f"recipes.{name}", recipe, written["recipes"][name]))
     for prefix, table, given in tables:
-        for entry in fields(table) if isinstance(table, Table) else ():
-            name, value = f"{prefix}.{entry.name}", getattr(table, entry.name)
-            origin = "file" if entry.name in given else "default"
+        for key in table.__struct_fields__:
+            name, value = f"{prefix}.{key}", getattr(table, key)
+            origin = "file" if key in given else "default"
             if name == "remote.url" and os.environ.get("ORTCACHE_REMOTE"):
                 origin = "ORTCACHE_REMOTE"
             if name == "remote.options":
@@ -64,93 +78,110 @@ def origins(file: str) -> Iterator[tuple[str, object, str]]:
             yield name, value, origin
 
 
-def _written(file: str) -> dict[str, Any]:
+def _load(file: str) -> tuple[Settings, dict[str, Any]]:
+    """Return the settings, and the tables as the file has them."""
     try:
-        with open(file, "rb") as stream:
-            raw = stream.read()
-    except FileNotFoundError:
-        return {}
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from error
-    try:
-        return tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
-    except tomllib.TOMLDecodeError as error:
-        unseen = "; it has a no-break space, as text from a web page may" * ("\xa0" in text)
-        if re.search(r'"[^"\n]*\w\\[^"\n]*"', text) and re.search("(?i)hex|escape", str(error)):
-            unseen += "; put a path with backslashes in 'single quotes'"
-        raise ValueError(f"{error}{unseen}") from error
+        written = document.read(file)
+        settings: Settings = _convert_table(Settings, written, "", os.path.dirname(file))
+        for watched in (settings.watch, *settings.watch.folders):
+            for name in watched.recipes:
+                settings.recipe(name)
+    except (OSError, ValueError, OrtcacheError) as error:
+        cause = shortened(getattr(error, "strerror", None) or str(error), _MAX_MESSAGE_LENGTH)
+        raise SettingsError(f"{file}: {cause}", _HINT) from error
+    remote = with_url(settings.remote, os.environ.get("ORTCACHE_REMOTE"))
+    return replace(settings, remote=remote), written
 
 
-def _convert(kind: Any, written: object, prefix: str, folder: str) -> Any:
+@cache
+def _types(table: type[Table]) -> dict[str, Any]:
+    return {entry.name: entry.type for entry in fields(table)}
+
+
+def _convert_table(table: Any, written: object, prefix: str, folder: str) -> Any:
+    """``prefix`` is the table's name with a dot, and relative paths start from ``folder``."""
     if not isinstance(written, dict):
         raise ValueError(f"{prefix[:-1]}: expected a table such as [{prefix[:-1]}]")
-    types = {entry.name: entry.type for entry in fields(kind)}
-    values = {}
+    types, values = _types(table), {}
     for key, value in written.items():
         name = prefix + key
         if key not in types:
-            raise ValueError(f"unknown setting {name!r}{_meant(key, types)}")
+            raise ValueError(f"unknown setting {quoted(name)}{_advice_on_unknown(key, types)}")
         if isinstance(types[key], type) and issubclass(types[key], Table):
-            values[key] = _convert(types[key], value, name + ".", folder)
-        elif name == "recipes" and isinstance(value, dict):
-            values[key] = {n: _convert(Recipe, v, f"{name}.{n}.", folder) for n, v in value.items()}
+            values[key] = _convert_table(types[key], value, f"{name}.", folder)
+        elif table is Settings and key == "recipes" and isinstance(value, dict):
+            values[key] = {
+                recipe: _convert_table(Recipe, body, f"recipes.{recipe}.", folder)
+                for recipe, body in value.items()
+            }
         else:
             try:
-                values[key] = _value(key, types[key], value, folder)
+                values[key] = _convert_value(key, types[key], value, folder)
             except (ValueError, msgspec.ValidationError) as error:
                 raise ValueError(f"{name}: {error}") from error
-    return kind(**values)
+    return table(**values)
 
 
-def _meant(key: str, siblings: dict[str, Any]) -> str:
-    if near := suggestion(key, siblings):
-        return near
-    for table in fields(Settings):
-        if key in getattr(table.type, "__struct_fields__", ()):
-            return f"; it belongs under [{table.name}]"
+def _advice_on_unknown(key: str, siblings: dict[str, Any]) -> str:
+    if close := suggestion(key, siblings):
+        return close
+    for name, table in _types(Settings).items():
+        if key in getattr(table, "__struct_fields__", ()):
+            return f"; it belongs under [{name}]"
     return f"; known here: {', '.join(siblings)}"
 
 
-def _value(key: str, kind: Any, value: Any, folder: str) -> Any:
-    if kind in _PARSERS:
-        amount = _PARSERS[kind](value)
-        if not amount and key not in ("min_free", "min_saving"):
+def _convert_value(key: str, expected: Any, value: Any, folder: str) -> Any:
+    if expected in _PARSERS:
+        amount = _PARSERS[expected](value)
+        if not amount and key not in _MAY_BE_ZERO:
             raise ValueError("must be more than zero")
         return amount
-    if get_origin(kind) is tuple and not isinstance(value, list):
+    if key in _CHOICES:
+        return choice(value, _CHOICES[key])
+    if get_origin(expected) is tuple and not isinstance(value, list):
         value = [value]
     if key == "folders":
-        tables = ({"path": ""} | v if isinstance(v, dict) else {"path": v} for v in value)
-        return tuple(_convert(Folder, table, "", folder) for table in tables)
+        return tuple(_convert_folder(item, folder) for item in value)
     if key == "config_entries" and isinstance(value, dict):
-        value = dict(_dotted(value))
-    value = msgspec.convert(value, kind, strict=False)
+        value = dict(_flattened(value))
+    value = msgspec.convert(value, expected, strict=False)
     if key == "providers":
         return tuple(map(provider_name, value))
+    # An interpreter without a folder in its name is looked for on PATH.
     if key == "path" or (key == "python" and os.path.dirname(value)):
         return _path(value, folder)
-    return _url(value) if key == "url" else value
+    if key == "url":
+        return _url(value)
+    return value
 
 
-def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """ORT's keys hold dots, which TOML takes for nesting unless they are quoted."""
+def _convert_folder(written: object, folder: str) -> Any:
+    """A watched folder is a path, or a table that must have one."""
+    table = {"path": ""} | written if isinstance(written, dict) else {"path": written}
+    return _convert_table(Folder, table, "", folder)
+
+
+def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """ORT's keys contain dots, which TOML takes for nesting unless the key is quoted."""
     for key, value in table.items():
+        name = prefix + key
+        if len(name) > _MAX_ENTRY_KEY_LENGTH:
+            raise ValueError(f"{quoted(name)} is longer than {_MAX_ENTRY_KEY_LENGTH} characters")
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from _flattened(value, f"{name}.")
         else:
-            yield prefix + key, int(value) if isinstance(value, bool) else value
+            yield name, int(value) if isinstance(value, bool) else value
 
 
 def _path(written: str, folder: str) -> str:
     if not written:
         raise ValueError("expected the name of a folder")
+    if len(written) > _MAX_PATH_LENGTH:
+        raise ValueError(f"the path is longer than {_MAX_PATH_LENGTH} characters")
     if set(written) & set("\b\t\n\f\r") and os.sep == "\\":
         raise ValueError(
-            f"{written!r} has an escape; put a path with backslashes in 'single quotes'"
+            f"{quoted(written)} has an escape; put a path with backslashes in 'single quotes'"
         )
     return paths.absolute(os.path.join(folder, os.path.expanduser(written)))
 
@@ -158,6 +189,7 @@ def _path(written: str, folder: str) -> str:
 def _url(written: str) -> str:
     """No message repeats the URL, which might hold a secret."""
     scheme, separator, rest = written.strip().partition("://")
+    scheme = scheme.lower()
     if not separator or scheme not in REMOTE_SCHEMES or not rest:
         raise ValueError("expected a URL that starts with s3://, gs://, az:// or file://")
     if scheme == "file":
@@ -170,31 +202,37 @@ def _url(written: str) -> str:
 
 
 class LiveSettings:
-    """Follows the file. While that is wrong, the last good settings stay in force."""
+    """The daemon's settings, which follow the file. While it is wrong, the last good ones stay."""
 
     def __init__(self, file: str) -> None:
         self.file = file
-        self._seen = signature(file)
+        self._signature = signature(file)
         self.current = load(file)
         self.problem: str | None = None
+        # A file that could not be read may become readable without changing, so it is tried again.
+        self._was_unreadable = False
 
     def reload(self) -> Settings:
-        if (seen := signature(self.file)) != self._seen:
+        """Read the file again if it has changed, and return the settings in force."""
+        now = signature(self.file)
+        if now != self._signature or self._was_unreadable:
             try:
                 self.current, self.problem = load(self.file), None
+                self._was_unreadable = False
             except SettingsError as error:
                 self.problem = str(error)
-            self._seen = seen
+                self._was_unreadable = isinstance(error.__cause__, OSError)
+            self._signature = now
         return self.current
 
     def checked(self) -> Settings:
-        """For a command, which must not go on with other settings than the file's."""
+        """Like ``reload``, but raise while the file is wrong. A command must not ignore that."""
         self.reload()
         if self.problem:
             raise OrtcacheError(self.problem)
         return self.current
 
     def limits(self) -> str:
-        """The settings that can make a build fail."""
+        """Return the settings that can make a build fail. It is tried again when they change."""
         store = self.current.store
         return f"{store.max_size} {store.min_free} {self.current.build.timeout}"

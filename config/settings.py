@@ -1,21 +1,24 @@
 """The settings and their defaults. ``example.toml`` explains each."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from ortcache.config.names import suggestion
-from ortcache.config.units import Duration, Size
+from ortcache.config.names import alternatives, quoted
+from ortcache.config.units import MAX_NUMBER, Duration, Size
 from ortcache.protocol import DEFAULT_MIN_SAVING, OrtcacheError
 
 Scalar = str | int | float | bool
-Level = Literal["disable", "basic", "extended", "layout", "all"]
+# fnmatch takes quadratic time for some globs, so their length is limited.
+Glob = Annotated[str, Meta(max_length=500)]
+# The choices for a recipe's `optimization`, with ORT's number for each level.
 LEVELS: dict[str, int] = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}
+QUANTIZATIONS = ("int8",)
 DEFAULT_MIN_FREE = Size(500 * 10**6)
 
 
 class Table(Struct, frozen=True, kw_only=True):
-    pass
+    """A table of the settings file."""
 
 
 class Store(Table, frozen=True):
@@ -23,13 +26,13 @@ class Store(Table, frozen=True):
     min_free: Size = field(default_factory=lambda: DEFAULT_MIN_FREE)
 
     def floor(self, disk_bytes: int) -> int:
-        """The default gives way on a small disk, where it would leave no room to build."""
+        """Return the free space to keep. The default shrinks on a small disk, to allow builds."""
         is_default = self.min_free is DEFAULT_MIN_FREE
         return min(self.min_free, disk_bytes // 20) if is_default else self.min_free
 
 
 class Build(Table, frozen=True):
-    jobs: Annotated[int, Meta(ge=1)] = 2
+    jobs: Annotated[int, Meta(ge=1, le=MAX_NUMBER)] = 2
     timeout: Duration = field(default_factory=lambda: Duration(2 * 3600))
     remember: Duration = field(default_factory=lambda: Duration(30 * 86400))
     min_saving: Duration = field(default_factory=lambda: Duration(DEFAULT_MIN_SAVING))
@@ -43,8 +46,8 @@ class Folder(Table, frozen=True):
 class Watch(Table, frozen=True):
     folders: tuple[Folder, ...] = ()
     recipes: tuple[str, ...] = ()
-    include: tuple[str, ...] = ("*.onnx",)
-    exclude: tuple[str, ...] = ()
+    include: tuple[Glob, ...] = ("*.onnx",)
+    exclude: tuple[Glob, ...] = ()
     rescan: Duration = field(default_factory=lambda: Duration(600))
     poll: bool = False
 
@@ -53,10 +56,10 @@ class Recipe(Table, frozen=True):
     providers: tuple[str, ...] = ()
     options: dict[str, Scalar] = {}
     config_entries: dict[str, Scalar] = {}
-    optimization: Level = "all"
-    dimensions: dict[str, Annotated[int, Meta(ge=0)]] = {}
+    optimization: str = "all"
+    dimensions: dict[str, Annotated[int, Meta(ge=0, le=MAX_NUMBER)]] = {}
     python: str | None = None
-    quantize: Literal["int8"] | None = None
+    quantize: str | None = None
 
 
 class Remote(Table, frozen=True):
@@ -76,12 +79,12 @@ class Settings(Table, frozen=True):
     def recipe(self, name: str) -> Recipe:
         if name not in self.recipes:
             raise OrtcacheError(
-                f"there is no recipe {name!r}{suggestion(name, self.recipes)}",
+                f"there is no recipe {quoted(name)}{alternatives(name, self.recipes)}",
                 f"add [recipes.{name}] to the settings; `ortcache config` shows their file",
             )
         return self.recipes[name]
 
 
 def as_text(values: dict[str, Scalar]) -> dict[str, str]:
-    """Options as ORT takes them from Python."""
+    """Convert options to strings, as ORT's Python API does."""
     return {key: str(value) for key, value in values.items()}

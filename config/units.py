@@ -1,9 +1,17 @@
-"""Sizes and durations, as people write and read them."""
+"""Parsing and formatting sizes and durations, in the forms that people write and read."""
 
 import re
 from collections.abc import Mapping
 
-_AMOUNT = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
+from ortcache.config.names import quoted
+
+# The largest integer of TOML, SQLite and ORT.
+MAX_NUMBER = 2**63 - 1
+# A longer duration means "forever". It counts as 100 years, which every clock and timer can take.
+MAX_SECONDS = 36_500 * 86400
+
+# The quantifiers are possessive, so that a long text that does not match fails in linear time.
+_AMOUNT = re.compile(r"\s*+(\d++(?:\.\d*+)?|\.\d++)\s*+([a-z]*+)\s*+", re.IGNORECASE)
 # As in ccache: G and GB are powers of 1000, Gi and GiB of 1024.
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -37,14 +45,18 @@ def parse_size(written: object) -> Size:
 
 
 def parse_duration(written: object) -> Duration:
-    return Duration(_parse(written, _SECONDS, "a duration such as 90s, 10m, 12h or 30d"))
+    seconds = _parse(written, _SECONDS, "a duration such as 90s, 10m, 12h or 30d")
+    return Duration(min(seconds, MAX_SECONDS))
 
 
 def _parse(written: object, units: Mapping[str, float], expected: str) -> float:
     match = _AMOUNT.fullmatch(str(written))
     if not match or match[2].lower() not in units:
-        raise ValueError(f"expected {expected}, not {written!r}")
-    return float(match[1]) * units[match[2].lower()]
+        raise ValueError(f"expected {expected}, not {quoted(written)}")
+    amount = float(match[1]) * units[match[2].lower()]
+    if amount > MAX_NUMBER:
+        raise ValueError(f"{quoted(written)} is too large")
+    return amount
 
 
 def format_size(count: float) -> str:
@@ -65,4 +77,6 @@ def format_duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    if count != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}"

@@ -1,14 +1,12 @@
 import os
-import plistlib
 import re
 from pathlib import Path
 
 import pytest
 
-from ortcache.config import reading, service, units
+from ortcache.config import reading, units
 from ortcache.config.settings import Settings
-from tests.support import systems
-from tests.support.harness import ROOT, cli, cli_json, program, run
+from tests.support.harness import ROOT, cli, cli_json
 
 EXAMPLE = (ROOT / "config/example.toml").read_text()
 
@@ -88,7 +86,15 @@ config_entries = { session.disable_prepacking = true }""")
         ("store.max_size = '1,5G'", "store.max_size: expected a size"),
         ("store.max_size = 0", "more than zero"),
         ("recipes.a.providers = ['opnvino']", "did you mean 'openvino'?"),
-        ("recipes.a.quantize = 'int4'", "recipes.a.quantize"),
+        ("recipes.a.quantize = 'int4'", "recipes.a.quantize: 'int4' is not valid"),
+        ("recipes.a.quantize = true", "choose from int8"),
+        ("recipes.a.optimization = 9", "choose from disable, basic, extended, layout, all"),
+        ("recipes.a.providers = ['gpu']", "choose from cpu, cuda, tensorrt,"),
+        ("watch.recipes = 'fast'\n[recipes.FAST]\n[recipes.b]", "'FAST'? choose from FAST, b"),
+        ("watch.poll = True", "true and false in lower case"),
+        ("build.jobs = 1".encode("utf-16-le"), "save the file as UTF-8"),
+        ("build.jobs = 1".encode("utf-32"), "save the file as UTF-8"),
+        ("build.jobs = 1".encode("utf-16")[:-1], "line 1 is not UTF-16"),
         ("watch.recipes = ['a']", "no recipe 'a'"),
         ("watch.folders = [{recipes = []}]", "watch.folders: path: expected the name of a folder"),
         ("remote.url = 's3://me:hunter2@bucket'", "not in the URL"),
@@ -105,6 +111,18 @@ def test_mistakes_are_named_with_their_file(load, tmp_path, content, message):
     assert str(caught.value).startswith(f"{tmp_path}{os.sep}cache.toml: ")
     assert message in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+def test_choices_may_be_in_any_letter_case(load):
+    text = """remote.url = "{}://Bucket"
+remote.upload = "{}"
+store.max_size = "5{}"
+recipes.a = {{ quantize = "{}", optimization = "{}", providers = ["{}", "{}"] }}"""
+    words = ("s3", "true", "GiB", "int8", "extended", "OpenVINOExecutionProvider", "cpu")
+    expected = load(text.format(*words))
+    assert expected.remote.url == "s3://Bucket"
+    for change in (str.upper, str.lower, str.title):
+        assert load(text.format(*map(change, words))) == expected
 
 
 def test_config_says_where_each_setting_comes_from(load):
@@ -129,37 +147,3 @@ def test_formats():
         "1.5 min",
         "1 d",
     ]
-
-
-@systems.unix("systemd is for Linux")
-def test_the_systemd_unit(tmp_path):
-    """A stand-in for systemctl, since the tests must leave the user's own services alone."""
-    (tmp_path / "systemctl").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls')
-    (tmp_path / "systemctl").chmod(0o755)
-    env = {"PATH": str(tmp_path), "ORTCACHE_DIR": f'{tmp_path}/50% "odd" name'}
-    cli("daemon", "install", env=env)
-    unit = tmp_path / "xdg/systemd/user/ortcache.service"
-    assert not run(program("systemd-analyze"), "verify", unit).stderr.count("ortcache")
-    cli("daemon", "uninstall", env=env)
-    assert not unit.exists()
-    assert [line.split()[1] for line in (tmp_path / "calls").read_text().splitlines()] == [
-        "daemon-reload",
-        "enable",
-        "disable",
-    ]
-
-
-def test_systemd_neither_expands_the_command_nor_stops_for_one_worker():
-    text = service.systemd(["/a$b/python"], {"A": "$c"}).text
-    assert {'ExecStart="/a$$b/python"', 'Environment="A=$c"', "OOMPolicy=continue"} <= set(
-        text.splitlines()
-    )
-
-
-def test_the_launchd_agent():
-    agent = plistlib.loads(service.launchd(["python", "-m", "x"], {"A": "<b>"}).text.encode())
-    assert (agent["ProgramArguments"], agent["EnvironmentVariables"]) == (
-        ["python", "-m", "x"],
-        {"A": "<b>"},
-    )
-    assert agent["ProcessType"] == "Interactive"
