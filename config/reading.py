@@ -5,6 +5,7 @@ It accepts the short forms that people write, such as one item for a list, or a 
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, get_origin
@@ -83,9 +84,9 @@ def _load(file: str) -> tuple[Settings, dict[str, Any]]:
     try:
         written = document.read(file)
         settings: Settings = _convert_table(Settings, written, "", os.path.dirname(file))
-        for watched in (settings.watch, *settings.watch.folders):
-            for name in watched.recipes:
-                settings.recipe(name)
+        for names in (settings.watch.recipes, *(one.recipes for one in settings.watch.folders)):
+            for name in names:
+                settings.recipe(name)  # raises if there is no such recipe
     except (OSError, ValueError, OrtcacheError) as error:
         cause = shortened(getattr(error, "strerror", None) or str(error), _MAX_MESSAGE_LENGTH)
         raise SettingsError(f"{file}: {cause}", _HINT) from error
@@ -211,18 +212,14 @@ class LiveSettings:
         self.problem: str | None = None
         # A file that could not be read may become readable without changing, so it is tried again.
         self._was_unreadable = False
+        self._reloading = threading.Lock()
 
     def reload(self) -> Settings:
         """Read the file again if it has changed, and return the settings in force."""
-        now = signature(self.file)
-        if now != self._signature or self._was_unreadable:
-            try:
-                self.current, self.problem = load(self.file), None
-                self._was_unreadable = False
-            except SettingsError as error:
-                self.problem = str(error)
-                self._was_unreadable = isinstance(error.__cause__, OSError)
-            self._signature = now
+        if self._is_stale():
+            with self._reloading:
+                if self._is_stale():  # unless another thread has read it meanwhile
+                    self._read()
         return self.current
 
     def checked(self) -> Settings:
@@ -236,3 +233,16 @@ class LiveSettings:
         """Return the settings that can make a build fail. It is tried again when they change."""
         store = self.current.store
         return f"{store.max_size} {store.min_free} {self.current.build.timeout}"
+
+    def _is_stale(self) -> bool:
+        return self._was_unreadable or signature(self.file) != self._signature
+
+    def _read(self) -> None:
+        before = signature(self.file)
+        try:
+            self.current, self.problem = load(self.file), None
+            self._was_unreadable = False
+        except SettingsError as error:
+            self.problem = str(error)
+            self._was_unreadable = isinstance(error.__cause__, OSError)
+        self._signature = before

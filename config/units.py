@@ -54,9 +54,9 @@ def _parse(written: object, units: Mapping[str, float], expected: str) -> float:
     if not match or match[2].lower() not in units:
         raise ValueError(f"expected {expected}, not {quoted(written)}")
     amount = float(match[1]) * units[match[2].lower()]
-    if amount > MAX_NUMBER:
+    if amount > float(MAX_NUMBER):  # which rounds up
         raise ValueError(f"{quoted(written)} is too large")
-    return amount
+    return min(amount, MAX_NUMBER)
 
 
 def format_size(count: float) -> str:

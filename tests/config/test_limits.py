@@ -84,6 +84,7 @@ watch.exclude = ["\\"{odd}", '{odd}', """\n"{odd}""", \'\'\'\n'{odd}\'\'\']
     assert reading.load().watch.exclude == (f'"{odd}', odd, f'"{odd}', f"'{odd}")
 
 
+@systems.unix("Windows has no /dev/null")
 def test_the_null_device_means_the_defaults():
     assert reading.load(os.devnull) == Settings()
 

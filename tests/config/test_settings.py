@@ -45,6 +45,7 @@ def test_files_as_editors_save_them(load, encoding, newline):
         ("'5GiB'", 5 << 30),
         ("'1.5 mb'", 1_500_000),
         ("4096", 4096),
+        (2**63 - 1, 2**63 - 1),
     ],
 )
 def test_sizes(load, written, size):
