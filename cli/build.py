@@ -1,4 +1,4 @@
-"""`build`, and the others that name a way to build: `watch`, `lookup`, `push` and `pull`."""
+"""The commands that ask the daemon for builds: `build`, `watch`, `lookup`, `push` and `pull`."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ import typer
 from ortcache import connection, host, views
 from ortcache.cli import arguments, preview
 from ortcache.cli.arguments import Folders, Json, Model, Options, Paths, Providers, Python, Recipe
-from ortcache.cli.output import badge, complain, emit, progress, say, short_path, watched_as
+from ortcache.cli.output import badge, complain, emit, progress, remark, say, short_path, watched_as
 from ortcache.config.units import format_duration, format_size, plural
 from ortcache.protocol import Unreachable
 
@@ -79,7 +79,8 @@ def build(
 
     Example: ortcache build model.onnx -p openvino -o device_type=NPU
     """
-    _each("build", paths, {"ask": arguments.way(paths, provider, option, recipe, python)}, as_json)
+    ask = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("build", paths, {"ask": ask}, as_json)
 
 
 def push(
@@ -97,12 +98,8 @@ def push(
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
     """
-    _each(
-        "push",
-        paths,
-        {"ask": arguments.way(paths, provider, option, recipe, python), "force": force},
-        as_json,
-    )
+    ask = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("push", paths, {"ask": ask, "force": force}, as_json)
 
 
 def pull(
@@ -117,7 +114,8 @@ def pull(
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache pull models/
     """
-    _each("pull", paths, {"ask": arguments.way(paths, provider, option, recipe, python)}, as_json)
+    ask = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("pull", paths, {"ask": ask}, as_json)
 
 
 def lookup(
@@ -154,9 +152,12 @@ def lookup(
     raise typer.Exit(reply["state"] != "hit")
 
 
-def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool) -> None:
+def _call_for_each_model(
+    method: str, written: list[str], params: dict[str, Any], as_json: bool
+) -> None:
     models = arguments.models(written)
     params = {**params, "remote_env": arguments.remote_env()}
+    # The models whose earlier failures the daemon has already been told to forget.
     retried = set()
     if method == "build" and len(models) > 1:
         # Queue them all, so that several are built at once while we wait for each in turn.
@@ -172,15 +173,14 @@ def _each(method: str, written: list[str], params: dict[str, Any], as_json: bool
         with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
             waiting = {**params, "path": path, "wait": True, "retry": path not in retried}
             reply = views.call(method, waiting, report)
-        failures += reply["state"] != "hit"
+            if reply.get("damaged"):  # the daemon has removed the artifact, and builds it again
+                remark(("repairing ", "yellow"), f"{short_path(path)}: {reply['reason']}")
+                reply = views.call(method, waiting, report)
+        if reply["state"] != "hit":
+            failures += 1
         if as_json:
-            emit(
-                {
-                    "path": path,
-                    **{key: reply.get(key) for key in ("state", "artifact", "reason")},
-                    **(reply.get("measured") or {}),
-                }
-            )
+            outcome = {key: reply.get(key) for key in ("state", "artifact", "reason")}
+            emit({"path": path, **outcome, **(reply.get("measured") or {})})
         else:
             _report(path, reply, time.monotonic() - started)
     if failures and len(models) > 1 and not as_json:
@@ -200,10 +200,10 @@ def _report(path: str, reply: dict[str, Any], seconds: float) -> None:
     elif sent == 0:
         say((f"{'present':<9}", "green"), short_path(path))
     else:
-        say(badge("ready"), short_path(path), (f"  {_gain(reply['measured'])}", "dim"))
+        say(badge("ready"), short_path(path), (f"  {_size_and_speedup(reply['measured'])}", "dim"))
 
 
-def _gain(measured: dict[str, Any]) -> str:
+def _size_and_speedup(measured: dict[str, Any]) -> str:
     size, plain, load = measured["bytes"], measured["plain_seconds"], measured["load_seconds"]
     text = format_size(size)
     if (shared := size - measured["own_bytes"]) > size / 100:

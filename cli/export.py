@@ -1,4 +1,8 @@
-"""`export`."""
+"""The `export` command.
+
+The daemon builds each artifact and says which requests it serves. This process then writes the
+bundle, with the user's own rights and view of the file system.
+"""
 
 import contextlib
 import os
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from ortcache.store.bundles import Writer
 
 Reply = dict[str, Any]
+Report = Callable[[str], None]
 
 
 def export(
@@ -31,7 +36,7 @@ def export(
     recipe: Recipe = None,
     python: Python = None,
     apps: Annotated[
-        bool, typer.Option(help="Also cover the ways in which apps have asked for these models.")
+        bool, typer.Option(help="Also cover the options with which apps have loaded these models.")
     ] = True,
     as_json: Json = False,
 ) -> None:
@@ -41,53 +46,82 @@ def export(
     """
     from ortcache.store import bundles
 
-    given, root = arguments.way(paths, provider, option, recipe, python), arguments.path(folder)
-    models, failures = arguments.models(paths), 0
+    own_request = arguments.way(paths, provider, option, recipe, python)
+    root, models, failures = arguments.path(folder), arguments.models(paths), 0
     for path in models:
         if not os.path.isfile(path):
             raise OrtcacheError(f"{path} is no file")
-        if any((above / bundle.MARKER).exists() for above in Path(path).parents[:2]):
+        if any((parent / bundle.MARKER).exists() for parent in Path(path).parents[:2]):
             raise OrtcacheError(f"{path} is part of a bundle", "name the models themselves")
     with bundles.writing(root) as writer:
         for number, path in enumerate(models, 1):
-            shown, digests = set(), content.Digests()
-            for ask in _asks(path, given, apps):
-                before = writer.added_bytes
+            reported, digests = set(), content.Digests()
+            for request in _requests(path, own_request, include_apps=apps):
+                is_own, before = request is own_request, writer.added_bytes
                 with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
-                    found = _export(writer, path, ask, digests, report)
-                failures += ask is given and found["state"] != "hit"
-                found |= {"path": path, "added_bytes": writer.added_bytes - before}
-                if (outcome := str(found.get("entry") or found["reason"])) not in shown:
-                    shown.add(outcome)
-                    _report(root, found, None if ask is given else ask, as_json)
+                    result = _export_with_repair(writer, path, request, digests, report)
+                if is_own and result["state"] != "hit":
+                    failures += 1
+                result |= {"path": path, "added_bytes": writer.added_bytes - before}
+                # Several requests may lead to the same entry, or fail for the same reason.
+                outcome = str(result.get("entry") or result["reason"])
+                if outcome not in reported:
+                    reported.add(outcome)
+                    _report(root, result, app_request=None if is_own else request, as_json=as_json)
+        for entry in writer.incomplete_entries():
+            remark(
+                ("export again: ", "yellow"),
+                f"the entry of {entry['name']} for {served_for(entry)} shared a damaged tensor, "
+                "and no longer serves",
+            )
     raise typer.Exit(bool(failures))
 
 
-def _asks(path: str, given: Reply, apps: bool) -> Iterator[Reply]:
-    yield given
-    # Only now does the daemon know the model's content, and so its copies.
-    yield from connection.call("ways", {"path": path})["asks"] if apps else ()
+def _requests(path: str, own_request: Reply, include_apps: bool) -> Iterator[Reply]:
+    yield own_request
+    # Only after that export does the daemon know the model's content, and so its copies.
+    if include_apps:
+        yield from connection.call("ways", {"path": path})["asks"]
+
+
+def _export_with_repair(
+    writer: "Writer", path: str, request: Reply, digests: content.Digests, report: Report
+) -> Reply:
+    """If the stored artifact is damaged, have the daemon remove it, and try once more."""
+    from ortcache.store.integrity import DamagedFile
+
+    try:
+        return _export(writer, path, request, digests, report)
+    except DamagedFile as error:
+        remark(("repairing ", "yellow"), f"{short_path(path)}: {error}")
+    connection.call("verify", progress=report)
+    try:
+        return _export(writer, path, request, digests, report)
+    except DamagedFile as error:
+        return miss(str(error), "failed") | {"hint": error.hint}
 
 
 def _export(
-    writer: "Writer", path: str, ask: Reply, digests: content.Digests, report: Callable[[str], None]
+    writer: "Writer", path: str, request: Reply, digests: content.Digests, report: Report
 ) -> Reply:
     from ortcache.store import bundles
 
-    params = {"path": path, "ask": ask, "wait": True, "remote_env": arguments.remote_env()}
-    reply = views.call("export", params | {"retry": "strict" in ask}, report)
+    params = {"path": path, "ask": request, "wait": True, "remote_env": arguments.remote_env()}
+    # Only the command's own request is strict, and only that one retries a build that failed.
+    reply = views.call("export", params | {"retry": "strict" in request}, report)
     if reply["state"] != "hit":
         return reply
+    artifact = bundles.Stored(
+        folder=Path(reply["folder"]), graph=reply["artifact"], places=reply["places"]
+    )
     try:
-        with _held(reply):
+        with _protected_from_gc(reply):
             report("hashing")
             source = bundles.source([name for name, _ in reply["source"]], digests)
             wanted = reply["entry"] | {"name": os.path.basename(path), "source": source}
-            if entry := writer.present(wanted):
-                return {"state": "hit", "entry": entry}
             report("copying")
-            entry = writer.copy(wanted, reply["artifact"], reply["places"])
-            # So the hashes are of what was built, and the copies of what was tried.
+            entry = writer.copy(wanted, artifact)
+            # The same answer again proves that the model that was hashed is the one that was built.
             if views.call("export", params, report).get("files") != reply["files"]:
                 raise content.Changed(path)
     except content.Changed:
@@ -97,27 +131,30 @@ def _export(
 
 
 @contextlib.contextmanager
-def _held(hit: Reply) -> Iterator[None]:
+def _protected_from_gc(hit: Reply) -> Iterator[None]:
+    """Hold the artifact as a session does. The hold lasts as long as its holder object lives."""
+    holder = set[None]()
     holds.join(hit["holds"])
-    holds.hold(hit["holds"], hit["folder"], holder := set[None]())
-    yield
-    del holder
+    holds.hold(hit["holds"], hit["folder"], holder)
+    try:
+        yield
+    finally:
+        del holder
 
 
-def _report(root: str, found: Reply, apps_ask: Reply | None, as_json: bool) -> None:
-    entry, name = found.get("entry"), short_path(found["path"])
+def _report(root: str, result: Reply, app_request: Reply | None, as_json: bool) -> None:
+    entry, name = result.get("entry"), short_path(result["path"])
     if as_json:
-        line = {key: found.get(key) for key in ("path", "state", "reason", "added_bytes")}
-        emit(
-            line | {"artifact": entry and str(Path(root, entry["graph"])), "of_app": bool(apps_ask)}
-        )
+        line = {key: result.get(key) for key in ("path", "state", "reason", "added_bytes")}
+        graph = str(Path(root, entry["graph"])) if entry else None
+        emit(line | {"artifact": graph, "of_app": bool(app_request)})
     elif entry:
-        added = found["added_bytes"]
-        notes = [served_for(entry), *[f"{format_size(added)} added"] * bool(added)]
-        verb = "exported" if added else "present"
-        say((f"{verb:<9}", "green"), name, (f"  {', '.join(notes)}", "dim"))
-    elif apps_ask:
-        who = short_path(apps_ask.get("library") or apps_ask.get("python", "an app"))
-        remark(("left out ", "yellow"), f"{name} as {who} asked for it: {found['reason']}")
+        verb, notes = "present", served_for(entry)
+        if result["added_bytes"]:
+            verb, notes = "exported", f"{notes}, {format_size(result['added_bytes'])} added"
+        say((f"{verb:<9}", "green"), name, (f"  {notes}", "dim"))
+    elif app_request:
+        app = short_path(app_request.get("library") or app_request.get("python", "an app"))
+        remark(("left out ", "yellow"), f"{name} as {app} asked for it: {result['reason']}")
     else:
-        complain(f"{name}: {found['reason']}", found.get("hint"))
+        complain(f"{name}: {result['reason']}", result.get("hint"))

@@ -1,12 +1,14 @@
-"""Talking to the shared cache, so that its troubles cost a bounded wait and nothing else."""
+"""The daemon's side of the shared cache.
+
+Transfers run in a worker process (``store/remote.py``). This module limits how long they may take
+and remembers the last failure, so that a remote in trouble costs a bounded wait and nothing else.
+"""
 
 import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +24,16 @@ from ortcache.store.artifacts import Manifest
 from ortcache.workers.process import WorkerError, WorkerGroup
 from ortcache.workers.tasks import Task
 
-# After the remote has failed, builds leave it alone for this long.
+# After the remote has failed, builds do not use it for this long.
 BACKOFF_SECONDS = 60.0
-# Below this rate a download that nobody asked for by name gives way to a local build.
+# Below this rate a download is abandoned for a local build, unless `pull` asked for it.
 MIN_BYTES_PER_SECOND = 1_000_000
-# An upload reports progress only part by part, and uplinks are slow.
-UPLOAD_PATIENCE = 6
-# The start of a worker is no fault of the remote.
+# An upload gets this multiple of remote.timeout, since it reports progress only after each part.
+UPLOAD_TIMEOUT_FACTOR = 6
+# Added to each timeout, since the time that a worker takes to start is not the remote's fault.
 START_SECONDS = 2.0
+# The kinds of error that say nothing about the remote.
+_LOCAL_ERRORS = ("cancelled", "changed", "setup", "memory", "provider", "disk", "damaged")
 
 
 @dataclass(frozen=True)
@@ -46,29 +50,34 @@ class Access:
 class Sharing:
     def __init__(self, settings: reading.LiveSettings) -> None:
         self._settings = settings
+        # The URL and the message of the last failure.
         self._problem: tuple[str | None, str] | None = None
-        self._rest_until = 0.0
+        self._backoff_until = 0.0
         self._uploading = threading.Lock()
 
     def access(self, env: dict[str, str] | None = None) -> Access | None:
-        """The daemon's own, or that of a command that brings its variables along."""
+        """Return the remote, if there is one. A command's ``env`` overrides the daemon's."""
         remote = self._settings.current.remote
         merged = dict(os.environ)
         if env:
             remote = reading.with_url(remote, env.get("ORTCACHE_REMOTE"))
-            # A stale token of the daemon's must not join the command's own key.
+            # A cloud's variables are replaced together, so that credentials are never mixed.
             replaced = tuple(c for c in environment.CLOUDS if any(n.startswith(c) for n in env))
             merged = {k: v for k, v in merged.items() if not k.startswith(replaced)} | env
         return Access(remote, merged) if remote.url else None
 
     def describe(self) -> dict[str, Any] | None:
+        """Return what `status` shows about the remote."""
         remote = self._settings.current.remote
         url, problem = self._problem or (remote.url, None)
         return {"url": url, "upload": remote.upload, "problem": problem} if url else None
 
     def download(self, access: Access, pipeline: Pipeline, insist: bool) -> Manifest | None:
-        """Stage the remote's artifact, checked and tried. None if it has none."""
-        if not insist and self._problem and time.monotonic() < self._rest_until:
+        """Download, check and try the remote's artifact. Return None if the remote has none.
+
+        With ``insist``, neither a recent failure nor a low rate ends the attempt.
+        """
+        if not insist and self._problem and time.monotonic() < self._backoff_until:
             raise WorkerError(self._problem[1])
         started = time.monotonic()
 
@@ -91,38 +100,44 @@ class Sharing:
                     "pool": pipeline.pool,
                     "room": room,
                 }
-                if found := self._transfer(
-                    "pull", access, pipeline.workers, progress, 1, arguments
-                ):
-                    manifest = msgspec.convert(found[0], Manifest)
+                found = self._transfer(
+                    "pull", access, pipeline.workers, progress, arguments, access.remote.timeout
+                )
+                if found:
+                    manifest, checksums = msgspec.convert(found[0], Manifest), found[1]
                     try:
                         if manifest.kind != kind.name:
                             raise WorkerError("its manifest names another kind of artifact")
-                        return pipeline.adopt(manifest, found[1])
+                        return pipeline.adopt(manifest, checksums)
                     except WorkerError as error:
-                        error.kind = "corrupt" if error.kind in UNSOUND else error.kind
+                        if error.kind in UNSOUND:
+                            error.kind = "corrupt"
                         raise
             return None
 
-        result: Manifest | None = self._watched(access, "download", work)
+        result: Manifest | None = self._tracking_failures(access, "download", work)
         return result
 
     def upload(
         self, task: Task, access: Access, folder: str, places: dict[str, str], force: bool
     ) -> int:
-        """Return how many bytes were sent. Those that nobody waits for go one at a time."""
+        """Upload an artifact, and return how many bytes were sent."""
 
         def progress(done: int, total: int) -> None:
             task.announce(f"uploading {format_size(done)} of {format_size(total)}")
 
-        arguments = {"folder": folder, "places": places, "force": force}
-        push = partial(
-            self._transfer, "push", access, task.workers, progress, UPLOAD_PATIENCE, arguments
-        )
-        with nullcontext() if task.urgent else self._uploading:
-            is_due = task.urgent or (Path(folder).exists() and time.monotonic() >= self._rest_until)
-            sent: int = self._watched(access, "upload", push) if is_due else 0
-        return sent
+        def push() -> Any:
+            arguments = {"folder": folder, "places": places, "force": force}
+            seconds = access.remote.timeout * UPLOAD_TIMEOUT_FACTOR
+            return self._transfer("push", access, task.workers, progress, arguments, seconds)
+
+        if task.urgent:
+            return int(self._tracking_failures(access, "upload", push))
+        # Uploads that nobody waits for go one at a time. The artifact may be gone by its turn.
+        with self._uploading:
+            if not Path(folder).exists() or time.monotonic() < self._backoff_until:
+                return 0
+            return int(self._tracking_failures(access, "upload", push))
 
     def _transfer(
         self,
@@ -130,10 +145,10 @@ class Sharing:
         access: Access,
         workers: WorkerGroup,
         progress: Callable[[int, int], None],
-        patience: int,
         arguments: dict[str, Any],
+        seconds: float,
     ) -> Any:
-        seconds = access.remote.timeout * patience
+        """Run a worker's task, which must not go without progress for ``seconds``."""
         try:
             return workers.on_files_alone(
                 name,
@@ -148,21 +163,20 @@ class Sharing:
                 raise WorkerError(f"it made no progress for {format_duration(seconds)}") from error
             raise
 
-    def _watched(self, access: Access, what: str, work: Callable[[], Any]) -> Any:
-        """Keep the remote's last trouble for `status`."""
+    def _tracking_failures(self, access: Access, what: str, work: Callable[[], Any]) -> Any:
+        """Do the work, and remember its failure for `status` and for the backoff."""
         try:
             result = work()
         except WorkerError as error:
-            if error.kind in ("cancelled", "changed", "setup", "memory", "provider", "disk"):
+            if error.kind in _LOCAL_ERRORS:
                 raise
-            problem = f"the {what} from the shared cache failed: {error}"
-            problem = problem.replace("upload from", "upload to")
+            direction = "download from" if what == "download" else "upload to"
+            problem = f"the {direction} the shared cache failed: {error}"
             self._problem = (access.remote.url, problem)
             # One bad entry, or a remote that is read-only to us, says nothing about the rest.
             if what == "download" and error.kind != "corrupt":
-                self._rest_until = time.monotonic() + BACKOFF_SECONDS
-            raise WorkerError(
-                problem, "corrupt" if error.kind == "corrupt" else "refused"
-            ) from error
-        self._problem, self._rest_until = None, 0.0
+                self._backoff_until = time.monotonic() + BACKOFF_SECONDS
+            is_corrupt = error.kind == "corrupt"
+            raise WorkerError(problem, "corrupt" if is_corrupt else "refused") from error
+        self._problem, self._backoff_until = None, 0.0
         return result

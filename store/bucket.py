@@ -1,4 +1,8 @@
-"""Opening object storage, and reading its errors as S3 means them."""
+"""Connecting to object storage with obstore, and making up for what obstore leaves out on S3.
+
+obstore does not read the profiles in ``~/.aws``, does not find a bucket's region, and reports a
+missing key as a denial if the reader may not list the bucket.
+"""
 
 import importlib.util
 import os
@@ -16,8 +20,8 @@ from ortcache.config.settings import Remote
 
 _ANY_REGION = "https://s3.amazonaws.com"
 _WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed")
-# obstore counts its limits from a request's start, which would cut large files off, and leave them
-# without a retry. The daemon watches the progress instead.
+# obstore counts its timeouts from the start of a request, which would abort the transfer of a large
+# file and leave it without a retry. The daemon watches the progress instead.
 _NO_LIMIT = timedelta(days=1)
 
 
@@ -25,7 +29,8 @@ def open_store(settings: Remote, region: str | None = None) -> Any:
     assert settings.url
     options: dict[str, Any] = dict(settings.options)
     client: Any = {"connect_timeout": timedelta(seconds=settings.timeout), "timeout": _NO_LIMIT}
-    if options.pop("allow_http", False) or str(_endpoint(settings)).startswith("http://"):
+    allows_http = _is_true(options.pop("allow_http", False))
+    if allows_http or str(_endpoint(settings)).lower().startswith("http://"):
         client["allow_http"] = True
     if region:
         options = {k: v for k, v in options.items() if not k.endswith("region")}
@@ -37,9 +42,10 @@ def open_store(settings: Remote, region: str | None = None) -> Any:
 
 
 def is_absent(error: Exception) -> bool:
-    """S3 denies a missing key to whoever may not list the bucket. Bad credentials have other codes.
+    """Whether the error means that the object does not exist.
 
-    The answer to a HEAD has no code, so a GET must have come first.
+    S3 answers AccessDenied for a missing key if the caller may not list the bucket. Bad credentials
+    have other codes. The answer to a HEAD has no code, so a GET must have ruled those out first.
     """
     if isinstance(error, FileNotFoundError):
         return "NoSuchBucket" not in str(error)
@@ -50,12 +56,11 @@ def is_absent(error: Exception) -> bool:
 
 
 def right_region(settings: Remote, error: Exception) -> str | None:
-    """If that is what the error is about. obstore assumes us-east-1, and follows no redirect."""
+    """Ask for the bucket's region, if the error says that the request went to the wrong one."""
     if not (str(settings.url).startswith("s3://") and _WRONG_REGION.search(str(error))):
         return None
-    address = (
-        f"{(_endpoint(settings) or _ANY_REGION).rstrip('/')}/{urlsplit(settings.url).netloc!s}"
-    )
+    endpoint = _endpoint(settings) or _ANY_REGION
+    address = f"{endpoint.rstrip('/')}/{urlsplit(settings.url).netloc!s}"
     try:
         request = urllib.request.Request(address, method="HEAD")
         with urllib.request.urlopen(request, timeout=settings.timeout) as answer:
@@ -75,10 +80,10 @@ def _endpoint(settings: Remote) -> str | None:
 
 
 def _from_profile(options: dict[str, Any]) -> Any:
-    """obstore reads variables and instance roles, but not the profiles in ~/.aws."""
+    """Return boto3's credentials from ``~/.aws``, unless others are given or none are needed."""
     has_key = "AWS_ACCESS_KEY_ID" in os.environ or any("access_key" in name for name in options)
     unsigned = options.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))
-    if has_key or str(unsigned).lower() in ("true", "1", "yes", "on"):
+    if has_key or _is_true(unsigned):
         return None
     if not (os.path.isdir(os.path.expanduser("~/.aws")) and importlib.util.find_spec("boto3")):
         return None
@@ -86,5 +91,9 @@ def _from_profile(options: dict[str, Any]) -> Any:
 
     try:
         return Boto3CredentialProvider()
-    except ValueError:  # no profile has any
+    except ValueError:  # no profile has credentials
         return None
+
+
+def _is_true(option: object) -> bool:
+    return str(option).lower() in ("true", "1", "yes", "y", "on")

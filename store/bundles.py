@@ -1,7 +1,14 @@
-"""Writing and checking bundles, as ``docs/bundles.md`` specifies them.
+"""Writing and checking bundles, in the format that ``docs/bundles.md`` specifies.
 
-Every file is named by its content and never changes, and an entry is written after all that it
-names. So apps can use a bundle while it grows, and an export can be cut off at any point.
+Every file is named by its content and never changes, and an entry is written after all the files
+that it names. So apps can use a bundle while it grows, and an export can be interrupted anywhere.
+
+A bundle's SHA-256 digests are computed during the export, so they would vouch for damaged bytes as
+well as for sound ones. Two rules prevent that:
+
+- Each file of the artifact is compared with the store's checksum, and each copy with its SHA-256.
+- An existing entry is never believed merely because its own digests match. It stays only if it has
+  the files that the checked artifact yields. Release 0.2.0 did not check what it exported.
 """
 
 import contextlib
@@ -10,69 +17,88 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from ortcache import bundle, content, host
 from ortcache.bundle import ENTRIES, MARKER, Unfit
 from ortcache.model.canonical import canonical
 from ortcache.model.places import Place
 from ortcache.protocol import OrtcacheError
+from ortcache.store import artifacts, integrity
+from ortcache.store.integrity import DamagedFile
 from ortcache.store.paths import move, sync
 from ortcache.store.records import TENSOR
 
 Json = dict[str, Any]
+# Each call reads a file's content from its start.
 Blocks = Callable[[], Iterator[bytes]]
 
-# The time of every file, so that equal bundles make equal image layers. Zip has none before 1980.
+# Every file has this time, so that equal bundles make equal image layers. Zip starts in 1980.
 EPOCH = 315_619_200
 _PARTIAL = ".ortcache-partial"
+# This must divide content.PIECE_BYTES, so that no block belongs to two digests.
 _BLOCK_BYTES = 1 << 20
 _SYNCS_AT_ONCE = 8
-_ENTRY = re.compile(r"\d+-[0-9a-f]{32}\.json")
-_NEW = "name a bundle, or a new or empty folder, and then the models"
-# Two entries that have these alike serve the same requests.
+_ENTRY_NAME = re.compile(r"\d+-[0-9a-f]{32}\.json")
+_TENSOR_NAME = re.compile("[0-9a-f]{32}" + re.escape(TENSOR))
+_USAGE_HINT = "name a bundle, or a new or empty folder, and then the models"
+# Two entries that agree in these parts serve the same requests.
 _CONDITIONS = ("source", "request", "toolchain", "recipe")
 
 
 def source(paths: list[str], digests: content.Digests) -> list[Json]:
-    """A model and its data files, as an entry describes them."""
+    """Describe a model and its data files for an entry. The model comes first in ``paths``."""
     found, folder = digests.of(paths), os.path.dirname(paths[0])
+    locations = [path.removeprefix(folder).replace(os.sep, "/").lstrip("/") for path in paths[1:]]
     return [
         {
-            "location": path.removeprefix(folder).replace(os.sep, "/").lstrip("/")
-            if number
-            else "",
+            "location": location,
             "size": os.path.getsize(path),
             "sample": content.sample(path),
             "sha256": found[path],
         }
-        for number, path in enumerate(paths)
+        for location, path in zip(["", *locations], paths, strict=True)
     ]
 
 
 def damage(folder: str, entry: Json, digests: content.Digests) -> str | None:
+    """Return what is wrong with an entry's files, or None if they are as the entry describes."""
     try:
         bundle.check_sizes(folder, entry)
         bundle.check_digests(folder, entry["files"], digests)
-        graph = f"{folder}/{entry.get('graph')}"
-        for name in entry["files"] if "graph" in entry else ():
-            if not bundle.is_beside(f"{folder}/{name}", graph):
+        for name in entry["files"]:
+            if not bundle.is_beside(f"{folder}/{name}", f"{folder}/{entry['graph']}"):
                 raise Unfit(f"its file {name} is a link to elsewhere, which ORT does not follow")
     except (OrtcacheError, OSError) as error:
         return str(error)
     return None
 
 
+@dataclass(frozen=True)
+class Stored:
+    """An artifact in the store."""
+
+    folder: Path
+    graph: str
+    # The path of each of its other files, by the name that the graph uses.
+    places: dict[str, str]
+
+
 @contextlib.contextmanager
 def writing(folder: str) -> Iterator["Writer"]:
-    """Exports into one bundle take turns."""
-    if (root := Path(folder)).exists() and not root.is_dir():
-        raise OrtcacheError(f"{folder} is no folder", _NEW)
+    """Open a bundle, or create it. Exports into the same bundle take turns."""
+    root = Path(folder)
+    if root.exists() and not root.is_dir():
+        raise OrtcacheError(f"{folder} is no folder", _USAGE_HINT)
     _make_folder(root)
-    while (turn := host.lock_folder(folder)) is None:
+    while (lock := host.lock_folder(folder)) is None:
         time.sleep(0.1)
     try:
         writer = Writer(root)
@@ -81,91 +107,96 @@ def writing(folder: str) -> Iterator["Writer"]:
         finally:
             writer.tidy()
     finally:
-        os.close(turn)
+        os.close(lock)
 
 
 class Writer:
+    """Adds entries to a bundle, each in two steps: ``copy`` and then ``commit``."""
+
     def __init__(self, root: Path) -> None:
-        self._root, self.added_bytes = root, 0
+        self.added_bytes = 0
+        self._root = root
         self._digests = content.Digests()
         self._unsynced: set[Path] = set()
+        self._committed: list[Json] = []
+        # The tensors that were deleted because an earlier export had copied them damaged.
+        self._deleted_tensors: set[str] = set()
         try:
             bundle.entry_names(str(root))
-            return
         except bundle.Later as error:
-            raise OrtcacheError(f"{root} cannot be added to: {error}", _NEW) from error
+            raise OrtcacheError(f"{root} cannot be added to: {error}", _USAGE_HINT) from error
         except Unfit:
-            others = set(os.listdir(root)) - {"lost+found", _PARTIAL, MARKER}
-        has_entries = any(_ENTRY.fullmatch(file.name) for file in root.glob(f"{ENTRIES}/*"))
-        if others and not has_entries:
-            text = f"{root} is no bundle, and holds other files, such as {min(others)}"
-            raise OrtcacheError(text, _NEW)
-        with contextlib.suppress(PermissionError):  # as for a volume that is root's
-            root.chmod(root.stat().st_mode & 0o7777 | 0o755)
-        self._put(MARKER, _whole(_text({"format": bundle.FORMAT})))
+            self._write_marker()
 
-    def present(self, wanted: Json) -> Json | None:
-        """An intact entry for the same requests."""
-        alike = (entry for _, entry in self._entries(wanted) if entry and _is_alike(entry, wanted))
-        return next((entry for entry in alike if self._is_sound(entry, self._digests)), None)
+    def copy(self, wanted: Json, artifact: Stored) -> Json:
+        """Add the files that the bundle lacks, and return the entry to commit. Raises DamagedFile.
 
-    def copy(self, wanted: Json, graph: str, others: dict[str, str]) -> Json:
-        """Add an artifact's files, and return the entry that is yet to be committed."""
-        files: Json = {}
-        ranges: dict[tuple[str, Place], str] = {}
-
-        def note(location: str, place: Place) -> str:
-            if (location, place) not in ranges:
-                described = _described(_part(others[location], place))
-                files[name := _name(described) + TENSOR] = described
-                ranges[location, place] = name
-            return ranges[location, place]
-
-        text = canonical(Path(graph).read_bytes(), note)
-        blocks = {name: _part(others[at], place) for (at, place), name in ranges.items()}
-        # A provider finds its own files by their names, so those need a folder.
-        own = sorted(others.keys() - {location for location, _ in ranges})
-        own = own if wanted["rules"]["drivers"] else []
-        for name in own:
-            blocks[name] = _part(others[name], (0, os.path.getsize(others[name])))
-            files[name] = _described(blocks[name])
-        folder = _name(_described(_whole(_text({n: files[n] for n in own})))) + "/" if own else ""
-        options = _text(wanted["load_options"])
-        stem = re.sub(r"[^\w.-]|^\.", "_", Path(wanted["name"]).stem[:64], flags=re.ASCII)
-        stem += "-" + _name(_described(_whole(text + options)))[:16]
-        for name, data in ((f"{stem}.onnx", text), (f"{stem}.json", options)):
-            blocks[name] = _whole(data)
-            files[name] = _described(blocks[name])
+        ``wanted`` is that entry without its files.
+        """
+        if earlier := next((e for e in self._committed if _serve_same_requests(e, wanted)), None):
+            return earlier
+        checked = _read_checked(artifact, with_provider_files=bool(wanted["rules"]["drivers"]))
+        entry, files = _lay_out(checked, wanted)
+        # An entry for the same requests may have another model name or other load options.
+        for _, old in self._entries(model_size=_model_size(wanted)):
+            if old and _serve_same_requests(old, wanted):
+                expected, old_files = _lay_out(checked, old)
+                if expected == old:
+                    entry, files = old, old_files
+        self._digests.begin(
+            str(self._root / name) for name in files if self._is_ordinary_file(name)
+        )
         for name, file in files.items():
-            if not self._is_sound({"files": {folder + name: file}}, content.Digests()):
-                self._put(folder + name, blocks[name])
-        files = {folder + name: file for name, file in files.items()}
-        return wanted | {"format": bundle.FORMAT, "graph": f"{folder}{stem}.onnx", "files": files}
+            self._put(name, file)
+        return entry
 
     def commit(self, entry: Json) -> None:
-        """It takes the place of any that are damaged, or have its recipe as that once was."""
-        text, known = _text(entry), self._entries(entry)
-        spent = [
-            n for n, old in known if not old or _is_alike(old, entry) or _is_outdated(old, entry)
-        ]
+        """Write the entry, and remove those that are damaged or that it supersedes."""
+        text = _json_text(entry)
+        name = bundle.entry_name(_model_size(entry), text)
+        others = dict(self._entries(model_size=_model_size(entry)))
+        others.pop(name, None)
         self._sync()
-        name = bundle.entry_name(entry["source"][0]["size"], text)
-        self._put(f"{ENTRIES}/{name}", _whole(text))
+        self._put(f"{ENTRIES}/{name}", _from_bytes(text))
         self._sync()
-        for other in set(spent) - {name}:
-            host.patiently((self._root / ENTRIES / other).unlink, True)
-        self._digests = content.Digests()
+        self._committed.append(entry)
+        for old_name, old in others.items():
+            is_replaced = old and _serve_same_requests(old, entry)
+            if not old or is_replaced or _has_outdated_recipe(old, entry):
+                host.patiently((self._root / ENTRIES / old_name).unlink, True)
+            if old and is_replaced:
+                self._delete_replaced_files(old, entry)
+
+    def incomplete_entries(self) -> list[Json]:
+        """Return the entries that shared a damaged tensor, and have not been exported again."""
+        gone = {name for name in self._deleted_tensors if not (self._root / name).exists()}
+        if not gone:
+            return []
+        return [entry for _, entry in self._entries() if entry and gone & entry["files"].keys()]
 
     def tidy(self) -> None:
+        """Remove what an interrupted write has left, and reset the times of the folders."""
         with contextlib.suppress(OSError):
             (self._root / _PARTIAL).unlink()
         for folder, _, _ in os.walk(self._root):
             with contextlib.suppress(OSError):
                 os.utime(folder, (EPOCH, EPOCH))
 
-    def _entries(self, wanted: Json) -> Iterator[tuple[str, Json | None]]:
-        """Those for a model of this size, with None for one that is damaged."""
-        for name in bundle.entry_names(str(self._root), wanted["source"][0]["size"]):
+    def _write_marker(self) -> None:
+        """Make a bundle of an empty folder, or of one that has lost its marker."""
+        root = self._root
+        others = set(os.listdir(root)) - {"lost+found", _PARTIAL, MARKER}
+        has_entries = any(_ENTRY_NAME.fullmatch(file.name) for file in root.glob(f"{ENTRIES}/*"))
+        if others and not has_entries:
+            text = f"{root} is no bundle, and holds other files, such as {min(others)}"
+            raise OrtcacheError(text, _USAGE_HINT)
+        with contextlib.suppress(PermissionError):  # a volume may belong to root
+            root.chmod(stat.S_IMODE(root.stat().st_mode) | 0o755)
+        self._put(MARKER, _from_bytes(_json_text({"format": bundle.FORMAT})))
+
+    def _entries(self, model_size: int | None = None) -> Iterator[tuple[str, Json | None]]:
+        """Yield each entry of this format with its file name, or None for one that is damaged."""
+        for name in bundle.entry_names(str(self._root), model_size):
             try:
                 yield name, bundle.read_entry(str(self._root), name)
             except bundle.Later:
@@ -173,21 +204,77 @@ class Writer:
             except Unfit:
                 yield name, None
 
-    def _is_sound(self, entry: Json, digests: content.Digests) -> bool:
-        found = (os.lstat(self._root / name).st_mode for name in entry["files"])
-        is_whole = not damage(str(self._root), entry, digests)
-        return is_whole and all(stat.S_ISREG(mode) and mode & stat.S_IROTH for mode in found)
+    def _delete_replaced_files(self, old: Json, new: Json) -> None:
+        """Delete the files that only ``old`` had, and its damaged tensors whoever shares them.
 
-    def _put(self, name: str, blocks: Blocks) -> None:
-        partial, file = self._root / _PARTIAL, self._root / name
-        _make_folder(file.parent)
-        host.patiently(partial.unlink, True)
-        with partial.open("xb") as out:
-            self.added_bytes += sum(map(out.write, blocks()))
-        partial.chmod(0o644)
-        os.utime(partial, (EPOCH, EPOCH))
-        move(partial, file)
-        self._unsynced |= {file, file.parent, self._root}
+        Another entry with such a tensor would give wrong results. Without the tensor it misses,
+        and `verify` reports it.
+        """
+        entries = [entry for _, entry in self._entries() if entry]
+        damaged = self._damaged_tensors(old, new)
+        self._deleted_tensors |= damaged
+        unused = set(old["files"]).difference(*(entry["files"] for entry in entries))
+        # An entry that cannot be read, such as one of a later format, may name any file.
+        if len(entries) < len(bundle.entry_names(str(self._root))):
+            unused = set()
+        for name in damaged | unused:
+            path = self._root / name
+            with contextlib.suppress(OSError):  # Windows refuses while an app has it mapped
+                if bundle.is_beside(str(path), str(self._root / MARKER)):
+                    path.unlink()
+                    if path.parent != self._root:
+                        path.parent.rmdir()  # succeeds after the folder's last file
+
+    def _damaged_tensors(self, old: Json, new: Json) -> set[str]:
+        """Return the tensors of ``old`` that differ from those of the same graph in ``new``."""
+        try:
+            graphs = [(self._root / entry["graph"]).read_bytes() for entry in (old, new)]
+        except OSError:
+            return set()
+        before, after = (_TENSOR_NAME.sub("", graph.decode("latin-1")) for graph in graphs)
+        if before != after:
+            return set()
+        return set(filter(_TENSOR_NAME.fullmatch, old["files"].keys() - new["files"].keys()))
+
+    def _is_ordinary_file(self, name: str) -> bool:
+        """Whether it exists, is not a link, and can be read by every user."""
+        try:
+            mode = os.lstat(self._root / name).st_mode
+        except OSError:
+            return False
+        return stat.S_ISREG(mode) and bool(mode & stat.S_IROTH)
+
+    def _has(self, name: str, file: "_File") -> bool:
+        if not self._is_ordinary_file(name):
+            return False
+        path = str(self._root / name)
+        try:
+            self._digests.begin([path])  # reads it again if it was replaced since the last time
+            return bool(self._digests.of([path])[path] == file.description["sha256"])
+        except (content.Changed, OSError):
+            return False
+
+    def _put(self, name: str, file: "_File") -> None:
+        """Write a file by one rename, unless the bundle has an intact copy of it."""
+        if self._has(name, file):
+            return
+        temporary, target = self._root / _PARTIAL, self._root / name
+        _make_folder(target.parent)
+        host.patiently(temporary.unlink, True)
+        with temporary.open("xb") as out:
+
+            def written() -> Iterator[bytes]:
+                for block in file.blocks():
+                    out.write(block)
+                    yield block
+
+            if _describe(written()) != file.description:
+                raise DamagedFile(f"the file that was to become {name}")
+        temporary.chmod(0o644)
+        os.utime(temporary, (EPOCH, EPOCH))
+        move(temporary, target)
+        self.added_bytes += file.description["size"]
+        self._unsynced |= {target, target.parent, self._root}
 
     def _sync(self) -> None:
         with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
@@ -195,17 +282,121 @@ class Writer:
         self._unsynced.clear()
 
 
-def _is_alike(entry: Json, other: Json) -> bool:
+class _File:
+    """The content of a file that belongs in the bundle."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+        self.description = _describe(blocks())
+        # The part of its name that comes from its content.
+        self.id: str = content.sha256("".join(self.description["sha256"]).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """An artifact in a bundle's form, made from files that had the right checksums."""
+
+    graph: bytes
+    tensors: list[_File]
+    provider_files: dict[str, _File]
+
+
+def _read_checked(artifact: Stored, with_provider_files: bool) -> _Checked:
+    """Raises DamagedFile.
+
+    The order of the reads matters. First each part of a stored file is described, then the whole
+    file is compared with its checksum, and last ``_put`` compares each copy with its description.
+    So damage is noticed whenever it appears.
+    """
+    manifest = artifacts.read_manifest(artifact.folder)
+    # In the tensor pool, a graph's name starts with the name of its artifact's folder.
+    graph_name = os.path.basename(artifact.graph).removeprefix(f"{artifact.folder.name}-")
+    if not manifest or not manifest.files.keys() >= {graph_name, *artifact.places}:
+        raise DamagedFile(artifacts.MANIFEST)
+    with integrity.reading(graph_name):
+        stored_graph = Path(artifact.graph).read_bytes()
+    if xxhash.xxh3_128_hexdigest(stored_graph) != manifest.files[graph_name].checksum:
+        raise DamagedFile(graph_name)
+
+    tensors: dict[tuple[str, Place], _File] = {}
+
+    def tensor_name(location: str, place: Place) -> str:
+        if (location, place) not in tensors:
+            tensors[location, place] = _from_range(artifact, location, place)
+        return tensors[location, place].id + TENSOR
+
+    graph = canonical(stored_graph, tensor_name)
+    provider_files = {}
+    if with_provider_files:
+        for name in sorted(artifact.places.keys() - {location for location, _ in tensors}):
+            provider_files[name] = _from_range(artifact, name, (0, manifest.files[name].size))
+    for name, path in artifact.places.items():
+        integrity.check(name, Path(path), manifest.files[name])
+    return _Checked(graph, list(tensors.values()), provider_files)
+
+
+def _lay_out(artifact: _Checked, wanted: Json) -> tuple[Json, dict[str, _File]]:
+    """Return the complete entry, and its files by their names in the bundle."""
+    options = _json_text(wanted["load_options"])
+    stem = re.sub(r"[^\w.-]|^\.", "_", Path(wanted["name"]).stem[:64], flags=re.ASCII)
+    stem += "-" + _from_bytes(artifact.graph + options).id[:16]
+    files = {file.id + TENSOR: file for file in artifact.tensors} | artifact.provider_files
+    files |= {f"{stem}.onnx": _from_bytes(artifact.graph), f"{stem}.json": _from_bytes(options)}
+    # A provider finds its own files by their names, so those need a folder of their own.
+    folder = ""
+    if artifact.provider_files:
+        listing = {name: file.description for name, file in artifact.provider_files.items()}
+        folder = _from_bytes(_json_text(listing)).id + "/"
+    files = {folder + name: file for name, file in files.items()}
+    described = {name: file.description for name, file in files.items()}
+    entry = wanted | {"format": bundle.FORMAT, "graph": f"{folder}{stem}.onnx", "files": described}
+    return entry, files
+
+
+def _from_bytes(data: bytes) -> _File:
+    starts = range(0, len(data), _BLOCK_BYTES)
+    return _File(lambda: (data[start : start + _BLOCK_BYTES] for start in starts))
+
+
+def _from_range(artifact: Stored, name: str, place: Place) -> _File:
+    return _File(partial(_read_range, name, artifact.places[name], place))
+
+
+def _read_range(name: str, path: str, place: Place) -> Iterator[bytes]:
+    offset, length = place
+    with integrity.reading(name), open(path, "rb") as file:
+        file.seek(offset)
+        for done in range(0, length, _BLOCK_BYTES):
+            yield file.read(min(_BLOCK_BYTES, length - done))
+
+
+def _describe(blocks: Iterable[bytes]) -> Json:
+    """Return a file's size and SHA-256 digests, as an entry lists them."""
+    size, pieces = 0, []
+    for block in blocks:
+        if size % content.PIECE_BYTES == 0:
+            pieces.append(content.sha256())
+        pieces[-1].update(block)
+        size += len(block)
+    return {"size": size, "sha256": [piece.hexdigest() for piece in pieces]}
+
+
+def _model_size(entry: Json) -> int:
+    return int(entry["source"][0]["size"])
+
+
+def _serve_same_requests(entry: Json, other: Json) -> bool:
     return all(entry.get(part) == other[part] for part in _CONDITIONS)
 
 
-def _is_outdated(entry: Json, newer: Json) -> bool:
+def _has_outdated_recipe(entry: Json, newer: Json) -> bool:
+    """Whether it is for the same model and recipe name, but the recipe was defined differently."""
     old, new = ((one["recipe"] or {}) | {"settings": None} for one in (entry, newer))
     return entry["source"] == newer["source"] and old.get("name") == new.get("name") and old != new
 
 
 def _make_folder(folder: Path) -> None:
-    """Whatever the umask."""
+    """Create it and its parents so that every user can read them, whatever the umask."""
     if not folder.is_dir():
         if folder != folder.parent:
             _make_folder(folder.parent)
@@ -213,36 +404,5 @@ def _make_folder(folder: Path) -> None:
         folder.chmod(0o755)
 
 
-def _text(value: Json) -> bytes:
+def _json_text(value: Json) -> bytes:
     return (json.dumps(value, indent=1, sort_keys=True) + "\n").encode()
-
-
-def _whole(data: bytes) -> Blocks:
-    return lambda: (data[at : at + _BLOCK_BYTES] for at in range(0, len(data), _BLOCK_BYTES))
-
-
-def _part(path: str, place: Place) -> Blocks:
-    def blocks() -> Iterator[bytes]:
-        with open(path, "rb") as file:
-            file.seek(place[0])
-            for at in range(0, place[1], _BLOCK_BYTES):
-                wanted = min(_BLOCK_BYTES, place[1] - at)
-                if len(block := file.read(wanted)) != wanted:
-                    raise OrtcacheError(f"{path} is cut short", "run `ortcache verify`")
-                yield block
-
-    return blocks
-
-
-def _described(blocks: Blocks) -> Json:
-    size, pieces = 0, []
-    for block in blocks():
-        if not size % content.PIECE_BYTES:
-            pieces.append(content.sha256())
-        pieces[-1].update(block)
-        size += len(block)
-    return {"size": size, "sha256": [piece.hexdigest() for piece in pieces]}
-
-
-def _name(described: Json) -> str:
-    return str(content.sha256("".join(described["sha256"]).encode()).hexdigest()[:32])

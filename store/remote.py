@@ -1,7 +1,10 @@
-"""The shared cache on object storage.
+"""Uploading artifacts to the shared cache and downloading them, on object storage or a folder.
 
     v1/files/<sha256>         each distinct file once
     v1/manifests/<key>.json   written last, so an artifact is there whole or not at all
+
+Every file is checked in both directions: against the store's checksum when it is uploaded, and
+against its SHA-256 when it is downloaded.
 
 This runs in a worker process of its own, which the daemon can end at any time.
 """
@@ -24,9 +27,10 @@ from obstore.store import LocalStore
 from ortcache import host, paths
 from ortcache.config.settings import Remote
 from ortcache.protocol import OrtcacheError, one_line
-from ortcache.store import artifacts, bucket
+from ortcache.store import artifacts, bucket, integrity
 from ortcache.store.artifacts import Manifest
-from ortcache.store.records import TENSOR
+from ortcache.store.integrity import DamagedFile
+from ortcache.store.records import TENSOR, StoredFile
 
 MAX_MANIFEST_BYTES = 16 << 20
 # Parts in flight are all the memory that a transfer needs. S3 takes 10,000 parts at most.
@@ -41,21 +45,27 @@ Progress = Callable[[int, int], None]
 
 
 class Corrupt(OrtcacheError):
-    """The remote answers, but not with what it should hold."""
+    """The remote is reachable, but one of its entries is damaged."""
 
     kind = "corrupt"
 
 
 class NoRoom(OrtcacheError):
+    """A download would not fit into the local store."""
+
     kind = "disk"
 
 
 class Blob(msgspec.Struct, frozen=True):
+    """A file in the shared cache."""
+
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
     size: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Entry(msgspec.Struct, frozen=True):
+    """An artifact in the shared cache, with its files by their names in the artifact."""
+
     manifest: Manifest
     blobs: dict[str, Blob]
 
@@ -65,13 +75,18 @@ class SharedCache:
         self._settings = settings
         self._store: Any = None
         self._region: str | None = None
+        # The path, if the remote is a folder.
         self._folder = None
         if settings.url and settings.url.startswith("file://"):
             folder = settings.url.removeprefix("file://")
             self._folder = folder if os.path.isdir(folder) else unquote(folder)
 
     def push(self, folder: Path, places: dict[str, str], force: bool, progress: Progress) -> int:
-        """Upload these files of an artifact. Return how many bytes were sent."""
+        """Upload the files in ``places`` as one artifact, and return how many bytes were sent.
+
+        Raises DamagedFile, also if the remote has the artifact already. With ``force``, files are
+        sent even if the remote has them.
+        """
         manifest = artifacts.read_manifest(folder)
         if manifest is None or not places.keys() <= manifest.files.keys():
             raise Corrupt("the artifact was removed meanwhile")
@@ -79,21 +94,22 @@ class SharedCache:
             # The daemon's own umask would shut the team out. Follow the folder's mode instead.
             mode = os.stat(self._folder).st_mode if os.path.isdir(self._folder) else 0o755
             os.umask(~mode & 0o777 | 0o002)
-        with self._errors():
-            if self._is_whole(manifest.key) and not force:
+        total, done, sent = sum(manifest.files[name].size for name in places), 0, 0
+
+        def report(bytes_of_file: int = 0) -> None:
+            progress(done + bytes_of_file, total)
+
+        blobs = {
+            name: _checked_blob(name, Path(place), manifest.files[name], report)
+            for name, place in places.items()
+        }
+        with self._connected():
+            # Asked even with ``force``, since this request finds the bucket's region.
+            if self._is_complete(manifest.key, report) and not force:
                 return 0
-            total = sum(manifest.files[name].size for name in places)
-            blobs, done, sent = {}, 0, 0
-            for name, place in places.items():
-                digests = _Digests()
-                for block in artifacts.blocks(Path(place)):
-                    digests.update(block)
-                    progress(done, total)
-                if digests.xxh3.hexdigest() != manifest.files[name].checksum:
-                    raise Corrupt(f"the local artifact's {name} is damaged")
-                blobs[name] = blob = digests.blob()
-                if force or not self._has(blob):
-                    self._upload(Path(place), blob, progress, done, total)
+            for name, blob in blobs.items():
+                if force or not self._has(blob, report):
+                    self._upload(name, Path(places[name]), manifest.files[name], blob, report)
                     sent += blob.size
                 done += blob.size
             entry = msgspec.json.encode(Entry(replace(manifest, files={}), blobs))
@@ -103,13 +119,14 @@ class SharedCache:
     def pull(
         self, key: str, folder: Path, pool: Path, room: int, progress: Progress
     ) -> tuple[Manifest, dict[str, str]] | None:
-        """Download an artifact if the remote has it. Return its manifest and checksums.
+        """Download an artifact into ``folder``, and return its manifest and checksums.
 
-        Tensors that the pool has are copied from there.
+        Return None if the remote does not have it. Tensors that the local ``pool`` already has are
+        copied from there. ``room`` is the most bytes that the artifact may take.
         """
         if self._folder and not os.path.isdir(self._folder):
             return None
-        with self._errors():
+        with self._connected():
             entry = self._entry(key)
             if entry is None:
                 return None
@@ -121,7 +138,7 @@ class SharedCache:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 sources = [self._download(name, blob)]
                 if _TENSOR.fullmatch(name) and (pool / name).is_file():
-                    sources.insert(0, _pooled(pool / name))
+                    sources.insert(0, _blocks_if_readable(pool / name))
                 for chunks in sources:
                     digests = _Digests()
                     with host.patiently((folder / name).open, "wb") as file:
@@ -155,14 +172,26 @@ class SharedCache:
                 raise Corrupt(f"its manifest names {name!r}, which is outside the artifact")
         return entry
 
-    def _is_whole(self, key: str) -> bool:
+    def _is_complete(self, key: str, report: Callable[[], None]) -> bool:
+        """Whether the remote has this artifact with all its files."""
         try:
             entry = self._entry(key)
         except Corrupt:
             return False
-        return entry is not None and all(map(self._has, entry.blobs.values()))
+        return entry is not None and all(self._has(blob, report) for blob in entry.blobs.values())
 
-    def _has(self, blob: Blob) -> bool:
+    def _has(self, blob: Blob, report: Callable[[], None]) -> bool:
+        """Whether the remote has an intact copy of this file.
+
+        A copy in a folder is read and compared. Object storage guards its content with checksums
+        of its own and charges for downloads, so there only the size is compared.
+        """
+        if self._folder:
+            path, digests = Path(self._folder, _blob_name(blob)), _Digests()
+            for block in _blocks_if_readable(path):
+                digests.update(block)
+                report()
+            return path.exists() and digests.blob() == blob
         try:
             return obstore.head(self._store, _blob_name(blob))["size"] == blob.size
         except Exception as error:
@@ -171,6 +200,7 @@ class SharedCache:
             raise
 
     def _get(self, name: str) -> Any:
+        """Return the object, or None. If the region is wrong, find the right one and try again."""
         try:
             return obstore.get(self._store, name)
         except Exception as error:
@@ -188,25 +218,33 @@ class SharedCache:
             raise Corrupt(f"its copy of {name} has the wrong size")
         yield from found.stream(min_chunk_size=DOWNLOAD_CHUNK_BYTES)
 
-    def _upload(self, path: Path, blob: Blob, progress: Progress, done: int, total: int) -> None:
-        part = max(PART_BYTES, blob.size // MAX_PARTS)
+    def _upload(
+        self, name: str, path: Path, expected: StoredFile, blob: Blob, report: Callable[[int], None]
+    ) -> None:
+        """The file is checked again as it is sent. If that fails, the object never appears."""
+        part_bytes = max(PART_BYTES, blob.size // MAX_PARTS)
 
         def parts() -> Iterator[bytes]:
-            with path.open("rb") as file:
-                while data := file.read(part):
-                    progress(done + file.tell(), total)
+            checksum = xxhash.xxh3_128()
+            with integrity.reading(name), path.open("rb") as file:
+                while data := file.read(part_bytes):
+                    checksum.update(data)
+                    report(file.tell())
                     yield data
+            if checksum.hexdigest() != expected.checksum:
+                raise DamagedFile(name)
 
         obstore.put(
             self._store,
             _blob_name(blob),
-            parts() if blob.size > part else path.read_bytes(),
-            chunk_size=part,
+            parts() if blob.size > part_bytes else b"".join(parts()),
+            chunk_size=part_bytes,
             max_concurrency=PARTS_IN_FLIGHT,
         )
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _connected(self) -> Iterator[None]:
+        """Open the remote if necessary, and turn its errors into messages without secrets."""
         try:
             if self._store is None:
                 folder = self._folder and LocalStore(self._folder, mkdir=True)
@@ -216,7 +254,7 @@ class SharedCache:
             raise
         except Exception as error:
             if isinstance(error, OSError) and error.errno:
-                raise  # the local disk's
+                raise  # an error of the local disk
             raise OrtcacheError(self._redacted(error)) from None
 
     def _redacted(self, error: Exception) -> str:
@@ -232,6 +270,8 @@ class SharedCache:
 
 
 class _Digests:
+    """The shared cache's SHA-256 and the store's checksum, computed in one pass."""
+
     def __init__(self) -> None:
         self.sha256, self.xxh3, self.size = hashlib.sha256(), xxhash.xxh3_128(), 0
 
@@ -245,8 +285,21 @@ class _Digests:
         return Blob(self.sha256.hexdigest(), self.size)
 
 
-def _pooled(file: Path) -> Iterator[memoryview]:
-    with suppress(OSError):  # gc may have just taken it
+def _checked_blob(name: str, path: Path, expected: StoredFile, report: Callable[[], None]) -> Blob:
+    """Compute a stored file's SHA-256, from bytes that have the right checksum."""
+    digests = _Digests()
+    with integrity.reading(name):
+        for block in artifacts.blocks(path):
+            digests.update(block)
+            report()
+    if digests.xxh3.hexdigest() != expected.checksum:
+        raise DamagedFile(name)
+    return digests.blob()
+
+
+def _blocks_if_readable(file: Path) -> Iterator[memoryview]:
+    """The file may be missing or vanish. Its digest then tells the caller that it is of no use."""
+    with suppress(OSError):
         yield from artifacts.blocks(file)
 
 
