@@ -153,6 +153,9 @@ class Builder:
         if artifact.serves(model.metadata):
             return artifact
         graphs = list(filter(is_graph_file, artifact.files))
+        # The new graph gets a checksum of its own, which must not cover up damage in its template.
+        template = {graphs[-1]: artifact.files[graphs[-1]]}
+        self.verify(task, replace(artifact, files=template), everything=True)
         in_use = set(map(graph_file, needed))
         spare = [graph for graph in graphs if graph not in in_use][:-SPARE_GRAPHS]
         with artifacts.staging(self.disk.paths) as scratch:
@@ -178,7 +181,13 @@ class Builder:
         self.disk.manifest(artifact, task.notes)
         names = (n for n in artifact.files if n == graph_file(metadata) or not is_graph_file(n))
         places = self.disk.places(artifact, names)
-        return self.sharing.upload(task, access, self.disk.folder(artifact), places, force)
+        try:
+            return self.sharing.upload(task, access, self.disk.folder(artifact), places, force)
+        except WorkerError as error:
+            if error.kind == "damaged":  # find the other artifacts that share the damaged file
+                self.disk.pool.doubt()
+                self.verify(task, artifact, everything=True)
+            raise
 
     @contextmanager
     def _pipeline(self, task: Task, plan: Plan, model: Model) -> Iterator[Pipeline]:

@@ -170,7 +170,8 @@ class Methods(Upkeep):
         metadata = found.model.metadata
         task = self.scheduler.upload(lookup.access, found.artifact, metadata, given.force, True)
         if finished(task, caller).error:
-            return {"state": "failed", "reason": str(task.error)}
+            is_damaged = getattr(task.error, "kind", None) == "damaged"
+            return {"state": "failed", "reason": str(task.error), "damaged": is_damaged}
         return {"state": "hit", "reason": None, "sent_bytes": task.result}
 
     def export(self, params: Params, caller: Caller) -> Reply:

@@ -119,6 +119,8 @@ class Scheduler:
         def then(task: Shared) -> None:
             self.state.counted("uploads", bool(task.result))
             self._note(task, [])
+            if task.error:  # removes the artifact if the upload found it damaged
+                self._failed(task, artifact.key, model=None, ask="", stored=artifact, paths=[])
 
         def work(task: Task) -> int:
             return self.work.upload(task, access, artifact, metadata, force)
