@@ -69,9 +69,9 @@ def logs(
             if size:
                 with open(file, "rb", opener=host.open_file) as log:
                     data = log.read()
-            new = data[shown if size > shown else 0 :].decode(errors="replace").splitlines()
+            new = data[shown if size > shown else 0 :].splitlines()
             for text in new[max(0, len(new) - lines) if first else 0 :]:
-                say(text)
+                say(text.decode(errors="backslashreplace"))
             shown = len(data)
         first = False
         time.sleep(FOLLOW_SECONDS if follow else 0)
@@ -82,34 +82,14 @@ def install(
     enable: Annotated[bool, typer.Option(help="Also enable and start the service.")] = True,
 ) -> None:
     """Keep the daemon running, as a systemd user unit, a launchd agent or from log-on."""
-    from ortcache.config import service
+    from ortcache.cli import installation
 
-    unit = service.for_this_host()
-    unit.file.parent.mkdir(parents=True, exist_ok=True)
-    unit.file.write_text(unit.text, "utf-8")
-    say(f"wrote {unit.file}")
-    if not enable:
-        return
-    control.stop()  # it would keep the service's own daemon from starting
-    if problem := service.carry_out(unit.enable):
-        say(("not enabled: ", "yellow"), problem)
-        say(f"once you are logged in, run `{' '.join(map(host.quoted, unit.enable[-1]))}`")
-    else:
-        say("the service is enabled and running")
+    installation.install(enable)
 
 
 @app.command()
 def uninstall() -> None:
     """Stop and remove the service. The cache stays."""
-    from ortcache.config import service
+    from ortcache.cli import installation
 
-    unit = service.for_this_host()
-    if not unit.file.exists():
-        say("the service is not installed")
-        return
-    if problem := service.carry_out(unit.disable):
-        say(("not stopped: ", "yellow"), problem)
-    if not unit.is_supervised:
-        control.stop()
-    unit.file.unlink()
-    say(f"removed {unit.file}")
+    installation.uninstall()
