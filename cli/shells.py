@@ -1,15 +1,40 @@
-"""How each shell sets a variable."""
+"""The commands that set a variable in each shell, for `ortcache env`.
 
+A value may be any path. The shell must get it back exactly, and no command may contain a control
+character that a terminal would act on, since people also run `ortcache env` just to read it.
+"""
+
+import itertools
+import os
 import re
 import shlex
+import unicodedata
+
+from ortcache.protocol import OrtcacheError
+
+
+def sh_word(text: str) -> str:
+    """Quote a text for a POSIX shell. Unprintable characters are produced by printf.
+
+    dash has no ``$'...'``. A newline stays as it is, since ``$(...)`` would drop it.
+    """
+    parts = []
+    for is_plain, run in itertools.groupby(text, lambda char: char.isprintable() or char == "\n"):
+        chars = "".join(run)
+        if is_plain:
+            parts.append(shlex.quote(chars))
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(chars))
+            parts.append(f"\"$(printf '{octal}')\"")
+    return "".join(parts) or "''"
 
 
 def _sh(name: str, value: str) -> str:
-    return f"export {name}={shlex.quote(value)}"
+    return f"export {name}={sh_word(value)}"
 
 
 def _powershell(name: str, value: str) -> str:
-    """In ASCII, since PowerShell may read a pipe in another code page than we write."""
+    """The command is ASCII, since PowerShell may read a pipe in another code page than we write."""
 
     def escaped(found: re.Match[str]) -> str:
         units = found[0].encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
@@ -20,6 +45,14 @@ def _powershell(name: str, value: str) -> str:
 
 
 def _cmd(name: str, value: str) -> str:
+    """cmd has no escape for " or a control character, and none for % that works everywhere."""
+    for char in value:
+        is_visible = char.isprintable() or unicodedata.category(char) == "Zs"
+        if char in '"%' or not is_visible:
+            raise OrtcacheError(
+                f"cmd cannot set {name}, since its value contains {char!r}: {value}",
+                "use --shell powershell, or `ortcache run -- COMMAND`",
+            )
     return f'set "{name}={value}"'
 
 
