@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,8 +12,9 @@ import typer
 
 from ortcache import guest, host, paths, views
 from ortcache.cli import control, handover, reach, shells
-from ortcache.cli.arguments import Json
+from ortcache.cli.arguments import Json, checked
 from ortcache.cli.output import badge, complain, emit, progress, remark, short_path
+from ortcache.config.names import choice
 from ortcache.config.units import format_duration, plural
 from ortcache.protocol import OrtcacheError
 
@@ -87,8 +87,7 @@ def env(
 
     Example: eval "$(ortcache env)", or in PowerShell: ortcache env | Invoke-Expression
     """
-    if shell not in shells.SETTERS:
-        raise typer.BadParameter(f"choose from {', '.join(shells.SETTERS)}", param_hint="--shell")
+    shell = checked(lambda written: choice(written, shells.SETTERS), shell, "--shell")
     if cflags:
         if not host.HAS_NATIVE_LIBRARY:
             raise OrtcacheError("the C library is for Linux only", reach.PROTOCOL)
@@ -100,16 +99,14 @@ def env(
             f"-Wl,-rpath,{paths.NATIVE}",
             "-lortcache",
         ]
-        print(json.dumps(flags) if as_json else shlex.join(flags))
+        print(json.dumps(flags) if as_json else " ".join(map(shells.sh_word, flags)))
         return
     variables = handover.variables()
     if as_json:
         emit(variables)
         return
-    for name, value in variables.items():
-        sys.stdout.buffer.write(
-            host.for_pipe(shells.SETTERS[shell](name, value) + "\n", sys.stdout)
-        )
+    script = "".join(shells.SETTERS[shell](name, value) + "\n" for name, value in variables.items())
+    sys.stdout.buffer.write(host.for_pipe(script, sys.stdout))
 
 
 @contextlib.contextmanager
