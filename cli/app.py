@@ -1,13 +1,18 @@
-"""The commands. Each imports what it needs itself, so that all start quickly."""
+"""The table of commands, and the errors for wrong usage.
 
-from typing import Annotated
+Each command imports its heavy dependencies inside its function, so that all start quickly.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
-from typer.core import TyperArgument, TyperOption
+from typer.core import TyperArgument, TyperGroup, TyperOption
 
 from ortcache.cli import build, config, daemon, export, gc, inspect, run, status, stored, verify
 from ortcache.cli.output import complain
-from ortcache.protocol import VERSION
+from ortcache.protocol import VERSION, printable
 
 # Newer typers show Python's types in the help, such as <bool>, and have no setting for it.
 for _kind, _shown in (
@@ -16,8 +21,33 @@ for _kind, _shown in (
 ):
     setattr(_kind, "display_type_rich", _shown)  # noqa: B010 - the older ones lack it
 
+
+class _Commands(TyperGroup):
+    """Escapes every usage error. typer prints those itself, and they repeat the arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # typer does not export the base class of its usage errors. One of them holds the help.
+        if hasattr(error, "message") and type(error).__name__ != "NoArgsIsHelpError":
+            error.message = printable(str(error.message))
+        raise
+
+
 app = typer.Typer(
     name="ortcache",
+    cls=_Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -50,7 +80,7 @@ for _panel, _commands in _PANELS.items():
 app.add_typer(daemon.app, name="daemon", rich_help_panel="Cache")
 
 
-# What people try, from other tools or for want of a word.
+# Commands that people know from other tools, and what to suggest for each.
 _MEANT = {
     **{name: f"daemon {name}" for name in ("start", "stop", "restart", "logs")},
     **{name: f"daemon {name}" for name in ("install", "uninstall")},
@@ -65,6 +95,7 @@ _MEANT = {
 
 
 def refuse_near_miss(words: list[str]) -> None:
+    """Exit with a suggestion if the command is one that other tools have."""
     if words and (meant := _MEANT.get(words[0])):
         complain(f"there is no command {words[0]!r}", f"did you mean `ortcache {meant}`?")
         raise SystemExit(2)
