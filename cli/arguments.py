@@ -1,4 +1,8 @@
-"""The arguments that several commands share, and the request that they make."""
+"""The arguments that several commands share, and what they mean.
+
+The options become a request, which the protocol calls an ask. A model may be named by its path, by
+a folder to search, or by the short name that `status` prints.
+"""
 
 import os
 from collections.abc import Callable
@@ -49,11 +53,13 @@ Python = Annotated[
     ),
 ]
 
+# An --option with one of these prefixes is a session config entry, and not a provider's option.
 _CONFIG_ENTRIES = ("session.", "optimization.", "mlas.", "ep.")
 _REMOTE_VARIABLES = ("ORTCACHE_REMOTE", *environment.CLOUDS)
 
 
 def checked(parse: Callable[[str], T], written: str, flag: str) -> T:
+    """Parse an option's value, and turn a ValueError into a usage error."""
     try:
         return parse(written)
     except ValueError as error:
@@ -63,43 +69,49 @@ def checked(parse: Callable[[str], T], written: str, flag: str) -> T:
 def ask(
     providers: list[str] | None, options: list[str] | None, recipe: str | None, python: str | None
 ) -> dict[str, Any]:
+    """Return the request that these options describe."""
     pairs = dict(checked(_pair, option, "--option") for option in options or ())
     names = (name for written in providers or () for name in written.split(","))
-    is_native = os.path.basename(python or "").startswith("libonnxruntime")
-    parts = {
+    parts: dict[str, Any] = {
         "strict": True,
         "env": environment.current(),
         "providers": [{"name": checked(provider_name, name, "--provider")} for name in names],
         "options": {k: v for k, v in pairs.items() if not k.startswith(_CONFIG_ENTRIES)},
         "config_entries": {k: v for k, v in pairs.items() if k.startswith(_CONFIG_ENTRIES)},
         "recipe": recipe,
-        "python": python and not is_native and interpreter(python),
-        "library": python and is_native and host.real_path(path(python)),
     }
+    if python and os.path.basename(python).startswith("libonnxruntime"):
+        parts["library"] = host.real_path(path(python))
+    elif python:
+        parts["python"] = interpreter(python)
     return {name: value for name, value in parts.items() if value}
 
 
 def way(
     written: list[str], provider: Providers, option: Options, recipe: Recipe, python: Python
 ) -> dict[str, Any]:
-    """The ask for these models or folders."""
-    return ask(provider, option, recipe, python or (None if recipe else _own_interpreter(written)))
+    """Like ``ask``, but the models in a virtual environment are built by its own interpreter."""
+    if not python and not recipe:
+        python = _own_interpreter(written)
+    return ask(provider, option, recipe, python)
 
 
 def remote_env() -> dict[str, str]:
+    """Return the variables with which the daemon reaches the shared cache for this command."""
     return {name: value for name, value in os.environ.items() if name.startswith(_REMOTE_VARIABLES)}
 
 
 def path(written: str) -> str:
-    if not written:  # as from a variable that is not set; it would mean the current folder
+    if not written:  # an unset shell variable must not come to mean the current folder
         raise typer.BadParameter("a name is empty")
     return paths.absolute(os.path.expanduser(host.as_typed(written)))
 
 
 def named(written: str, loosely: bool = False) -> list[str]:
-    """A path, or else the models that `status` or `ls` prints so. Several revisions may match.
+    """Return the path if it exists, or else the models that `status` or `ls` prints by this name.
 
-    ``loosely``, the end of a path will do, where a wrong guess would do no harm.
+    Several revisions of a Hugging Face model may share a name. With ``loosely``, the end of a path
+    is enough, which is for commands in which a wrong guess does no harm.
     """
     if os.path.lexists(given := path(written)) or os.path.isabs(written):
         return [given]
@@ -108,8 +120,11 @@ def named(written: str, loosely: bool = False) -> list[str]:
     rows = [*control.status()["models"], *control.listing()]
     names = {row["path"]: printable(short_path(row["path"])) for row in rows if row["path"]}
     found = [full for full, short in names.items() if printable(written) == short]
-    cut = next((written[len(dots) :] for dots in ("…", "...") if written.startswith(dots)), None)
-    if not found and (end := cut or (loosely and os.sep + os.path.normpath(written))):
+    # `status` replaces the start of a long path with an ellipsis.
+    end = next((written[len(dots) :] for dots in ("…", "...") if written.startswith(dots)), None)
+    if not end and loosely:
+        end = os.sep + os.path.normpath(written)
+    if end and not found:
         end = os.path.normcase(end)
         found = [full for full, short in names.items() if os.path.normcase(short).endswith(end)]
     if len(shown := sorted({names[full] for full in found})) > 1:
@@ -118,12 +133,14 @@ def named(written: str, loosely: bool = False) -> list[str]:
 
 
 def globs(written: list[str] | None, folders: list[str]) -> list[str]:
-    """One that starts with a watched folder, as a shell completes it, means what follows."""
+    """Make each glob that starts with one of the folders relative to that folder."""
     found = []
-    for glob in written or ():
-        full = path(glob) if "/" in (glob := _slashed(glob)) else ""
-        below = (full[len(one) + 1 :] for one in folders if full.startswith(one + os.sep))
-        found.append(_slashed(next(below, glob)) if not glob.startswith("*") else glob)
+    for glob in map(_slashed, written or ()):
+        if "/" in glob and not glob.startswith("*"):
+            full = path(glob)
+            below = (full[len(one) + 1 :] for one in folders if full.startswith(one + os.sep))
+            glob = _slashed(next(below, glob))
+        found.append(glob)
     return found
 
 
@@ -132,33 +149,33 @@ def _slashed(written: str) -> str:
 
 
 def expanded(written: list[str]) -> list[str]:
-    """With each * and ? matched, where the shell leaves that to the program."""
+    """Expand * and ?, on systems whose shell leaves that to the program."""
     if host.SHELL_EXPANDS_GLOBS:
         return written
     from glob import glob
 
     def matches(one: str) -> list[str]:
-        is_glob = "*" in one or "?" in one[3:]
+        is_glob = "*" in one or "?" in one[3:]  # a long Windows path starts with \\?\ itself
         return sorted(glob(os.path.expanduser(one).replace("[", "[[]"))) if is_glob else []
 
     return [name for one in written for name in matches(one) or [one]]
 
 
 def model(written: str, loosely: bool = False) -> str:
-    """Of several revisions, the newest."""
+    """Return the path of the model with this name. Of several revisions, take the newest."""
     return max(
         named(written, loosely), key=lambda one: os.path.lexists(one) and os.lstat(one).st_mtime
     )
 
 
 def file(written: str) -> str:
-    """For the commands that print the path as it was given."""
+    """Like ``model``, but keep a relative path as it was given, for commands that print it."""
     found = model(written)
     return os.path.expanduser(written) if found == path(written) else found
 
 
 def _own_interpreter(written: list[str]) -> str | None:
-    """That of a Python environment that is given for its models, if it has onnxruntime."""
+    """Return the only path given, if it is a Python environment that has onnxruntime."""
     from glob import escape, glob
 
     if len(written) != 1 or not _python_of(home := path(written[0])):
@@ -172,6 +189,7 @@ def _python_of(environment: str) -> str | None:
 
 
 def models(written: list[str]) -> list[str]:
+    """Return the models that were named, and those in the folders that were named."""
     found: list[str] = []
     for name in map(model, expanded(written)):
         if not os.path.isdir(name):
@@ -197,7 +215,7 @@ def _pair(written: str) -> tuple[str, str]:
 
 
 def interpreter(written: str) -> str:
-    """Not resolved: a virtual environment's interpreter is a link out of it."""
+    """Return the interpreter's absolute path. Resolving links would leave its environment."""
     import shutil
 
     name = os.path.expanduser(written)

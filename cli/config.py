@@ -1,4 +1,4 @@
-"""`config` and `doctor`."""
+"""The commands that show the set-up: `config`, and `doctor`, whose checks are in findings.py."""
 
 import json
 import os
@@ -11,7 +11,9 @@ from ortcache import paths
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, say
 from ortcache.config import units
-from ortcache.config.units import format_size
+
+# One long recipe name must not widen every line.
+_MAX_NAME_WIDTH = 60
 
 
 def doctor(
@@ -52,8 +54,6 @@ def config(
     """
     from importlib.resources import files
 
-    import msgspec
-
     from ortcache.config import reading
 
     if example:
@@ -68,23 +68,30 @@ def config(
         (name, value, variable if os.environ.get(variable) else "default")
         for variable, (name, value) in places.items()
     ]
-    formats = {units.Size: format_size, units.Duration: units.format_duration}
     settings = {}
     for name, value, origin in reading.origins(file):
-        readable = formats.get(type(value))
-        plain = type(value).__mro__[1](value) if readable else msgspec.to_builtins(value)
+        plain, text = _json_value_and_text(value)
         settings[name] = {"value": plain, "origin": origin}
-        rows.append(
-            (name, readable(plain) if readable else json.dumps(plain, ensure_ascii=False), origin)
-        )
+        rows.append((name, text, origin))
     if as_json:
         emit({"file": file, "cache_dir": paths.cache_dir(), "settings": settings})
         return
-    width = max(len(name) for name, _, _ in rows) + 2
+    width = min(max(len(name) for name, _, _ in rows), _MAX_NAME_WIDTH)
     for name, text, origin in rows:
         absent = ", absent" if text == file and not os.path.exists(file) else ""
         say(
-            (f"{name:<{width}}", "bold"),
+            (f"{name:<{width}}  ", "bold"),
             text,
             (f"  ({origin}{absent})", "dim" if origin == "default" else "cyan"),
         )
+
+
+def _json_value_and_text(value: object) -> tuple[object, str]:
+    import msgspec
+
+    if isinstance(value, units.Size):
+        return int(value), units.format_size(value)
+    if isinstance(value, units.Duration):
+        return float(value), units.format_duration(value)
+    plain = msgspec.to_builtins(value)
+    return plain, json.dumps(plain, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""`inspect`, `hash` and `diff`, which read models afresh and need no daemon."""
+"""The commands that read models directly, without the daemon: `inspect`, `hash` and `diff`."""
 
 from typing import Annotated
 
@@ -84,15 +84,14 @@ def inspect(model: Model, as_json: Json = False) -> None:
             f"{format_size(t.bytes):>7}  {t.name}  {t.type}" for t in found.largest_tensors[:5]
         ],
         "duplicate": [
-            f"{format_size(found.wasted_bytes)} wasted in {plural(len(found.duplicates), 'group')}"
-        ]
-        * bool(found.duplicates)
-        + [
             f"{format_size(d.wasted_bytes):>7}  {len(d.names):,} x {d.type}: "
             + ", ".join(d.names[:2])
             for d in found.duplicates
         ],
     }
+    if found.duplicates:
+        groups = plural(len(found.duplicates), "group")
+        sections["duplicate"].insert(0, f"{format_size(found.wasted_bytes)} wasted in {groups}")
     for name, lines in sections.items():
         for i, text in enumerate(lines[:LINES_SHOWN]):
             say(label("" if i else name), text)

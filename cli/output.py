@@ -1,4 +1,8 @@
-"""Writing to the terminal. All text passes ``printable``: it may come from a model's author."""
+"""Writing to the terminal.
+
+Names and messages may come from a model's author or from a server, and could hold escape sequences.
+So commands print only through this module, which passes all text through ``printable``.
+"""
 
 import json
 import os
@@ -12,7 +16,7 @@ from typing import Any, TextIO
 from ortcache import host
 from ortcache.protocol import printable
 
-# Text, and its colour or "bold" or "dim".
+# A piece of a line: plain text, or text with a style, which is a colour, "bold" or "dim".
 Part = str | tuple[str, str]
 
 COLOURS = {
@@ -22,7 +26,7 @@ COLOURS = {
     ),
     **dict.fromkeys(("failed", "invalid", "error", "damaged", "unloadable", "crashed"), "red"),
 }
-# In a pipe, long work prints a line this often.
+# Without a terminal, long work prints a line of progress this often.
 PLAIN_PROGRESS_SECONDS = 10.0
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _HUB_PATH = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/(.+)")
@@ -35,9 +39,9 @@ def _styled(part: Part, stream: TextIO) -> str:
         or os.environ.get("NO_COLOR")
         or os.environ.get("TERM") == "dumb"
     )
-    return (
-        f"\x1b[{_CODES[style]}m{printable(text)}\x1b[0m" if style and not plain else printable(text)
-    )
+    if plain or not style:
+        return printable(text)
+    return f"\x1b[{_CODES[style]}m{printable(text)}\x1b[0m"
 
 
 def line(*parts: Part) -> str:
@@ -45,25 +49,29 @@ def line(*parts: Part) -> str:
 
 
 def say(*parts: Part) -> None:
+    """Print a line on standard output."""
     print(line(*parts), flush=True)
 
 
 def remark(*parts: Part) -> None:
-    """Among an app's own output."""
+    """Print a note on standard error, with our name, since it may appear among an app's output."""
     print("ortcache:", "".join(_styled(part, sys.stderr) for part in parts), file=sys.stderr)
 
 
 def complain(message: str, hint: str | None = None) -> None:
+    """Print an error, and what to do about it."""
     for label, style, text in (("error", "red", message), ("hint", "cyan", hint)):
         if text:
             print(f"{_styled((label + ':', style), sys.stderr)} {printable(text)}", file=sys.stderr)
 
 
 def emit(value: object) -> None:
+    """Print one line of JSON, which is all ASCII."""
     print(json.dumps(value), flush=True)
 
 
 def badge(state: str, width: int = 9) -> Part:
+    """Return a state in its colour, padded to a column."""
     return f"{state:<{width}}", COLOURS.get(state, "")
 
 
@@ -72,26 +80,33 @@ def label(name: str) -> Part:
 
 
 def watched_as(root: dict[str, Any]) -> str:
-    """The ways in which a watched folder is built, and its own globs."""
-    words = (("only", root.get("include")), ("without", root.get("exclude")))
-    globs = "".join(f"; {word} {' '.join(some)}" for word, some in words if some)
-    return ", ".join(dict.fromkeys(root["recipes"])) + globs
+    """Describe the recipes for which a watched folder is built, and its own globs."""
+    text = ", ".join(dict.fromkeys(root["recipes"]))
+    if root.get("include"):
+        text += f"; only {' '.join(root['include'])}"
+    if root.get("exclude"):
+        text += f"; without {' '.join(root['exclude'])}"
+    return text
 
 
 def served_for(entry: dict[str, Any]) -> str:
-    """The requests that a bundle's entry serves."""
+    """Describe the requests that a bundle's entry serves."""
     request = dict(entry["request"])
-    lead = request.pop("providers").removesuffix(", CPU")
-    lead += f" ({entry['recipe']['name']})" if entry["recipe"] else ""
-    usual = ("session.graph_optimization_level", "99")
-    shown = (item for item in request.items() if item != usual and item[0][:8] != "devices.")
-    options = ", ".join(f"{name.partition('.')[2] or name}={value}" for name, value in shown)
-    runtime = entry["toolchain"]["toolchain.onnxruntime"]
-    return f"{lead} under {runtime}{options and ' with ' + options}"
+    text = request.pop("providers").removesuffix(", CPU")
+    if entry["recipe"]:
+        text += f" ({entry['recipe']['name']})"
+    text += f" under {entry['toolchain']['toolchain.onnxruntime']}"
+    default_level = ("session.graph_optimization_level", "99")
+    options = [
+        f"{name.partition('.')[2] or name}={value}"
+        for name, value in request.items()
+        if (name, value) != default_level and not name.startswith("devices.")
+    ]
+    return f"{text} with {', '.join(options)}" if options else text
 
 
 def short_path(path: str) -> str:
-    """A file in a Hugging Face cache as ``repository/file``, and the home folder as ``~``."""
+    """Show a file in a Hugging Face cache as ``repository/file``, and the home folder as ``~``."""
     if hub := _HUB_PATH.fullmatch(path.replace(os.sep, "/")):
         return f"{hub[1].replace('--', '/', 1)}/{hub[2]}"
     home = os.path.expanduser("~")
@@ -100,7 +115,7 @@ def short_path(path: str) -> str:
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere a plain line now and then, on standard error."""
+    """Yield a function that shows the current step: by a spinner, or by an occasional line."""
     started = printed = time.monotonic()
 
     def text(doing: str) -> str:
@@ -114,10 +129,10 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
             yield lambda doing: spinner.update(Text(text(doing)))
         return
 
-    def plainly(doing: str) -> None:
+    def print_occasionally(doing: str) -> None:
         nonlocal printed
         if time.monotonic() - printed > PLAIN_PROGRESS_SECONDS:
             printed = time.monotonic()
             print(text(doing), file=sys.stderr, flush=True)
 
-    yield plainly
+    yield print_occasionally

@@ -1,4 +1,4 @@
-"""`watch --dry-run`. It needs no daemon, and stores nothing."""
+"""`watch --dry-run`, which lists what would be built. It needs no daemon, and stores nothing."""
 
 import os
 
@@ -18,7 +18,7 @@ def show(
 
     settings, paths = reading.load(), set[str]()
     if recipe:
-        settings.recipe(recipe)
+        settings.recipe(recipe)  # raises if there is no such recipe
     watched = {root["path"]: root for root in control.status(limit=0)["watched"]}
     stored = {row["path"] for row in control.listing() if row["current"]}
     for folder in folders:
@@ -26,6 +26,7 @@ def show(
         if not os.path.isdir(folder):
             raise OrtcacheError(f"{folder} is not a folder")
         paths.update(Tree(folder, settings.watch, **own | globs).models())
+    # The likely size of an artifact, for each distinct pair of structure and weights.
     contents: dict[tuple[str, str], int] = {}
     for path in sorted(paths):
         try:
@@ -37,7 +38,8 @@ def show(
             is_copy = (found.structure, found.weights) in contents
             contents.setdefault((found.structure, found.weights), size)
             state, reason = "pending", "a copy, which shares the build" if is_copy else ""
-            reason = "it has an artifact, which may do" if path in stored else reason
+            if path in stored:
+                reason = "it has an artifact, which may do"
         if as_json:
             emit({"path": path, "state": state, "bytes": size, "reason": reason or None})
         else:
@@ -45,5 +47,7 @@ def show(
             say(first, short_path(path), (f"  {reason}" if reason else "", "dim"))
     if not as_json:
         total, cap = sum(contents.values()), settings.store.max_size
-        over = f"; store.max_size is {format_size(cap)}, so not all would stay" * (total > cap)
-        say(f"would build {plural(len(contents), 'model')}, about {format_size(total)}{over}")
+        summary = f"would build {plural(len(contents), 'model')}, about {format_size(total)}"
+        if total > cap:
+            summary += f"; store.max_size is {format_size(cap)}, so not all would stay"
+        say(summary)

@@ -1,4 +1,7 @@
-"""The screen of `ortcache status`."""
+"""Laying out `ortcache status`, so that it fits on one screen with the problems first.
+
+This module does not import typer, so that ``main.py`` can answer a plain `status` quickly.
+"""
 
 import math
 import os
@@ -40,6 +43,7 @@ def show(everything: bool, as_json: bool, live: bool = False) -> None:
 
 
 def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[Row]:
+    """Return the summary, and as many models as fit. A size of None means no limit."""
     top = (*_daemon(found), *_watched(found["watched"], height), *_figures(found))
     rows = [one for row in top for one in _fitted(row, width)]
     running = {build["path"] for build in found["builds"]["running"]}
@@ -63,16 +67,16 @@ def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[
     total = max(sum(found["totals"].values()), len(listed))
     room = math.inf if height is None else height - len(rows) - 1
     lines: list[Row] = []
-    for shown, row in enumerate([*listed, []][:total]):
+    shown = 0
+    for row in listed:
         fitted = _fitted(row, width)
-        if not row or (
-            shown >= MIN_MODELS_SHOWN and len(lines) + len(fitted) + (shown + 1 < total) > room
-        ):
-            lines.append(
-                [(f"and {total - shown:,} more; `ortcache status --all` lists them", "dim")]
-            )
+        footer_lines = 1 if shown + 1 < total else 0
+        if shown >= MIN_MODELS_SHOWN and len(lines) + len(fitted) + footer_lines > room:
             break
         lines += fitted
+        shown += 1
+    if shown < total:
+        lines.append([(f"and {total - shown:,} more; `ortcache status --all` lists them", "dim")])
     return [*rows, [], *lines] if lines else rows
 
 
@@ -106,7 +110,9 @@ def _daemon(found: dict[str, Any]) -> Iterator[Row]:
 def _watched(roots: list[dict[str, Any]], height: int | None) -> Iterator[Row]:
     if not roots:
         yield [label("watching"), "nothing; `ortcache watch DIR` builds a folder's models ahead"]
-    shown = sorted(roots, key=lambda root: not root["problem"])[: height and FOLDERS_SHOWN]
+    shown = sorted(roots, key=lambda root: not root["problem"])
+    if height is not None:
+        shown = shown[:FOLDERS_SHOWN]
     for i, root in enumerate(shown):
         trouble = f"  degraded: {root['problem']}" if root["problem"] else ""
         yield [
@@ -159,7 +165,7 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
 
 
 def _fitted(row: Row, width: int | None) -> list[Row]:
-    """A path that is too long loses its start. What follows it moves to lines of its own."""
+    """Fit a row to the width: cut a long path at its start, and wrap the rest below it."""
     parts = [(part, "") if isinstance(part, str) else part for part in row]
     parts = [(printable(text), style) for text, style in parts if text]
     if width is None or sum(len(text) for text, _ in parts) <= width:
@@ -173,7 +179,7 @@ def _fitted(row: Row, width: int | None) -> list[Row]:
     text, style = "".join(text for text, _ in rest).strip(), rest[0][1] if rest else ""
     lines = textwrap.wrap(text, room, break_on_hyphens=False)
     if len(lines) > REASON_LINES:
-        # The cause comes last.
+        # Keep the end of a long reason, since that is where ORT states the cause.
         lines[REASON_LINES - 1 :] = ["…" + text[1 - room :]]
     if len(first) == 1 and lines:
         first.append((lines.pop(0), style))

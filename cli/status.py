@@ -1,4 +1,4 @@
-"""`status` and `explain`."""
+"""The commands that report on the cache: `status`, which screen.py lays out, and `explain`."""
 
 import itertools
 import os
@@ -14,6 +14,7 @@ from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, label, say, short_path
 from ortcache.protocol import OrtcacheError
 
+# `explain` lists at most this many sets of options for one requester.
 SETS_SHOWN = 3
 
 
@@ -55,18 +56,18 @@ def explain(model: arguments.Model, as_json: Json = False) -> None:
     say(
         badge(found["state"], 10),
         short_path(found["path"]),
-        ("  pinned" * bool(found.get("pinned")), "dim"),
+        ("  pinned" if found.get("pinned") else "", "dim"),
     )
     if found["reason"] and all(recipe["reason"] != found["reason"] for recipe in found["recipes"]):
         say(label(""), found["reason"])
-    _say_wants(found["recipes"])
+    _say_requests(found["recipes"])
     _say_history(found["history"])
     if found["next"]:
         say(label("next"), found["next"])
 
 
-def _say_wants(recipes: list[dict[str, Any]]) -> None:
-    """Those that differ in their options alone share a line."""
+def _say_requests(recipes: list[dict[str, Any]]) -> None:
+    """List who asked for the model. Requests that differ only in their options share a line."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for recipe in recipes:
         who = "a watched folder" if recipe["watched"] else recipe["python"] or "the command line"
@@ -78,7 +79,7 @@ def _say_wants(recipes: list[dict[str, Any]]) -> None:
         say(label("" if i else "wanted"), badge(state), what, (by, "dim"))
         sets = [one or "the defaults" for one in dict.fromkeys(options)]
         if len(sets) > 1:
-            more = "; ..." * (len(sets) > SETS_SHOWN)
+            more = "; ..." if len(sets) > SETS_SHOWN else ""
             remarks.insert(
                 0, f"with {len(sets)} sets of options: {'; '.join(sets[:SETS_SHOWN])}{more}"
             )
@@ -89,7 +90,7 @@ def _say_wants(recipes: list[dict[str, Any]]) -> None:
 
 
 def _say_history(events: list[dict[str, Any]]) -> None:
-    """A run of events that differ only in their numbers shares a line."""
+    """List the events. Consecutive ones that differ only in their numbers share a line."""
     runs = itertools.groupby(events, lambda e: (e["kind"], re.sub(r"[\d.]+ ?\w*", "", e["text"])))
     for i, (_, run) in enumerate(runs):
         *earlier, event = run

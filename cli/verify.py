@@ -1,4 +1,4 @@
-"""`verify`."""
+"""The `verify` command. The daemon checks the store, and this process checks a bundle."""
 
 import os
 import sys
@@ -12,6 +12,8 @@ from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, progress, say, served_for
 from ortcache.config.units import plural
 from ortcache.protocol import OrtcacheError
+
+_INTACT = ("all intact", "green")
 
 
 def verify(
@@ -45,12 +47,8 @@ def _verify_store(as_json: bool) -> None:
     if as_json:
         emit(found)
     else:
-        say(
-            f"checked {plural(found['checked'], 'artifact')}: ",
-            (f"{lost:,} damaged or missing, and removed", "red")
-            if lost
-            else ("all intact", "green"),
-        )
+        verdict = (f"{lost:,} damaged or missing, and removed", "red") if lost else _INTACT
+        say(f"checked {plural(found['checked'], 'artifact')}: ", verdict)
         if found["adopted"] or found["strays"]:
             say(f"indexed {found['adopted']:,} more, removed {plural(found['strays'], 'stray')}")
     raise typer.Exit(bool(lost))
@@ -62,7 +60,8 @@ def _verify_bundle(folder: str, python: str, as_json: bool) -> None:
             raise bundle.Unfit("it has no entry")
     except bundle.Unfit as error:
         raise OrtcacheError(f"{folder}: {error}", "`ortcache export` writes a bundle") from error
-    rows = sorted(_examined(folder, names, python), key=lambda row: (row["name"], row["serves"]))
+    rows = _examine_entries(folder, names, python)
+    rows.sort(key=lambda row: (row["name"], row["serves"]))
     damaged = sum(row["state"] == "damaged" for row in rows)
     if as_json:
         emit({"bundle": folder, "checked": len(rows), "damaged": damaged, "entries": rows})
@@ -73,15 +72,14 @@ def _verify_bundle(folder: str, python: str, as_json: bool) -> None:
     hits = sum(row["state"] == "hit" for row in rows)
     say(
         f"checked {len(rows):,} {'entry' if len(rows) == 1 else 'entries'}: ",
-        (f"{damaged:,} damaged, which `ortcache export` repairs", "red")
-        if damaged
-        else ("all intact", "green"),
+        (f"{damaged:,} damaged, which `ortcache export` repairs", "red") if damaged else _INTACT,
         f"; {python} would hit {hits:,} here",
     )
     raise typer.Exit(bool(damaged))
 
 
-def _examined(folder: str, names: list[str], python: str) -> list[dict[str, Any]]:
+def _examine_entries(folder: str, names: list[str], python: str) -> list[dict[str, Any]]:
+    """Say of each entry whether it is damaged, or else whether ``python`` would hit or miss it."""
     from ortcache.compiler.portable import Machine
     from ortcache.store import bundles
 
@@ -102,8 +100,11 @@ def _examined(folder: str, names: list[str], python: str) -> list[dict[str, Any]
                 if not (reason := bundles.damage(folder, entry, digests)):
                     row["state"] = "miss"
                     reason = machine.mismatch(entry)
+            except bundle.Later as error:
+                row["state"], reason = "miss", str(error)
             except OrtcacheError as error:
                 reason = str(error)
-                row |= {"state": "miss"} if isinstance(error, bundle.Later) else {}
-            rows.append(row | {"reason": reason} | ({} if reason else {"state": "hit"}))
+            if not reason:
+                row["state"] = "hit"
+            rows.append(row | {"reason": reason})
     return rows

@@ -1,4 +1,9 @@
-"""A plan as a bundle's entry has it: all that an app needs to tell by itself that it is served."""
+"""The conditions under which a bundle's entry serves a request.
+
+An app that uses a bundle has no daemon to decide which options shape the artifact. So the daemon
+writes that decision into the entry, as facts to compare and as rules for collecting those facts.
+``docs/bundles.md`` specifies both, and ``client/bundle.py`` applies them.
+"""
 
 import os
 from typing import Any
@@ -24,6 +29,7 @@ Json = dict[str, Any]
 
 
 def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json:
+    """Return the parts of an entry that say whom it serves and how it is loaded."""
     rules = _rules(plan, model)
     asked = msgspec.to_builtins(replace(plan.ask, providers=plan.given))
     load_options = plan.for_worker().load_options(kind, "")
@@ -41,8 +47,10 @@ def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json
 
 
 def _rules(plan: Plan, model: Model) -> Json:
+    """Return which facts may differ (``free``), and which provider options are not applied."""
     accelerators = [one for one in plan.given if described(one).accelerated]
-    # A provider heeds its own variables only if it has no option, so then every option counts.
+    # A provider reads its own variables only if it has no options. So those variables always count,
+    # and while one is set, so does every option of that provider.
     own = tuple(filter(None, (described(one).variables for one in accelerators)))
     variables = [*options.LOAD_VARIABLES, *options.PATH_VARIABLES]
     variables += (one for one in plan.free_variables if one not in own)
@@ -57,16 +65,18 @@ def _rules(plan: Plan, model: Model) -> Json:
         *(f"variable.{prefix}" for prefix in variables),
         *(f"absent.{short_name(name)}=" for name in BUILT_IN),
         *(f"{short_name(name)}." for name in CPU_PROVIDERS),
-        *["seeded="] * ("random" not in model.traits),
     ]
+    if "random" not in model.traits:
+        free.append("seeded=")
     dropped = []
     for one in accelerators:
         name, description = short_name(one.name), described(one)
         dropped += [f"{name}.{prefix}" for prefix in description.own_cache]
         if description.variables and any(v.startswith(description.variables) for v in plan.ask.env):
             continue
-        ordinal = [f"{provider_options.ORDINAL}="] * (one.name in plan.known_devices)
-        prefixes = (*provider_options.at_load(one), *description.own_cache, *ordinal)
+        prefixes = [*provider_options.at_load(one), *description.own_cache]
+        if one.name in plan.known_devices:
+            prefixes.append(f"{provider_options.ORDINAL}=")
         free += [f"{name}.{prefix}" for prefix in prefixes]
     return {
         "free": sorted(set(free)),
@@ -77,20 +87,21 @@ def _rules(plan: Plan, model: Model) -> Json:
 
 
 def _recipe(plan: Plan, settings: Settings) -> Json:
-    alone = asks.completed(Ask(recipe=plan.ask.recipe), settings)
+    """Return the recipe as it is defined now, since the app may have no settings file."""
+    defaults = asks.completed(Ask(recipe=plan.ask.recipe), settings)
     return {
         "name": plan.ask.recipe,
         "settings": bundle.settings_digest(),
         "quantizes": plan.quantize,
-        "providers": [{"name": one.name, "options": one.options} for one in alone.providers],
-        "session_options": alone.session_options,
-        "config_entries": alone.config_entries,
-        "dimensions": alone.dimensions,
+        "providers": [{"name": one.name, "options": one.options} for one in defaults.providers],
+        "session_options": defaults.session_options,
+        "config_entries": defaults.config_entries,
+        "dimensions": defaults.dimensions,
     }
 
 
 class Machine:
-    """An interpreter on this machine, with the present variables."""
+    """An interpreter on this machine with the current variables, which `verify` compares with."""
 
     def __init__(self, python: str) -> None:
         self._workers, self._devices = WorkerGroup(Pool(), urgent=True), Devices()
@@ -99,17 +110,15 @@ class Machine:
         self._runtime = msgspec.convert(found["runtime"], Runtime)
 
     def mismatch(self, entry: Json) -> str | None:
-        """Why an app that has the entry's model and options would miss it."""
+        """Return why an app with the entry's model and options would miss it here, or None."""
         stored, rules = entry["load_options"], entry["rules"]
         named = tuple(map(Provider, stored["providers"], stored["provider_options"]))
         ask = replace(self._ask, providers=named)
         ask = self._devices.completed(ask, self._runtime, self._workers)
-        chosen = (
-            one
-            if f"devices.{short_name(one.name)}" in entry["request"]
-            else replace(one, devices=())
-            for one in ask.providers
-        )
+        chosen = []
+        for provider in ask.providers:
+            app_chose_devices = f"devices.{short_name(provider.name)}" in entry["request"]
+            chosen.append(provider if app_chose_devices else replace(provider, devices=()))
         body = msgspec.to_builtins(replace(ask, providers=tuple(chosen), runtime=self._runtime))
         here = facts.of_request(body, rules) | facts.of_toolchain(body, rules)
         of_machine = ("providers", "variable.", toolchain.PREFIX)
