@@ -1,4 +1,8 @@
-"""Becoming a daemon."""
+"""Turning this process into a daemon.
+
+Any app may start the daemon, which then serves all others. So it must not keep that app's terminal,
+descriptors, signal handling, priority or resource limits.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ _LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "
 
 
 def detach(arguments: list[str]) -> tuple[bool, int]:
-    """Return twice: True in a new process with no terminal and no streams.
+    """Fork a process with no terminal. Return whether this is that process, and an end of a pipe.
 
-    That one gets the end of a pipe to write to, and this one the other end. ``arguments`` make
-    Python come here again, for a system that cannot fork.
+    The new process gets the writing end, and its parent the reading end. ``arguments`` are for
+    Windows, which cannot fork and starts Python again with them.
     """
     reader, writer = os.pipe()
     if os.fork():
@@ -35,7 +39,7 @@ def detach(arguments: list[str]) -> tuple[bool, int]:
 def become_service(shed: bool) -> None:
     """Undo what the app that started us has set up for itself. Call it before any thread starts.
 
-    With ``shed``, also its files, priority and soft limits. A hard limit is meant to stay.
+    With ``shed``, also close its files, and reset its priority and soft limits. Hard limits stay.
     """
     import resource
     import signal
@@ -44,7 +48,7 @@ def become_service(shed: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.alarm(0)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # As many as are allowed: macOS refuses too many, and only root gets more than the hard limit.
+    # Raise it in steps, since macOS refuses a high limit, and only root may exceed the hard one.
     for wanted in sorted(n for n in (hard, 4096, 16384) if soft < n <= 16384):
         limits = (wanted, hard if hard < 0 else max(wanted, hard))
         attempt(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
@@ -62,7 +66,7 @@ def become_service(shed: bool) -> None:
 
 
 def inherited() -> tuple[list[str], list[str]]:
-    """What still holds this process back: its limits, and anything else."""
+    """Describe the inherited limits that can fail a build, and then the other restrictions."""
     import resource
 
     limits = [
@@ -90,7 +94,7 @@ def is_crippled() -> bool:
 
 
 def stop_signals() -> Callable[[], object]:
-    """Return a function that waits for a signal to stop. A handler that took a lock could hang."""
+    """Return a function that waits for a signal to stop. A handler that locked could deadlock."""
     import signal
 
     heard, told = os.pipe()

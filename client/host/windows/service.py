@@ -1,4 +1,8 @@
-"""Becoming a daemon."""
+"""Turning this process into a daemon, with the same functions as ``posix/service.py``.
+
+Windows cannot fork, so Python is started again, outside the app's job and console. A named event
+takes the place of SIGTERM.
+"""
 
 from __future__ import annotations
 
@@ -35,9 +39,9 @@ def detach(arguments: list[str]) -> tuple[bool, int]:
         os.dup2(2, 1)
         return True, writer
     reader, writer = os.pipe()
-    # Workers are started by the same name, and pythonw would leave them without streams to lend.
+    # Workers run the same executable, and pythonw would leave them without standard streams.
     own, base = map(_with_console, (sys.executable, vars(sys)["_base_executable"]))
-    # As a virtual environment's launcher would, whose own job would hide the app's.
+    # Do the work of a virtual environment's launcher, since its own job would hide the app's.
     env = {**os.environ, "__PYVENV_LAUNCHER__": own} if own != base else dict(os.environ)
     try:
         handles = (None, msvcrt.get_osfhandle(writer), None)
@@ -71,7 +75,7 @@ def become_service(shed: bool) -> None:
         and jobs.own_flags() & (jobs.KILL_ON_CLOSE | jobs.SILENT_BREAKAWAY) == jobs.KILL_ON_CLOSE
     ):
         _inherited.append("the job, which will end it,")
-    # For a worker that has yet to be put into its own.
+    # If the daemon dies, this job ends any worker that is not yet in a job of its own.
     kernel.AssignProcessToJobObject(jobs.create(jobs.KILL_ON_CLOSE), us)
 
 
