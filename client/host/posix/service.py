@@ -1,4 +1,8 @@
-"""Becoming a daemon."""
+"""Turning this process into a daemon.
+
+Any app may start the daemon, which then serves all others. So it must not keep that app's terminal,
+descriptors, signal handling, priority or resource limits.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,10 @@ _STACK_BYTES = 8 << 20
 
 
 def detach(arguments: list[str]) -> tuple[bool, int]:
-    """Return twice: True in a new process with no terminal and no streams.
+    """Fork a process with no terminal. Return whether this is that process, and an end of a pipe.
 
-    That one gets the end of a pipe to write to, and this one the other end. ``arguments`` make
-    Python come here again, for a system that cannot fork.
+    The new process gets the writing end, and its parent the reading end. ``arguments`` are for
+    Windows, which cannot fork and starts Python again with them.
     """
     reader, writer = os.pipe()
     if os.fork():
@@ -39,7 +43,7 @@ def detach(arguments: list[str]) -> tuple[bool, int]:
 def become_service(shed: bool) -> None:
     """Undo what the app that started us has set up for itself. Call it before any thread starts.
 
-    With ``shed``, also its files, priority and soft limits. A hard limit is meant to stay.
+    With ``shed``, also close its files, and reset its priority and soft limits. Hard limits stay.
     """
     import signal
 
@@ -97,7 +101,7 @@ def is_crippled() -> bool:
 
 
 def stop_signals() -> Callable[[], object]:
-    """Return a function that waits for a signal to stop. A handler that took a lock could hang."""
+    """Return a function that waits for a signal to stop. A handler that locked could deadlock."""
     import signal
 
     heard, told = os.pipe()
