@@ -53,7 +53,7 @@ def examine(program: str | None = None) -> Iterator[Finding]:
     yield from _privacy(store)
     yield from (Finding("store", "warning", *one) for one in host.store_warnings(str(store.root)))
     yield _disk(store, settings, status["store"]["bytes"])
-    yield _self_test()
+    yield _building(store)
     yield from _watching(status, settings)
     index = control.stored_index([])
     yield from _interpreters(index, settings)
@@ -154,7 +154,14 @@ def _disk(store: StorePaths, settings: Settings, stored: int) -> Finding:
     )
 
 
-def _self_test() -> Finding:
+def _building(store: StorePaths) -> Finding:
+    try:
+        store.check()
+    except OrtcacheError as error:
+        return Finding("build", "error", str(error), error.hint)
+    if unwritable := store.unwritable_folders():
+        text = f"{unwritable[0]} is not a folder that this user can write"
+        return Finding("build", "error", text, "correct its owner and mode, or remove it")
     command = [sys.executable, "-P", "-m", "ortcache.cli.selftest"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode == 0:

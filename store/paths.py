@@ -58,12 +58,14 @@ class StorePaths:
         """Of a model that an app passed as bytes."""
         return model.startswith(f"{self.copies}{os.sep}")
 
-    def create(self) -> None:
-        """A folder with somebody else's files is never tagged, and used only if it is private."""
-        emptied = (self.artifacts, self.outlines, self.staging, self.marks, self.tensors)
+    def check(self) -> bool:
+        """Raise OrtcacheError if this folder cannot be the store. Return whether it is empty.
+
+        A folder with somebody else's files is used only if it is private.
+        """
         tag, root = self.root / "CACHEDIR.TAG", Path(host.real_path(str(self.root)))
         # In this order, since another daemon that is just starting writes its tag first.
-        taken = [folder for folder in emptied if folder.exists()]
+        taken = [folder for folder in self._folders() if folder.exists()]
         is_tagged = tag.is_file() and b"ortcache" in tag.read_bytes()
         if taken and not (tag.exists() or self.lock.exists() or self.index.exists()):
             raise OrtcacheError(
@@ -77,13 +79,33 @@ class StorePaths:
                 f"{self.root} holds other files, such as {min(others)}, so it cannot be the cache",
                 _HINT,
             )
-        for folder in (root, *map(Path, host.socket_parts(self.socket)[:1])):
-            _make_private(folder)
-        if not others and not tag.exists():
-            tag.write_text(_TAG)
+        if root.is_dir() and (
+            root.stat().st_mode & stat.S_ISVTX or str(root) == os.path.expanduser("~")
+        ):
+            raise OrtcacheError(
+                f"{root} is a shared or home folder, and cannot be the cache", _HINT
+            )
+        return not others
+
+    def unwritable_folders(self) -> list[Path]:
+        """The store's own folders that are there, but in which nothing can be built."""
+        present = (folder for folder in self._folders() if folder.exists())
+        return [one for one in present if not (one.is_dir() and host.may_write(str(one)))]
+
+    def create(self) -> None:
+        is_empty = self.check()
+        for folder in (host.real_path(str(self.root)), *host.socket_parts(self.socket)[:1]):
+            _make_private(Path(folder))
+        # Backup tools skip a tagged folder, so one with somebody else's files is never tagged.
+        if is_empty:
+            (self.root / "CACHEDIR.TAG").write_text(_TAG)
         self.lock.touch()
-        for folder in emptied:
+        for folder in self._folders():
             folder.mkdir(mode=0o700, exist_ok=True)
+
+    def _folders(self) -> tuple[Path, ...]:
+        """Those from which the daemon deletes whatever it does not know."""
+        return self.artifacts, self.outlines, self.staging, self.marks, self.tensors
 
     def outline(self, model: str) -> Path:
         return self.outlines / self.outline_name(model)
@@ -97,8 +119,6 @@ def _make_private(folder: Path) -> None:
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or host.owner(str(folder)) != host.user_id():
         raise OrtcacheError(f"{folder} is not a folder that this user owns", _HINT)
-    if found.st_mode & stat.S_ISVTX or str(folder) == os.path.expanduser("~"):
-        raise OrtcacheError(f"{folder} is a shared or home folder, and cannot be the cache", _HINT)
     if not host.is_private(str(folder)):
         host.make_private(str(folder))
 

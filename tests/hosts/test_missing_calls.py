@@ -99,6 +99,16 @@ def test_doctor_leaves_the_store_as_it_was(cache, path):
     assert (cache.status()["counters"], len(cache.folders()), cache.staged()) == (before, 1, [])
 
 
+@pytest.mark.parametrize(
+    ("file", "said"), [("thesis.tex", "holds other files"), ("staging-v1", "is not a folder")]
+)
+def test_doctor_finds_a_folder_in_which_no_daemon_could_build(cache, file, said):
+    cache.root.mkdir(0o755 if file == "thesis.tex" else 0o700)
+    for name in (file, "daemon.lock"):
+        (cache.root / name).touch()
+    assert said in cli("doctor", code=1).stdout
+
+
 def test_doctor_tests_with_the_users_limits(cache):
     cache.configure("store.max_size = 100")
     assert "exceeds store.max_size" in cli("doctor", code=1).stdout
