@@ -1,4 +1,7 @@
-"""Builds the C libraries of ``native/``, if that can be done. ``pyproject.toml`` has all else."""
+"""Builds the C libraries of ``native/``. Everything else is declared in ``pyproject.toml``.
+
+The libraries are optional: without a C compiler the installation succeeds, and has none of them.
+"""
 
 import sys
 from glob import glob
@@ -10,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 
 class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        """They are no Python modules."""
+        """Leave out the interpreter's tag, since these are not Python modules."""
         return fullname.replace(".", "/") + ".so"
 
     def build_extensions(self) -> None:
@@ -19,20 +22,29 @@ class BuildLibraries(build_ext):
         self.extensions = self.extensions if all(built) else []
 
 
-def library(name: str, sources: list[str]) -> Extension:
+def library(
+    name: str, sources: list[str], compile_flags: list[str], link_flags: list[str]
+) -> Extension:
     return Extension(
         f"ortcache.native.{name}",
         sources,
         depends=glob("native/**/*.h", recursive=True),
         define_macros=[("_GNU_SOURCE", None)],
-        extra_compile_args=["-std=c11", "-O2", "-g0", "-fvisibility=hidden"],
-        extra_link_args=["-pthread", f"-Wl,-z,nodelete,-z,now,-soname,{name}.so"],
+        extra_compile_args=["-std=c11", "-O2", "-g0", "-fvisibility=hidden", *compile_flags],
+        extra_link_args=[f"-Wl,-z,now,-soname,{name}.so", *link_flags],
         optional=True,
     )
 
 
 libraries = [
-    library("libortcache", sorted(glob("native/*.c"))),
-    library("libortcache_audit", sorted(glob("native/audit/*.c"))),
+    library("libortcache", sorted(glob("native/*.c")), [], ["-pthread", "-Wl,-z,nodelete"]),
+    # preload.c explains these flags. The hardening options would add calls that only glibc has.
+    library(
+        "libortcache_preload",
+        ["native/preload/preload.c", "native/objects.c"],
+        ["-fno-stack-protector", "-U_FORTIFY_SOURCE", "-Wp,-U_FORTIFY_SOURCE"],
+        ["-nostdlib", "-Wl,-z,initfirst"],
+    ),
+    library("libortcache_audit", ["native/audit/audit.c"], [], []),
 ]
 setup(ext_modules=libraries * (sys.platform == "linux"), cmdclass={"build_ext": BuildLibraries})

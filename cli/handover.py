@@ -1,4 +1,8 @@
-"""Becoming the command of `ortcache run`. It imports next to nothing, since every app waits."""
+"""Prepares the environment for the command of `ortcache run`, and executes the command.
+
+Apart from the variables that enable the cache, the command must get what `env` would give it.
+Every app waits for this module, so it imports next to nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,54 +10,88 @@ import os
 import sys
 
 from ortcache import guest, host, paths
+from ortcache.cli import preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-_MAX_AUDIT_BYTES = 254
+# What release 0.2.0 named in LD_AUDIT.
+_AUDIT_MODULE = "libortcache_audit.so"
+# Python sets LC_CTYPE to one of these if it starts in the C locale (PEP 538).
+_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def variables(native: bool = True) -> dict[str, str]:
-    """Those that put an app through the cache."""
+    """The variables that put an app through the cache. An empty one is to be cleared."""
     if guest.is_disabled():
         return {}
-    found = {"PYTHONPATH": _with_first("PYTHONPATH", paths.BOOTSTRAP)}
+    found = {"PYTHONPATH": _python_path()}
     found |= {paths.DAEMON_PYTHON: sys.executable, paths.BYTES: os.environ.get(paths.BYTES) or "1"}
-    if native and not native_problem():
-        found["LD_AUDIT"] = _with_first("LD_AUDIT", paths.AUDIT)
+    # The environment may come from `ortcache env` or an outer `run`, of any installation.
+    for name, ours in (("LD_AUDIT", _AUDIT_MODULE), ("LD_PRELOAD", preload.NAME)):
+        if name in os.environ:
+            found[name] = _without(os.environ[name], ours)
+    if native:
+        try:
+            libraries = (found.get("LD_PRELOAD"), preload.library())
+        except preload.Unavailable:
+            return found
+        found["LD_PRELOAD"] = ":".join(filter(None, libraries))
     return found
 
 
 def native_problem() -> str | None:
-    """Why `run` cannot step into native apps here."""
-    if problem := host.cannot_audit():
-        return problem
-    if not (os.path.exists(paths.AUDIT) and os.path.exists(f"{paths.NATIVE}/libortcache.so")):
-        return "ortcache was installed without a C compiler"
-    if os.pathsep in paths.AUDIT or len(os.fsencode(paths.AUDIT)) > _MAX_AUDIT_BYTES:
-        return f"the loader takes no path such as {paths.AUDIT}"
+    """Why `run` cannot serve native apps here, or None if it can."""
+    try:
+        preload.library()
+    except preload.Unavailable as problem:
+        return str(problem)
     return None
 
 
 def environment(native: bool = True) -> dict[str, str]:
-    if added := variables(native):
+    """The whole environment for the command."""
+    if changes := variables(native):
         _replace_first_release()
-    env = {**os.environ, **added}
-    # As below `eval "$(ortcache env)"`.
-    if not native and paths.AUDIT in (modules := env.get("LD_AUDIT", "").split(os.pathsep)):
-        env["LD_AUDIT"] = os.pathsep.join(one for one in modules if one != paths.AUDIT)
-    return env
+    cleared = {name for name, value in changes.items() if not value}
+    env = _inherited_environment() | changes
+    return {name: value for name, value in env.items() if name not in cleared}
 
 
-def _with_first(variable: str, ours: str) -> str:
-    others = os.environ.get(variable, "")
-    if others.partition(os.pathsep)[0] == ours:
+def _inherited_environment() -> dict[str, str]:
+    """This process's environment, without the locale that Python has given itself."""
+    env = dict(os.environ)
+    if env.get("LC_CTYPE") not in _COERCED_LOCALES:
+        return env
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            at_start = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return env
+    del env["LC_CTYPE"]
+    return env | {name: value for name, _, value in at_start if name == "LC_CTYPE"}
+
+
+def _python_path() -> str:
+    others = os.environ.get("PYTHONPATH", "")
+    # PYTHONPATH cannot name a folder with the separator in it. Its parts would name other folders.
+    if os.pathsep in paths.BOOTSTRAP or others.partition(os.pathsep)[0] == paths.BOOTSTRAP:
         return others
-    return os.pathsep.join(filter(None, (ours, others)))
+    return os.pathsep.join(filter(None, (paths.BOOTSTRAP, others)))
+
+
+def _without(libraries: str, name: str) -> str:
+    """A list for the loader, without the libraries that have this file name."""
+    if name not in libraries:
+        return libraries
+    # Spaces separate the entries of LD_PRELOAD only.
+    entries = (libraries.replace(" ", ":") if name == preload.NAME else libraries).split(":")
+    return ":".join(entry for entry in entries if entry and os.path.basename(entry) != name)
 
 
 def become(command: list[str], env: dict[str, str]) -> NoReturn:
+    """Replace this process with the command."""
     try:
         host.become(command, env)
     except (OSError, ValueError) as error:
@@ -61,18 +99,23 @@ def become(command: list[str], env: dict[str, str]) -> NoReturn:
 
 
 def supervise(command: list[str], env: dict[str, str]) -> int:
+    """Run the command as a child, and return its exit code."""
     return host.supervise(command, env, lambda error: _refuse(command, error))
 
 
 def _refuse(command: list[str], error: Exception) -> NoReturn:
+    """Exit as `env` does: with 127 if the command was not found, and otherwise with 126."""
     from ortcache.cli.output import complain
 
-    complain(f"{command[0]} cannot be run: {getattr(error, 'strerror', error)}")
-    os._exit(127 if isinstance(error, (FileNotFoundError, ValueError)) else 126)
+    try:
+        if sys.stderr:
+            complain(f"{command[0]} cannot be run: {getattr(error, 'strerror', error)}")
+    finally:
+        os._exit(127 if isinstance(error, (FileNotFoundError, ValueError)) else 126)
 
 
 def _replace_first_release() -> None:
-    """The app may have a client of that release, which would go on with its daemon."""
+    """Replace a daemon of release 0.1.0, which an app with that release's client would use."""
     try:
         root = paths.cache_dir()
         if os.path.exists(f"{root}/daemon.lock") and not os.path.exists(f"{root}/{paths.READY}"):

@@ -1,4 +1,8 @@
-"""`run` and `env`."""
+"""The commands `run` and `env`, which put unmodified apps through the cache.
+
+A plain `run` replaces this process with the command. With --summary, --wait or --require-hit it
+stays as the parent, and reads a report file to which each session appends a line of JSON.
+"""
 
 import contextlib
 import json
@@ -67,7 +71,7 @@ def run(
         if is_refused:
             count = f"{len(missed):,} of {plural(len(sessions), 'session')} missed"
             complain(f"--require-hit: {count if sessions else 'there was no session'}")
-    # Whoever has ended the app by a signal does not mean to wait.
+    # A user who interrupts the app does not want to wait for its builds.
     if wait and not host.was_killed(code):
         _await_builds([line for line in lines if line["state"] == "building"])
         _note_unbuilt([line for line in lines if line["ask"] and line["state"] != "building"])
@@ -134,6 +138,7 @@ def _lines(report: bytes) -> list[Line]:
 
 
 def _unseen(program: str, python_only: bool) -> str:
+    """The likely reason why no session was seen, as the rest of that sentence."""
     if guest.is_disabled():
         return ": ORTCACHE_DISABLE is set"
     if python_only:
@@ -172,6 +177,7 @@ def _await_builds(lines: list[Line]) -> None:
 
 
 def _note_unbuilt(lines: list[Line]) -> None:
+    """Remember the requests that caused no build, so that `export` can still build them."""
     if lines:
         from ortcache.store import quick
         from ortcache.store.paths import StorePaths

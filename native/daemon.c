@@ -1,30 +1,43 @@
+/* Connects to the daemon and exchanges messages with it. See daemon.h.
+ *
+ * A daemon that goes silent costs one timeout. Its connection is then kept aside, and later
+ * sessions bypass the cache at once until the late answer arrives on it or the daemon ends.
+ */
 #include "daemon.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
-#include <spawn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "files.h"
+#include "folder.h"
 #include "holds.h"
+#include "launch.h"
+#include "lock.h"
 
-#define NO_STORE "set ORTCACHE_DIR to a writable folder of this user's, or see `ortcache export`"
+#define SILENT "the daemon did not answer within 2 s"
+#define MESSAGE "{\"jsonrpc\":\"2.0\",%s\"method\":%q,\"params\":{%s}}\n"
 
-/* As in client/protocol.py and client/launch.py. */
-enum { SILENCE_SECONDS = 2, START_SECONDS = 15, MAX_MESSAGE_BYTES = 16 << 20, BLOCK_BYTES = 4096 };
-/* A daemon that was silent, or did not start, is left alone for this long. */
-enum { REST_SECONDS = 60 };
+/* As in client/protocol.py and client/outcome.py. */
+enum { SILENCE_SECONDS = 2, MAX_MESSAGE_BYTES = 16 << 20, MAX_JOURNAL_BYTES = 1 << 20 };
+enum { BLOCK_BYTES = 4096, START_ROUNDS = 3 };
 
-static atomic_long silent_until, start_again_at;
+/* The connection on which an answer is overdue. The app may close any descriptor and reuse its
+ * number, so its identity is checked before each use. */
+static struct {
+    int fd;
+    struct stat identity;
+} stalled = {.fd = -1};
+
+/* Whether the daemon's queue of connections was full at the last try. */
+static atomic_bool was_queue_full;
 
 static long now(void) {
     struct timespec time;
@@ -45,8 +58,28 @@ static bool fail(struct link *link, const char *format, const char *detail) {
 }
 
 static bool fail_silent(struct link *link) {
-    if (now() >= silent_until) silent_until = now() + REST_SECONDS;
-    return fail(link, "the daemon did not answer within 2 s", NULL);
+    lock();
+    if (stalled.fd < 0 && fstat(link->fd, &stalled.identity) == 0) {
+        stalled.fd = link->fd;
+        link->fd = -1;
+    }
+    unlock();
+    return fail(link, SILENT, NULL);
+}
+
+/* It only polls, so that forked children, which share the connection, see the answer too. */
+static bool is_still_silent(void) {
+    struct stat found;
+    lock();
+    struct pollfd answer = {.fd = stalled.fd, .events = POLLIN};
+    bool is_ours = stalled.fd >= 0 && fstat(stalled.fd, &found) == 0 &&
+                   found.st_dev == stalled.identity.st_dev &&
+                   found.st_ino == stalled.identity.st_ino;
+    bool is_silent = is_ours && poll(&answer, 1, 0) <= 0;
+    if (is_ours && !is_silent) close(stalled.fd);
+    if (!is_silent) stalled.fd = -1;
+    unlock();
+    return is_silent;
 }
 
 /* Signals must not stretch the wait. */
@@ -62,8 +95,7 @@ static bool is_readable(int fd, long seconds) {
 static bool send_message(struct link *link, const char *id, const char *method,
                          const struct text *params) {
     struct text line = {.failed = params->failed};
-    text_add(&line, "{\"jsonrpc\":\"2.0\",%s\"method\":%q,\"params\":{%s}}\n", id, method,
-             text_of(params));
+    text_add(&line, MESSAGE, id, method, text_of(params));
     size_t sent = 0;
     while (!line.failed && link->fd >= 0 && sent < line.size) {
         ssize_t count = send(link->fd, line.data + sent, line.size - sent, MSG_NOSIGNAL);
@@ -116,56 +148,79 @@ void link_notify(struct link *link, const char *method, const struct text *param
     send_message(link, "", method, params);
 }
 
-static bool connect_to(struct link *link, const char *path) {
+/* Returns a connected socket, or -1 with errno set. EAGAIN means that the daemon's queue is full.
+ */
+static int connect_to(const char *path, bool may_wait) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    struct timeval patience = {.tv_sec = SILENCE_SECONDS};
-    if (strlen(path) >= sizeof address.sun_path) return fail(link, "%s is too long a path", path);
+    struct timeval timeout = {.tv_sec = SILENCE_SECONDS};
+    if (strlen(path) >= sizeof address.sun_path) {
+        errno = ENAMETOOLONG;
+        return -1;
+    }
     memcpy(address.sun_path, path, strlen(path));
-    link->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (link->fd >= 0 && link->fd <= STDERR_FILENO) {
-        int low = link->fd;
-        link->fd = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-        close(low);
-    }
-    if (link->fd < 0) return fail(link, "no descriptor is left for the daemon", NULL);
-    setsockopt(link->fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    if (connect(link->fd, (const struct sockaddr *)&address, sizeof address)) {
-        if (errno == EAGAIN) return fail_silent(link);
-        link->is_absent = errno == ECONNREFUSED || errno == ENOENT;
-        return fail(link, "the daemon could not be reached", NULL);
-    }
+    int type = SOCK_STREAM | SOCK_CLOEXEC | (may_wait ? 0 : SOCK_NONBLOCK);
+    int fd = above_standard_streams(socket(AF_UNIX, type, 0));
+    if (fd < 0) return -1;
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    if (connect(fd, (const struct sockaddr *)&address, sizeof address) == 0 &&
+        fcntl(fd, F_SETFL, 0) == 0)
+        return fd;
+    int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+/* For the caller to free, or NULL if there is no socket. Where the path in the cache folder is too
+ * long for a socket, that is a link to one. */
+static char *socket_path(const char *root) {
+    struct text name = {0};
+    text_add(&name, "%s/daemon.sock", root);
+    char *path = realpath(text_of(&name), NULL);
+    text_free(&name);
+    return path;
+}
+
+static bool listens(const char *root) {
+    char *path = socket_path(root);
+    int fd = path ? connect_to(path, false) : -1;
+    free(path);
+    if (fd >= 0) close(fd);
+    return fd >= 0;
+}
+
+static bool open_socket(struct link *link, const char *path) {
+    link->fd = path ? connect_to(path, !was_queue_full) : -1;
+    int error = link->fd >= 0 ? 0 : path ? errno : ENOENT;
+    was_queue_full = error == EAGAIN;
+    link->is_absent = error == ECONNREFUSED || error == ENOENT;
+    if (link->is_absent) return fail(link, "no daemon was running", NULL);
+    if (error == EAGAIN) return fail(link, SILENT, NULL);
+    if (error) return fail(link, "the daemon could not be reached: %s", strerror(error));
     /* The answers name files that the app will load. */
     struct ucred peer;
     socklen_t size = sizeof peer;
     if (getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.uid != geteuid())
         return fail(link, "the socket %s is served by another user", path);
-    if (!is_private(path) || !is_private(text_of(&link->root)))
+    if (!is_private(text_of(&link->root)))
         return fail(link, "%s is open to other users", text_of(&link->root));
-    return true;
+    return is_private(path) || fail(link, "%s is open to other users", path);
 }
 
 bool link_open(struct link *link) {
     link->is_absent = false;
-    if (now() < silent_until) return fail_silent(link);
+    if (is_still_silent()) return fail(link, SILENT, NULL);
     if (!link->root.size && !add_cache_folder(&link->root))
-        return fail(link, "this user has no home folder for the cache; " NO_STORE, NULL);
-    const char *root = text_of(&link->root);
-    struct stat found;
-    bool exists = stat(root, &found) == 0;
-    if (exists && found.st_uid != geteuid())
-        return fail(link, "the cache %s belongs to another user; " NO_STORE, root);
-    /* Where this path is too long for a socket, it is a link to one. */
-    struct text name = {0};
-    text_add(&name, "%s/daemon.sock", root);
-    char *path = realpath(text_of(&name), NULL);
-    text_free(&name);
-    link->is_absent = !path;
-    bool is_open = path ? connect_to(link, path) : fail(link, "no daemon was running", NULL);
+        return fail(link, "this user has no home folder for the cache; " NO_STORE_HINT, NULL);
+    char *path = socket_path(text_of(&link->root));
+    bool is_open = open_socket(link, path);
     free(path);
-    if (link->is_absent && exists && faccessat(AT_FDCWD, root, W_OK, AT_EACCESS)) {
+    struct text reason = {0};
+    if (!is_open && is_unusable(text_of(&link->root), &reason)) {
         link->is_absent = false;
-        return fail(link, "the cache %s is read-only; " NO_STORE, root);
+        fail(link, "%s; " NO_STORE_HINT, text_of(&reason));
     }
+    text_free(&reason);
     if (!is_open) return false;
     struct text hello = {0};
     text_add(&hello, "\"protocol\":1,\"token\":%u", holds_token());
@@ -181,62 +236,36 @@ void link_close(struct link *link) {
     text_free(&link->unread);
 }
 
-/* The shell ends at once, and leaves the command an orphan whose output is `output`. */
-static bool spawn(const char *root, const char *missed, int output) {
-    static char script[] =
-        "unset LD_AUDIT LD_PRELOAD; export ORTCACHE_DIR=\"$1\" ORTCACHE_MISSED=\"$2\"; "
-        "if [ -n \"$ORTCACHE_DAEMON_PYTHON\" ]; then "
-        "set -- \"$ORTCACHE_DAEMON_PYTHON\" -E -P -m ortcache.cli; else set -- ortcache; fi; "
-        "command -v \"$1\" > /dev/null || exit 1; \"$@\" daemon start &";
-    char *words[] = {"sh", "-c", script, "sh", (char *)root, (char *)missed, NULL};
-    posix_spawn_file_actions_t streams;
-    posix_spawnattr_t attributes;
-    sigset_t none, all;
-    sigemptyset(&none);
-    sigfillset(&all);
-    if (posix_spawn_file_actions_init(&streams)) return false;
-    pid_t child = 0;
-    int status = 0;
-    bool ok = posix_spawnattr_init(&attributes) == 0;
-    if (ok) {
-        posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK |
-                                                  POSIX_SPAWN_SETSIGDEF);
-        posix_spawnattr_setsigmask(&attributes, &none);
-        posix_spawnattr_setsigdefault(&attributes, &all);
-        if (output >= 0)
-            ok = posix_spawn_file_actions_adddup2(&streams, output, STDOUT_FILENO) == 0;
-        for (int fd = 0; ok && fd <= STDERR_FILENO; fd++)
-            if (fd != STDOUT_FILENO || output < 0)
-                ok = posix_spawn_file_actions_addopen(&streams, fd, "/dev/null", O_RDWR, 0) == 0;
-#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 34
-        ok = ok && posix_spawn_file_actions_addclosefrom_np(&streams, STDERR_FILENO + 1) == 0;
-#endif
-        ok = ok && posix_spawn(&child, "/bin/sh", &streams, &attributes, words, environ) == 0;
-        posix_spawnattr_destroy(&attributes);
-    }
-    posix_spawn_file_actions_destroy(&streams);
-    while (ok && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-    return ok && !status;
+void link_notify_later(struct link *link, const char *method, const struct text *params) {
+    const char *root = text_of(&link->root);
+    int fd = is_ours_to_write(root) ? open_in(root, JOURNAL, O_WRONLY | O_APPEND | O_CREAT) : -1;
+    if (fd < 0) return;
+    struct text line = {.failed = params->failed};
+    text_add(&line, MESSAGE, "", method, text_of(params));
+    if (!line.failed && lseek(fd, 0, SEEK_END) < MAX_JOURNAL_BYTES)
+        write_within_limit(fd, line.data, line.size);
+    text_free(&line);
+    close(fd);
 }
 
-bool link_start(struct link *link, bool waits, const struct text *missed) {
-    static const char failed[] = "the daemon could not be started; run `ortcache doctor`";
-    int ends[2] = {-1, -1};
-    if (now() < start_again_at || (waits && pipe2(ends, O_CLOEXEC)))
-        return fail(link, failed, NULL);
-    struct text params = {0};
-    if (missed) text_add(&params, "{%s}", text_of(missed));
-    bool ok = spawn(text_of(&link->root), text_of(&params), ends[1]);
-    text_free(&params);
-    if (waits) {
-        close(ends[1]);
-        char block[BLOCK_BYTES];
-        while (ok && is_readable(ends[0], START_SECONDS) && read(ends[0], block, sizeof block) > 0)
-            continue;
-        close(ends[0]);
-        if (ok && (link_open(link) || !link->is_absent)) return link->fd >= 0;
+static enum launch launch(struct link *link) {
+    text_free(&link->problem);
+    return launch_daemon(text_of(&link->root), listens, &link->problem);
+}
+
+bool link_start(struct link *link) {
+    return launch(link) != LAUNCH_FAILED;
+}
+
+bool link_start_and_open(struct link *link) {
+    /* A start that fails is found out by the next round. So is a lock that was held by a process
+     * that started nothing. */
+    for (int round = 0; round < START_ROUNDS; round++) {
+        enum launch outcome = launch(link);
+        if (outcome == LAUNCH_FAILED) return false;
+        bool has_ended = outcome == LAUNCH_NEEDLESS || launch_await(text_of(&link->root));
+        if (link_open(link) || !link->is_absent) return link->fd >= 0;
+        if (!has_ended) return fail(link, "the daemon is taking too long to start", NULL);
     }
-    if (ok && !waits) return true;
-    start_again_at = now() + REST_SECONDS;
-    return fail(link, failed, NULL);
+    return fail(link, "the daemon could not be started; run `ortcache doctor`", NULL);
 }

@@ -1,9 +1,15 @@
+/* Helpers for files and environment variables. See files.h. */
 #include "files.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+/* Enough for the longest path, with a sentence about it. */
+enum { END_BYTES = 8192 };
 
 static long long nanoseconds(struct timespec time) {
     return (long long)((unsigned long long)time.tv_sec * 1000000000U + (unsigned long)time.tv_nsec);
@@ -35,20 +41,45 @@ bool add_absolute(struct text *text, const char *path) {
     return !text->failed;
 }
 
-static const char *variable(const char *name) {
+const char *variable(const char *name) {
     const char *value = secure_getenv(name);
     return value && *value ? value : NULL;
 }
 
-bool add_cache_folder(struct text *text) {
-    const char *chosen = variable("ORTCACHE_DIR"), *below = chosen ? "" : "/ortcache";
-    if (!chosen) chosen = variable("XDG_CACHE_HOME");
-    if (!chosen) chosen = "~/.cache";
-    bool is_at_home = starts_with(chosen, "~/");
-    const char *start = is_at_home ? variable("HOME") : chosen;
-    if (!start || !add_absolute(text, start)) return false;
-    text_add(text, "%s%s", is_at_home ? chosen + 1 : "", below);
-    return !text->failed;
+int above_standard_streams(int fd) {
+    if (fd < 0 || fd > STDERR_FILENO) return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(fd);
+    return moved;
+}
+
+int open_in(const char *folder, const char *name, int flags) {
+    struct text path = {0};
+    text_add(&path, "%s/%s", folder, name);
+    int fd = open(text_of(&path), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600);
+    text_free(&path);
+    return above_standard_streams(fd);
+}
+
+bool read_end(const char *folder, const char *name, struct text *text) {
+    int fd = open_in(folder, name, O_RDONLY);
+    if (fd < 0) return false;
+    char *block = malloc(END_BYTES);
+    off_t size = lseek(fd, 0, SEEK_END);
+    ssize_t count =
+        block ? pread(fd, block, END_BYTES, size > END_BYTES ? size - END_BYTES : 0) : -1;
+    if (count > 0) text_append(text, block, (size_t)count);
+    free(block);
+    close(fd);
+    return count >= 0;
+}
+
+bool write_within_limit(int fd, const char *bytes, size_t count) {
+    struct rlimit limit;
+    struct stat found;
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && fstat(fd, &found) == 0 &&
+           (rlim_t)found.st_size + count <= limit.rlim_cur &&
+           write(fd, bytes, count) == (ssize_t)count;
 }
 
 bool is_private(const char *path) {

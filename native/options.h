@@ -8,14 +8,11 @@
 /* Makes the app's call, for any position that creates, changes or releases options. */
 word options_call(const struct runtime *runtime, int position, const word *arguments);
 
-/* For a call that may have changed them in any way. Any other word is ignored. */
+/* Records a call that may have changed the options in any way. Does nothing if the word is not the
+ * address of known options. */
 void options_touched(word options, const char *call);
 
-/* The same for the audit module, which sees the functions that onnxruntime exports beside its
- * table. */
-void ortcache_exported_call(word options, const char *name);
-
-/* Adds their members to an ask. Returns whether they name a provider other than the CPU. */
+/* Adds the options to a request. Returns whether they name a provider other than the CPU. */
 bool options_describe(const struct runtime *runtime, word options, struct text *ask);
 
 /* New options for the caller to release: the app's, with an answer's changes. 0 on failure. */

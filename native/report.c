@@ -1,3 +1,4 @@
+/* Appends lines to the report files of `ortcache run`. See report.h. */
 #include "report.h"
 
 #include <fcntl.h>
@@ -5,12 +6,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "files.h"
+
 void report(const char *path, const char *state, const char *reason, const struct text *more) {
     const char *named = secure_getenv("ORTCACHE_REPORT");
     char *files = named ? strdup(named) : NULL, *rest = NULL;
     if (!files) return;
     struct text line = {0};
-    /* Of two values the last counts. */
+    /* These are defaults. If `more` repeats a member, the reader takes the later value. */
     text_add(&line, "{\"session\":true,\"saved\":null,\"miss\":null,\"ask\":null,");
     text_add(&line, "\"path\":%q,\"state\":%q,\"reason\":%q%s}\n", path, state, reason,
              more ? text_of(more) : "");
@@ -18,9 +21,8 @@ void report(const char *path, const char *state, const char *reason, const struc
         int fd = line.failed ? -1 : open(file, O_WRONLY | O_APPEND | O_CLOEXEC);
         if (fd < 0) continue;
         /* In one write, so that processes need no lock. */
-        bool is_written = write(fd, line.data, line.size) >= 0;
+        write_within_limit(fd, line.data, line.size);
         close(fd);
-        if (!is_written) break;
     }
     text_free(&line);
     free(files);

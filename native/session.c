@@ -1,3 +1,8 @@
+/* Creates a session in the app's place.
+ *
+ * It describes the request, asks the daemon, and loads the artifact on a hit. On any miss or error
+ * it makes the app's own call unchanged, and then tells the daemon how long that load took.
+ */
 #include "session.h"
 
 #include <stdlib.h>
@@ -85,7 +90,7 @@ static void describe_variables(struct text *ask) {
     text_add(ask, "}");
 }
 
-/* Whether the daemon is worth asking. */
+/* Builds the request. Returns false if the session bypasses the cache without a lookup. */
 static bool describe(struct creation *c, const char *path) {
     if (path && !add_absolute(&c->path, path)) return bypass(c, "the working folder is gone");
     if (path) add_signature(&c->signature, path);
@@ -138,7 +143,8 @@ static bool ask(struct creation *c, const char *method, struct answer *answer) {
     return is_same;
 }
 
-/* Has the daemon judge whether the bytes are worth a copy. Negative seconds insist. */
+/* Stores a copy of the model's bytes if the daemon judges that worthwhile. With negative seconds,
+ * the load time is not considered. */
 static bool keep_bytes(struct creation *c, double plain_seconds) {
     struct text params = {0};
     text_add(&params, "\"ask\":%s,\"size\":%u", text_of(&c->ask),
@@ -159,7 +165,7 @@ static bool keep_bytes(struct creation *c, double plain_seconds) {
 /* Whether there is a hit to load. A CPU session is not worth waiting for a daemon to start. */
 static bool look_up(struct creation *c) {
     bool is_open = link_open(&c->link) ||
-                   (c->link.is_absent && c->has_provider && link_start(&c->link, true, NULL));
+                   (c->link.is_absent && c->has_provider && link_start_and_open(&c->link));
     if (!is_open) return bypass(c, text_of(&c->link.problem));
     if (c->bytes.data && !copy_find(text_of(&c->link.root), c->bytes, &c->path, &c->signature) &&
         !(c->has_provider && keep_bytes(c, -1)))
@@ -167,7 +173,7 @@ static bool look_up(struct creation *c) {
     return ask(c, "lookup", &c->answer);
 }
 
-/* Here ORT read the source itself, which may have changed since the answer. */
+/* For a hit in which ORT read the source itself: whether the source is still the same. */
 static bool is_confirmed(struct creation *c) {
     char *before = json_string(json_get(c->answer.confirm, "source"));
     struct answer again = {0};
@@ -220,13 +226,16 @@ static bool load_hit(struct creation *c) {
     return !status;
 }
 
-/* After a plain load, which took this much CPU time. */
+/* Reports a miss to the daemon, and starts one if none runs. `plain_seconds` is the CPU time that
+ * loading the source took. */
 static void tell_of_miss(struct creation *c, double plain_seconds) {
     bool is_unmeasured = c->answer.miss && strcmp(c->answer.miss, "unmeasured") == 0;
     bool is_slow =
         plain_seconds * SAVED_SHARE >= (is_unmeasured ? c->answer.min_saving : DEFAULT_MIN_SAVING);
     if (!c->path.size && !c->has_provider) {
-        if (c->link.is_absent) link_start(&c->link, is_slow, NULL);
+        /* Only a daemon can allow a copy of the bytes, and they are gone after this call. */
+        if (c->link.is_absent && !(is_slow ? link_start_and_open(&c->link) : link_start(&c->link)))
+            bypass(c, text_of(&c->link.problem));
         is_slow = is_unmeasured = c->link.fd >= 0 && keep_bytes(c, plain_seconds);
     }
     bool has_no_daemon = c->link.is_absent && c->path.size && !c->has_provider;
@@ -243,11 +252,13 @@ static void tell_of_miss(struct creation *c, double plain_seconds) {
         if (!is_slow)
             bypass(c, "it loads so quickly that an artifact would save less than build.min_saving");
         if (!is_slow) text_add(&c->more, ",\"quick\":true,\"ask\":%s", text_of(&c->ask));
-    } else if (link_start(&c->link, false, &params)) {
-        miss(c, "building", "no daemon was running; one is being started, and builds it if need be",
-             NULL);
     } else {
-        bypass(c, text_of(&c->link.problem));
+        link_notify_later(&c->link, "missed", &params);
+        if (link_start(&c->link))
+            miss(c, "building",
+                 "no daemon was running; one is being started, and builds it if need be", NULL);
+        else
+            bypass(c, text_of(&c->link.problem));
     }
     text_free(&params);
 }

@@ -1,10 +1,8 @@
-/* The tables that apps get: onnxruntime's, with our functions at some positions.
+/* The function tables that apps get: copies of onnxruntime's, with our functions at some positions.
  *
  * A function cannot tell from its arguments which library it was called for, so each of a few
  * libraries in one process has a slot with its own set of functions.
  */
-#include <dlfcn.h>
-#include <link.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +10,7 @@
 #include "files.h"
 #include "holds.h"
 #include "lock.h"
+#include "objects.h"
 #include "options.h"
 #include "ortcache.h"
 #include "report.h"
@@ -58,7 +57,8 @@ __attribute__((noinline)) static entry before_unknown(int slot, int position, wo
     return slots[slot].runtime.real[position];
 }
 
-/* Says so once for each process, since no session of such an app is seen. */
+/* Reports, once for each process, why the app gets onnxruntime's own table. None of its sessions
+ * is seen after that. */
 static void pass_through(const char *format, long long number) {
     static atomic_flag is_said = ATOMIC_FLAG_INIT;
     struct text reason = {0};
@@ -111,40 +111,37 @@ static const entry ours[SLOTS][TABLE_ROOM] = {EACH_SLOT(LIST_SLOT)};
 static const entry *(*const get_apis[SLOTS])(uint32_t) = {EACH_SLOT(LIST_GET_API)};
 // clang-format on
 
-struct extent {
-    word start, bytes;
-};
-
-static int measure_segment(struct dl_phdr_info *object, size_t size, void *data) {
-    (void)size;
-    struct extent *extent = data;
-    for (int i = 0; i < object->dlpi_phnum; i++) {
-        const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
-        word offset = extent->start - object->dlpi_addr - segment->p_vaddr;
-        if (segment->p_type == PT_LOAD && offset < segment->p_memsz)
-            extent->bytes = segment->p_memsz - offset;
-    }
-    return extent->bytes > 0;
-}
-
-/* No table says how long it is. What lies beyond its end is copied too, and never called. */
+/* A table does not say how long it is, so this counts the entries up to the end of its segment.
+ * What lies beyond the table's end is copied too, and never called. */
 static size_t readable_entries(const entry *table) {
-    struct extent extent = {(word)table, 0};
-    dl_iterate_phdr(measure_segment, &extent);
-    size_t count = extent.bytes / sizeof *table;
+    struct object object;
+    if (!object_at((word)table, &object)) return 0;
+    const elf_segment *segment = object_segment(&object, PT_LOAD, (word)table);
+    size_t count =
+        (object.base + segment->p_vaddr + segment->p_memsz - (word)table) / sizeof *table;
     return count < TABLE_ROOM ? count : TABLE_ROOM;
 }
 
+/* The file that a worker can load to get this onnxruntime, or NULL. */
 static char *library_of(const struct OrtApiBase *base) {
-    Dl_info found;
-    const char *name = dladdr(base, &found) && found.dli_fname ? found.dli_fname : "";
-    const char *slash = strrchr(name, '/');
-    if (!starts_with(slash ? slash + 1 : name, "libonnxruntime"))
-        name = secure_getenv("ORTCACHE_LIBRARY");
-    return name ? realpath(name, NULL) : NULL;
+    struct object object;
+    bool is_library =
+        object_at((word)base, &object) && object.path[0] && object_exports(&object, ENTRY_POINT);
+    const char *path = is_library ? object.path : secure_getenv("ORTCACHE_LIBRARY");
+    return path ? realpath(path, NULL) : NULL;
 }
 
-/* A library that was closed may have left its addresses to another. */
+/* Whether the table is derived from one of ours. A library that wraps onnxruntime, such as a
+ * tracer, exports OrtGetApiBase too, and the calls that it forwards reach the cache already. */
+static bool forwards_to_us(const entry *table) {
+    for (int slot = 0; slot < slots_used; slot++)
+        for (int position = 0; position < GetBuildInfoString; position++)
+            if (ours[slot][position] && table[position] == ours[slot][position]) return true;
+    return false;
+}
+
+/* Our base for this library, if it has one already. The functions are compared too, because a
+ * library that was unloaded may have left its addresses to another. */
 static const struct OrtApiBase *wrapped(const struct OrtApiBase *base, const entry *table) {
     for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
         if (slot->theirs.GetApi == base->GetApi && slot->their_table == table &&
@@ -162,13 +159,13 @@ EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
     const entry *table = release >= OLDEST_RELEASE ? base->GetApi(OLDEST_RELEASE) : NULL;
     const struct OrtApiBase *found = table ? wrapped(base, table) : NULL;
     if (found) return found;
+    if (table && forwards_to_us(table)) return base;
     size_t count = table ? readable_entries(table) : 0;
     if (count <= SessionOptionsAppendExecutionProvider_OpenVINO_V2) {
         pass_through("its onnxruntime is older than 1.%d, or is none that ortcache knows",
                      OLDEST_RELEASE);
         return base;
     }
-    /* Not under the lock, since the loader has its own, and may be what calls us. */
     char *library = library_of(base);
     lock();
     found = wrapped(base, table);
@@ -193,6 +190,7 @@ EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
     return found ? found : base;
 }
 
+/* For release 0.2.0's audit module, in a process that was started before the upgrade. */
 EXPORTED void ortcache_exported_call(word options, const char *name) {
     options_touched(options, name);
 }

@@ -1,3 +1,4 @@
+/* Growing strings, with JSON's quoting. See text.h. */
 #include "text.h"
 
 #include <stdarg.h>
@@ -20,6 +21,12 @@ void text_append(struct text *text, const char *bytes, size_t count) {
     memcpy(text->data + text->size, bytes, count);
     text->size += count;
     text->data[text->size] = '\0';
+}
+
+void text_cut(struct text *text, size_t size) {
+    if (size >= text->size) return;
+    text->size = size;
+    text->data[size] = '\0';
 }
 
 /* The length of the valid UTF-8 character that starts here, or 0. */

@@ -1,4 +1,5 @@
-/* A text that grows, for writing JSON. Once memory has run out it stays failed. */
+/* A growing string, for JSON, paths and messages. If memory runs out, `failed` is set and stays
+ * set, so a caller needs to check only once, at the end. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,6 +12,8 @@ struct text {
 };
 
 void text_append(struct text *text, const char *bytes, size_t count);
+/* Shortens it to this size. */
+void text_cut(struct text *text, size_t size);
 
 /* %s is a plain string, %q a JSON string or null, %d a long long, %u an unsigned long long, and
  * %t a double as seconds. Unlike printf, it does not depend on the app's locale. */

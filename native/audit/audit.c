@@ -1,140 +1,102 @@
-/* The module that `ortcache run` names in LD_AUDIT. Every process loads it, so it does little.
+/* For shells and service units that still have release 0.2.0's LD_AUDIT, which names this file.
+ * Nothing sets that variable any more.
  *
- * When a libonnxruntime is mapped, its symbols are pointed at our functions before anything binds
- * to them. That covers dlsym, and callers with no PLT, which la_symbind would miss.
- *
- * An audit module has a libc of its own, which knows nothing of the app's threads and forks. So the
- * real work is done by libortcache, which is loaded among the app's libraries at the first call.
+ * If the file were missing, the loader would print an error in every process. An empty module would
+ * not do either: as soon as LD_AUDIT is set, glibc leaves too little thread-local storage for
+ * libraries such as jemalloc. So before any of the program is loaded, this module executes it again
+ * with today's variables, which its children then inherit.
  */
 #include <dlfcn.h>
-#include <limits.h>
 #include <link.h>
 #include <stdbool.h>
-#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include "objects.h"
-#include "storage.h"
+#define AUDIT "LD_AUDIT="
+#define PRELOAD "LD_PRELOAD="
+#define PRELOAD_FILE "/libortcache_preload.so"
 
-#define EXPORTED __attribute__((visibility("default")))
-#define GET_BASE "OrtGetApiBase"
-#define APPEND "OrtSessionOptionsAppendExecutionProvider"
-#define LIBRARY "libortcache.so"
-enum { HOOKS = 64 };
-
-typedef word (*function)(word, word, word, word, word, word);
-
-static struct hook {
-    function real;
-    const char *name;
-    const struct link_map *object;
-    Lmid_t space;
-    void *_Atomic ours;
-} hooks[HOOKS];
-static char library[PATH_MAX];
-static bool has_started;
-
-static word call(struct hook *hook, word a, word b, word c, word d, word e, word f) {
-    bool gets_base = strcmp(hook->name, GET_BASE) == 0;
-    word result = hook->real(a, b, c, d, e, f);
-    if (!hook->ours) {
-        void *loaded = dlmopen(hook->space, library, RTLD_NOW);
-        if (loaded)
-            hook->ours = dlsym(loaded, gets_base ? "ortcache_wrap" : "ortcache_exported_call");
-    }
-    function ours = (function)(word)hook->ours;
-    if (ours && gets_base) return ours(result, 0, 0, 0, 0, 0);
-    if (ours && !result) ours(a, (word)hook->name, 0, 0, 0, 0);
-    return result;
+static bool has_name(const char *variable, const char *name) {
+    return strncmp(variable, name, strlen(name)) == 0;
 }
 
-// clang-format off
-#define EIGHT(X, n) X(n, 0) X(n, 1) X(n, 2) X(n, 3) X(n, 4) X(n, 5) X(n, 6) X(n, 7)
-#define EACH_HOOK(X) \
-    EIGHT(X, 0) EIGHT(X, 1) EIGHT(X, 2) EIGHT(X, 3) EIGHT(X, 4) EIGHT(X, 5) EIGHT(X, 6) EIGHT(X, 7)
-#define DEFINE(n, m) \
-    static word hook_##n##m(word a, word b, word c, word d, word e, word f) { \
-        return call(&hooks[8 * (n) + (m)], a, b, c, d, e, f); \
+/* Removes a module from a variable's list, in place. Returns whether it was there. */
+static bool remove_module(char *list, const char *module) {
+    bool was_there = false;
+    char *to = list;
+    for (char *rest = list, *one; (one = strsep(&rest, ":"));) {
+        bool is_module = strcmp(one, module) == 0;
+        was_there |= is_module;
+        if (is_module || !*one) continue;
+        if (to != list) *to++ = ':';
+        size_t length = strlen(one);
+        memmove(to, one, length);
+        to += length;
     }
-#define LIST(n, m) hook_##n##m,
-EACH_HOOK(DEFINE)
-static const function stand_ins[HOOKS] = {EACH_HOOK(LIST)};
-// clang-format on
-
-/* That of the segment with this address, or 0. */
-static int protection_of(const struct link_map *object, word address) {
-    ElfW(Phdr) segments[MAX_SEGMENTS];
-    for (size_t i = 0, count = read_segments(object, segments); i < count; i++) {
-        const ElfW(Phdr) *segment = &segments[i];
-        if (segment->p_type == PT_LOAD &&
-            address - object->l_addr - segment->p_vaddr < segment->p_memsz)
-            return PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) |
-                   (segment->p_flags & PF_X ? PROT_EXEC : 0);
-    }
-    return 0;
+    *to = '\0';
+    return was_there;
 }
 
-static bool is_wanted(const ElfW(Sym) * symbol, const char *name) {
-    return symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC &&
-           (strcmp(name, GET_BASE) == 0 || strncmp(name, APPEND, strlen(APPEND)) == 0);
+/* The variable with the preloaded library that lies beside this module, or NULL to leave it. */
+static char *with_preload(const char *list, const char *module) {
+    const char *slash = strrchr(module, '/');
+    char *variable = NULL;
+    /* LD_PRELOAD cannot name a path with a space. */
+    if (!slash || strchr(module, ' ') || strstr(list, PRELOAD_FILE)) return NULL;
+    int length = asprintf(&variable, PRELOAD "%s%s%.*s" PRELOAD_FILE, list, *list ? ":" : "",
+                          (int)(slash - module), module);
+    return length > 0 ? variable : NULL;
 }
 
-/* All of them or none, or an app could add a provider unseen. */
-static void redirect(const struct link_map *object, Lmid_t space) {
-    ElfW(Sym) *symbols = dynamic_address(object, DT_SYMTAB);
-    const char *names = dynamic_address(object, DT_STRTAB);
-    size_t count = symbols && names ? count_symbols(object) : 0, wanted = 0, spare = 0;
-    for (size_t i = 0; i < count; i++) wanted += is_wanted(&symbols[i], names + symbols[i].st_name);
-    for (size_t i = 0; i < HOOKS; i++) spare += !hooks[i].object;
-    int protection = wanted && wanted <= spare ? protection_of(object, (word)symbols) : 0;
-    word start = (word)symbols & -(word)sysconf(_SC_PAGESIZE),
-         length = (word)(symbols + count) - start;
-    if (!protection || mprotect((void *)start, length, protection | PROT_WRITE)) return;
-    struct hook *hook = hooks;
-    for (ElfW(Sym) *symbol = symbols; symbol < symbols + count; symbol++) {
-        if (!is_wanted(symbol, names + symbol->st_name)) continue;
-        while (hook->object) hook++;
-        *hook = (struct hook){(function)(object->l_addr + symbol->st_value),
-                              names + symbol->st_name, object, space, NULL};
-        symbol->st_value = (word)stand_ins[hook - hooks] - object->l_addr;
-    }
-    mprotect((void *)start, length, protection);
+/* The arguments that `path` was executed with, or NULL if they are not known. For a script, the
+ * kernel has put its interpreter and at most one option before them. */
+static char **original_arguments(const char *path, int count, char **arguments) {
+    struct stat running, named;
+    if (stat("/proc/self/exe", &running) || stat(path, &named)) return NULL;
+    if (running.st_dev == named.st_dev && running.st_ino == named.st_ino) return arguments;
+    for (int i = 1; i < count && i <= 2; i++)
+        if (strcmp(arguments[i], path) == 0) return arguments + i;
+    return NULL;
 }
 
-static bool locate_library(void) {
+__attribute__((constructor)) static void switch_to_preload(int count, char **given, char **old) {
+    const char *path = (const char *)getauxval(AT_EXECFN), *preloaded = "";
     Dl_info own;
-    const char *slash = dladdr(hooks, &own) ? strrchr(own.dli_fname, '/') : NULL;
-    size_t length = slash ? (size_t)(slash + 1 - own.dli_fname) : 0;
-    if (!slash || length + sizeof LIBRARY > sizeof library) return false;
-    memcpy(library, own.dli_fname, length);
-    memcpy(library + length, LIBRARY, sizeof LIBRARY);
-    return true;
+    /* There is no base if the loader was run by name, as by ldd. It has then taken arguments off.
+     */
+    char **arguments = path && getauxval(AT_BASE) ? original_arguments(path, count, given) : NULL;
+    if (!arguments || !dladdr((const void *)PRELOAD_FILE, &own)) return;
+    size_t size = 0;
+    for (; old[size]; size++)
+        if (has_name(old[size], PRELOAD)) preloaded = old[size] + strlen(PRELOAD);
+    char **variables = (char **)calloc(size + 2, sizeof *variables), *audit = NULL;
+    char *preload = with_preload(preloaded, own.dli_fname), **next = variables;
+    for (size_t i = 0; variables && i < size; i++) {
+        if (has_name(old[i], AUDIT)) {
+            free(audit);
+            audit = strdup(old[i]);
+        } else if (!preload || !has_name(old[i], PRELOAD)) {
+            *next++ = old[i];
+        }
+    }
+    /* The emptied variable stays, so that `ortcache env` knows to clear it in the shell too. */
+    if (audit && remove_module(audit + strlen(AUDIT), own.dli_fname)) {
+        next[0] = audit;
+        next[1] = preload;
+        // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is this very program
+        execve(path, arguments, variables);
+    }
+    free(audit);
+    free(preload);
+    free((void *)variables);
 }
 
-EXPORTED unsigned la_version(unsigned version) {
-    return version < LAV_CURRENT ? version : LAV_CURRENT;
-}
-
-EXPORTED void la_activity(uintptr_t *cookie, unsigned flag) {
-    (void)cookie;
-    has_started |= flag == LA_ACT_CONSISTENT;
-}
-
-EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t lmid, uintptr_t *cookie) {
-    const char *slash = strrchr(map->l_name, '/'), *name = slash ? slash + 1 : map->l_name;
-    *cookie = (word)map;
-    if (!has_started && slash) make_room_for(map);
-    if (strncmp(name, "libonnxruntime", strlen("libonnxruntime")) == 0 &&
-        (library[0] || locate_library()))
-        redirect(map, lmid);
-    return 0;
-}
-
-/* The hooks stay whole, since other threads may still call them as the process ends. */
-EXPORTED unsigned la_objclose(uintptr_t *cookie) {
-    for (size_t i = 0; i < HOOKS; i++)
-        if ((word)hooks[i].object == *cookie) hooks[i].object = NULL;
+/* Reached only if the program could not be executed again. On 0 the loader drops us silently. */
+__attribute__((visibility("default"))) unsigned la_version(unsigned version) {
+    (void)version;
     return 0;
 }

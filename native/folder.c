@@ -1,0 +1,186 @@
+/* Finds and checks the cache folder. See folder.h. */
+#include "folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "files.h"
+
+/* Names the machine that uses this cache folder, and the folder's path there. */
+#define MACHINE "machine-v1"
+enum { PASSWD_BYTES = 16384 };
+
+/* `user` is empty for the current one. */
+static bool add_home(struct text *text, const char *user) {
+    const char *home = *user ? NULL : secure_getenv("HOME");
+    char *buffer = home ? NULL : malloc(PASSWD_BYTES);
+    struct passwd account, *found = NULL;
+    if (buffer && *user) getpwnam_r(user, &account, buffer, PASSWD_BYTES, &found);
+    if (buffer && !*user) getpwuid_r(getuid(), &account, buffer, PASSWD_BYTES, &found);
+    if (found) home = found->pw_dir;
+    if (home) text_add(text, "%s", home);
+    free(buffer);
+    return home != NULL;
+}
+
+/* Expands a leading ~ or ~user. As in Python, the name of an unknown user stays as it is. */
+static bool add_expanded(struct text *text, const char *path) {
+    if (path[0] == '~') {
+        const char *rest = strchrnul(path, '/');
+        char *user = strndup(path + 1, (size_t)(rest - path - 1));
+        bool is_found = user && add_home(text, user);
+        free(user);
+        if (!is_found && starts_with(path, "~/")) return false;
+        if (is_found) path = rest;
+        while (is_found && text->size && text->data[text->size - 1] == '/')
+            text_cut(text, text->size - 1);
+    }
+    text_add(text, "%s", *path || text->size ? path : "/");
+    return true;
+}
+
+/* Removes the last component. The root folder is left as an empty text. */
+static void go_up(struct text *path) {
+    const char *slash = strrchr(text_of(path), '/');
+    text_cut(path, slash ? (size_t)(slash - path->data) : 0);
+}
+
+static void resolve_links(struct text *path) {
+    char *real = realpath(text_of(path), NULL);
+    if (!real) return;
+    text_cut(path, 0);
+    text_add(path, "%s", real[1] ? real : "");
+    free(real);
+}
+
+/* Removes ".", ".." and repeated slashes from an absolute path, which it takes apart. Symbolic
+ * links are kept unless the path has a "..", which could otherwise lead to another folder. */
+static void normalize(struct text *text, char *path) {
+    size_t length = strlen(path);
+    bool goes_up = strstr(path, "/../") || (length >= 3 && strcmp(path + length - 3, "/..") == 0);
+    /* POSIX gives exactly two leading slashes a meaning of their own, and Python keeps them. */
+    if (!goes_up && strspn(path, "/") == 2) text_add(text, "/");
+    for (char *rest = path, *name; (name = strsep(&rest, "/"));) {
+        if (strcmp(name, "..") == 0) {
+            go_up(text);
+        } else if (*name && strcmp(name, ".") != 0) {
+            text_add(text, "/%s", name);
+            if (goes_up && rest) resolve_links(text);
+        }
+    }
+    if (!text->size) text_add(text, "/");
+}
+
+/* The path in the variable `own`, or else `below` in the XDG folder. */
+static bool add_location(struct text *text, const char *own, const char *xdg,
+                         const char *xdg_default, const char *below) {
+    struct text given = {0}, expanded = {0}, absolute = {0};
+    if (variable(own))
+        text_add(&given, "%s", variable(own));
+    else
+        text_add(&given, "%s/%s", variable(xdg) ? variable(xdg) : xdg_default, below);
+    bool ok = !given.failed && add_expanded(&expanded, text_of(&given)) && !expanded.failed &&
+              add_absolute(&absolute, text_of(&expanded));
+    if (ok) normalize(text, absolute.data);
+    text_free(&given);
+    text_free(&expanded);
+    text_free(&absolute);
+    return ok && !text->failed;
+}
+
+/* Several machines may share a home. The first one to use the folder names itself in it, and each
+ * of the others then uses a folder of its own beside it. */
+static void add_machine_suffix(struct text *root) {
+    struct utsname machine;
+    struct text found = {0}, ours = {0};
+    if (read_end(text_of(root), MACHINE, &found) && uname(&machine) == 0) {
+        text_add(&ours, "%s\n%s\n", machine.nodename, text_of(root));
+        if (found.size != ours.size || strcmp(text_of(&found), text_of(&ours)) != 0)
+            text_add(root, "-%s", machine.nodename);
+    }
+    text_free(&found);
+    text_free(&ours);
+}
+
+bool add_cache_folder(struct text *text) {
+    if (!add_location(text, "ORTCACHE_DIR", "XDG_CACHE_HOME", "~/.cache", "ortcache")) return false;
+    add_machine_suffix(text);
+    return !text->failed;
+}
+
+bool add_config_file(struct text *text) {
+    return add_location(text, "ORTCACHE_CONFIG", "XDG_CONFIG_HOME", "~/.config",
+                        "ortcache/config.toml");
+}
+
+bool is_unusable(const char *root, struct text *reason) {
+    struct text existing = {0};
+    struct stat found = {0};
+    text_add(&existing, "%s", root);
+    while (stat(existing.size ? text_of(&existing) : "/", &found) && existing.size)
+        go_up(&existing);
+    const char *nearest = existing.size ? text_of(&existing) : "/";
+    bool exists = strcmp(nearest, root) == 0, is_usable = false;
+    if (exists && found.st_uid != geteuid())
+        text_add(reason, "the cache %s belongs to user %u, and each user needs their own", root,
+                 (unsigned long long)found.st_uid);
+    else if (!S_ISDIR(found.st_mode))
+        text_add(reason, "the cache %s cannot be made, since %s is no folder", root, nearest);
+    else if (faccessat(AT_FDCWD, nearest, W_OK, AT_EACCESS) == 0)
+        is_usable = true;
+    else if (exists)
+        text_add(reason, "the cache %s is read-only", root);
+    else
+        text_add(reason, "the cache %s cannot be made, since %s is read-only to this user", root,
+                 nearest);
+    text_free(&existing);
+    return !is_usable;
+}
+
+static bool make_with_parents(const char *path, mode_t mode) {
+    if (mkdir(path, mode) == 0 || errno == EEXIST) return true;
+    if (errno != ENOENT) return false;
+    struct text parent = {0};
+    text_add(&parent, "%s", path);
+    go_up(&parent);
+    bool has_parent = parent.size && make_with_parents(text_of(&parent), 0777);
+    text_free(&parent);
+    return has_parent && (mkdir(path, mode) == 0 || errno == EEXIST);
+}
+
+bool make_folder(const char *path) {
+    return make_with_parents(path, 0700);
+}
+
+static bool may_precede_a_daemon(const char *name, const char *config) {
+    const char *const names[] = {".", "..", "lost+found", JOURNAL, START_LOG, "warned-v1", MACHINE};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (strcmp(name, names[i]) == 0) return true;
+    const char *slash = strrchr(config, '/');
+    return slash && strcmp(name, slash + 1) == 0;
+}
+
+bool is_ours_to_write(const char *root) {
+    DIR *folder = make_folder(root) ? opendir(root) : NULL;
+    if (!folder) return false;
+    struct text config = {0};
+    struct stat found;
+    add_config_file(&config);
+    bool is_empty = true;
+    for (const struct dirent *one; is_empty && (one = readdir(folder));)
+        is_empty = may_precede_a_daemon(one->d_name, text_of(&config));
+    /* The tag is the first thing that a starting daemon writes. */
+    bool is_store = fstatat(dirfd(folder), "daemon.lock", &found, 0) == 0 ||
+                    fstatat(dirfd(folder), "CACHEDIR.TAG", &found, 0) == 0;
+    closedir(folder);
+    text_free(&config);
+    if (is_store) return is_private(root);
+    return is_empty && stat(root, &found) == 0 && found.st_uid == geteuid() &&
+           !(found.st_mode & (S_IWGRP | S_IWOTH));
+}
