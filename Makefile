@@ -45,7 +45,7 @@ providers: env
 	ORTCACHE_TEST_PROVIDER="$(ARGS)" ORTCACHE_TEST_PYTHON="$(if $(APP),$(abspath $(APP)))" \
 		$(BIN)/pytest tests/providers/test_any.py
 
-C_FILES = native/*.[ch] native/audit/*.[ch] tests/native/*.c* examples/*.c
+C_FILES = native/*.[ch] native/*/*.c tests/native/*.c* examples/*.c
 C_FLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 lint: env
@@ -55,9 +55,9 @@ lint: env
 	$(BIN)/mypy --platform darwin --exclude '/host/(windows|linux|inotify)' --cache-dir .mypy_cache/darwin
 	$(BIN)/mypy --platform win32 --exclude '/host/(posix|linux|inotify|darwin)' --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
-	$(CC) $(C_FLAGS) -O2 -shared -fPIC -o /dev/null native/*.c native/audit/*.c
+	$(CC) $(C_FLAGS) -O2 -shared -fPIC -o /dev/null native/*.c native/*/*.c
 	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
-	$(BIN)/clang-tidy --quiet native/*.c native/audit/*.c -- $(C_FLAGS)
+	$(BIN)/clang-tidy --quiet native/*.c native/*/*.c -- $(C_FLAGS)
 
 format: env
 	$(BIN)/ruff format .

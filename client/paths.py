@@ -17,9 +17,8 @@ BEFORE_A_DAEMON = ("lost+found", JOURNAL, START_LOG, WARNED)
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
 DAEMON_PYTHON = "ORTCACHE_DAEMON_PYTHON"
 REPORT = "ORTCACHE_REPORT"
-# The C library, which the client alone lacks, and the module that steps into native apps.
+# The C libraries, which the client alone lacks.
 NATIVE = os.path.join(os.path.dirname(__file__), "native")
-AUDIT = os.path.join(NATIVE, "libortcache_audit.so")
 BUNDLE, BYTES = "ORTCACHE_BUNDLE", "ORTCACHE_BYTES"
 NO_STORE_HINT = (
     "set ORTCACHE_DIR to a writable folder of this user's, "

@@ -34,7 +34,7 @@ for needed in project["dependencies"] + project["optional-dependencies"]["remote
     tests/model/test_pairs.py::test_golden_digests \
     tests/store/test_remote.py::test_a_shared_folder_with_uploads_and_concurrent_pushes
 
-"$scratch/oldest/bin/ortcache" env | grep -q LD_AUDIT
+"$scratch/oldest/bin/ortcache" env | grep -q LD_PRELOAD
 
 # This one has no C compiler.
 "$python" -m venv "$scratch/git"

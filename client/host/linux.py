@@ -32,8 +32,9 @@ _ARM = ("asimd", "sve", "sme", "i8mm", "bf16", "fphp")
 _GPU_DRIVERS = {"cuda": ("libcuda.so.1", "nvidia"), "hip": ("libamdhip64.so", "amdgpu")}
 _MAX_LINKS = 40
 _AT_REST_SECONDS = 5.0
-# Before this, an audit module slowed every library call, and took thread storage from the app.
-_OLDEST_GLIBC = (2, 35)
+# Before this, libpthread is initialized ahead of the preloaded library, which AddressSanitizer
+# then refuses.
+_OLDEST_GLIBC = (2, 34)
 _VIEW = ("ns/mnt", "root")
 # From linux/pidfd.h, since 6.15: the request, the size of its answer, and the bit for the exit.
 _PIDFD_GET_INFO, _PIDFD_INFO_BYTES, _PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
@@ -211,7 +212,7 @@ def map_safely(fd: int, offset: int, length: int) -> Any:  # type: ignore[no-red
         return None
 
 
-def cannot_audit() -> str | None:  # type: ignore[no-redef]
+def cannot_preload() -> str | None:  # type: ignore[no-redef]
     try:
         libc = os.confstr("CS_GNU_LIBC_VERSION") or ""
     except (ValueError, OSError):

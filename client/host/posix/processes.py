@@ -23,8 +23,8 @@ def after_fork(in_child: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=in_child)
 
 
-def cannot_audit() -> str | None:
-    """Why the loader here cannot be had to step into native apps."""
+def cannot_preload() -> str | None:
+    """Why the library for native apps cannot be preloaded on this system."""
     return "native apps are reached only on Linux with glibc"
 
 

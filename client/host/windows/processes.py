@@ -43,7 +43,7 @@ def after_fork(in_child: Callable[[], None]) -> None:
     pass
 
 
-def cannot_audit() -> str | None:
+def cannot_preload() -> str | None:
     return "native apps are reached only on Linux with glibc"
 
 
