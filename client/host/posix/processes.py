@@ -83,7 +83,27 @@ def become(command: list[str], env: dict[str, str]) -> NoReturn:
     signal: Any = __import__("_signal")  # `signal` would take a third of `ortcache run`
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, env)
+    _execute(command, env)
+
+
+def _execute(command: list[str], env: dict[str, str]) -> NoReturn:
+    """As C's execvp. Python's does not give a script that lacks "#!" to the shell."""
+    import errno
+
+    name = command[0]
+    folders = [""] if "/" in name else env.get("PATH", os.defpath).split(os.pathsep)
+    problem: OSError = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    for path in (os.path.join(folder, name) for folder in folders if name):
+        try:
+            os.execve(path, command, env)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:
+                os.execve("/bin/sh", ["/bin/sh", path, *command[1:]], env)
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ESTALE):
+                raise
+            if not isinstance(problem, PermissionError):
+                problem = error
+    raise problem
 
 
 def supervise(
