@@ -88,21 +88,21 @@ def become(command: list[str], env: dict[str, str]) -> NoReturn:
 
 def _execute(command: list[str], env: dict[str, str]) -> NoReturn:
     """As C's execvp. Python's does not give a script that lacks "#!" to the shell."""
-    import errno
-
     name = command[0]
     folders = [""] if "/" in name else env.get("PATH", os.defpath).split(os.pathsep)
-    problem: OSError = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    problem: OSError = FileNotFoundError("No such file or directory")
     for path in (os.path.join(folder, name) for folder in folders if name):
         try:
             os.execve(path, command, env)
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            problem = problem if isinstance(problem, PermissionError) else error
         except OSError as error:
+            import errno
+
             if error.errno == errno.ENOEXEC:
                 os.execve("/bin/sh", ["/bin/sh", path, *command[1:]], env)
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ESTALE):
+            if error.errno not in (errno.ESTALE, errno.ENODEV, errno.ETIMEDOUT):
                 raise
-            if not isinstance(problem, PermissionError):
-                problem = error
     raise problem
 
 
