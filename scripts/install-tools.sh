@@ -10,6 +10,7 @@
 #   piper/             the piper-tts package, and no ortcache
 #   apps/              kokoro-onnx, fastembed and faster-whisper, only for `make bench`
 #   onnxruntime-cpp/   the C and C++ library with its headers
+#   jemalloc/          an allocator with thread-local storage, to preload
 #   node/              onnxruntime-node
 #   native-apps/       sherpa-onnx and onnxruntime-genai
 #   seaweedfs/         an S3 server
@@ -57,6 +58,7 @@ if [ ! -x "$tools/ortcache-0.1.0/bin/ortcache" ] && git cat-file -e fdf3a9e 2> /
 fi
 venv piper "$PYTHON" piper-tts
 conda onnxruntime-cpp "onnxruntime-cpp=1.24.*=*cpu*"
+conda jemalloc libjemalloc
 venv native-apps "$PYTHON" sherpa-onnx==2.0.4 onnxruntime-genai==0.18.0
 [ -d "$tools/node/node_modules/onnxruntime-node" ] ||
     npm install --silent --ignore-scripts --no-package-lock --prefix "$tools/node" onnxruntime-node@1.31
