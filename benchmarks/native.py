@@ -1,11 +1,11 @@
-"""Native apps, and models that are passed as bytes."""
+"""Measures hits in native apps and for models passed as bytes, and what other programs pay."""
 
 import json
 import sys
 from pathlib import Path
 
 from benchmarks.common import in_turns, ms, quiet, real_models, row, scratch, target, whole
-from ortcache.cli import handover
+from ortcache.cli import preload
 from tests.support import native
 from tests.support.harness import ORTCACHE, ROOT, app, cli, cli_json, run
 
@@ -76,17 +76,19 @@ def main() -> None:
             )
             row(f"Piper under {name}", ms(found["plain"]), ms(found["hit"]))
             target(f"Piper's speed-up under {name}", found["plain"] / found["hit"], least=4)
-    loop, audit = (
-        ("sh", "-c", "for i in $(seq 200); do /bin/true; done"),
-        handover.variables()["LD_AUDIT"],
-    )
+    other_programs()
+
+
+def other_programs() -> None:
+    """The cost of the preloaded library to a process that never loads onnxruntime."""
+    loop = ("sh", "-c", "for i in $(seq 200); do /bin/true; done")
     found = in_turns(
         ROUNDS,
         plain=lambda: whole("env", *loop),
-        ours=lambda: whole("env", f"LD_AUDIT={audit}", *loop),
+        ours=lambda: whole("env", f"LD_PRELOAD={preload.library()}", *loop),
     )
     target(
         "ms for a process that never loads ORT",
         (found["ours"] - found["plain"]) / 200 * 1000,
-        most=2,
+        most=0.3,
     )

@@ -109,7 +109,7 @@ def _refuse(command: list[str], error: Exception) -> NoReturn:
 
     try:
         if sys.stderr:
-            complain(f"{command[0]} cannot be run: {getattr(error, 'strerror', error)}")
+            complain(f"{command[0]} cannot be run: {getattr(error, 'strerror', None) or error}")
     finally:
         os._exit(127 if isinstance(error, (FileNotFoundError, ValueError)) else 126)
 

@@ -1,4 +1,8 @@
-"""The entry point, where an expected failure becomes one line and a hint."""
+"""The entry point of the `ortcache` command.
+
+A plain `run` and `status` are handled before typer is imported, since they must start quickly.
+An expected failure of any command is printed here, as one line and a hint.
+"""
 
 import os
 import sys
@@ -21,7 +25,7 @@ def _dispatch(words: list[str]) -> None:
 
 def main() -> None:
     words = sys.argv[1:]
-    # Every app pays for this, so it comes before any import.
+    # Every app waits for this, so it comes before any import.
     if words[:1] == ["run"]:
         command = words[2:] if words[1:2] == ["--"] else words[1:]
         if command and (words[1] == "--" or not command[0].startswith("-")):
@@ -34,7 +38,7 @@ def main() -> None:
     from ortcache.protocol import OrtcacheError
 
     host.allow_long_paths()
-    # One that is closed stays so for the command of `run`, which inherits no file that we open.
+    # Replace a closed stream. It stays closed for the command of `run`, which does not inherit this.
     for name in ("stdout", "stderr"):
         setattr(sys, name, getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -45,14 +49,14 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(1)
     except (OrtcacheError, OSError) as error:
-        if not _is_heard():
+        if not _can_write_output():
             os._exit(1)
         complain(*_explained(error))
         sys.exit(1)
 
 
-def _is_heard() -> bool:
-    """On Windows a pipe that its reader has closed gives another error."""
+def _can_write_output() -> bool:
+    """On Windows, a pipe that its reader has closed gives EINVAL and not BrokenPipeError."""
     from errno import EINVAL
 
     try:
@@ -63,6 +67,7 @@ def _is_heard() -> bool:
 
 
 def _explained(error: Exception) -> tuple[str, str | None]:
+    """The message and the hint. An unusable cache folder is named as the cause of other errors."""
     text, hint = str(error), getattr(error, "hint", _DOCTOR)
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"

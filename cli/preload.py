@@ -22,6 +22,7 @@ NAME = "libortcache_preload.so"
 # The preloaded library looks for the other one beside itself.
 _FILES = ("libortcache.so", NAME)
 _ROOTS_FOLDERS = ("/var/lib", "/run")
+_CHECKSUM_PRIME = 2**64 - 59
 _SPECIAL_TO_THE_LOADER = frozenset(" :$")
 
 
@@ -78,12 +79,11 @@ def _users_folders() -> tuple[str, ...]:
 
 def _copy_below(parent: str) -> str:
     """Return the path of the copy. Raises OSError if this folder will not do."""
-    import hashlib
-
     contents = {name: _read(f"{paths.NATIVE}/{name}") for name in _FILES}
-    # Each build has its own folder, so that installations do not replace each other's files.
-    digest = hashlib.sha256(b"".join(contents.values())).hexdigest()
-    folder = f"{parent}/ortcache/native-{digest[:16]}"
+    # Each build has its own folder, so that installations do not replace each other's files. The
+    # content is compared below, so a checksum will do, and `run` is spared importing hashlib.
+    checksum = int.from_bytes(b"".join(contents.values())) % _CHECKSUM_PRIME
+    folder = f"{parent}/ortcache/native-{checksum:016x}"
     copy = f"{folder}/{NAME}"
     if _SPECIAL_TO_THE_LOADER.intersection(copy):
         raise PermissionError(copy)
@@ -117,10 +117,12 @@ def _read(path: str) -> bytes:
 
 def _write(path: str, content: bytes) -> None:
     """Replace the file in one step, since other processes may be loading it."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as scratch:
-        with open(partial := f"{scratch}/library", "wb") as file:
+    partial = f"{path}.{os.urandom(8).hex()}"
+    try:
+        with open(partial, "xb", opener=host.open_file) as file:
             file.write(content)
         os.chmod(partial, 0o755)
         os.replace(partial, path)
+    finally:
+        if os.path.exists(partial):
+            os.unlink(partial)

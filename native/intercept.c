@@ -35,10 +35,25 @@ static struct hook {
     const elf_symbol *symbol;
 } hooks[HOOKS];
 
+static bool is_code(word address) {
+    struct object object;
+    return object_at(address, &object) && object_segment(&object, PT_LOAD, address)->p_flags & PF_X;
+}
+
+/* An OrtApiBase is two function pointers. A stub of the same name may return anything. */
+static bool is_api_base(word address) {
+    struct object object;
+    const word *functions = (const word *)address;
+    return address % sizeof address == 0 && object_at(address, &object) &&
+           object_segment(&object, PT_LOAD, (word)&functions[1]) && is_code(functions[0]) &&
+           is_code(functions[1]);
+}
+
 static word call(const struct hook *hook, word a, word b, word c, word d, word e, word f) {
     word result = hook->real(a, b, c, d, e, f);
     if (strcmp(hook->name, ENTRY_POINT) == 0)
-        return (word)ortcache_wrap((const struct OrtApiBase *)result);
+        return is_api_base(result) ? (word)ortcache_wrap((const struct OrtApiBase *)result)
+                                   : result;
     if (!result) options_touched(a, hook->name);
     return result;
 }

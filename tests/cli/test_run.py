@@ -1,4 +1,4 @@
-"""`run` with its flags, and `env`."""
+"""`run` with its flags, what its command inherits, and `env`."""
 
 import os
 import signal
@@ -11,7 +11,11 @@ import pytest
 from tests.support import systems
 from tests.support.graphs import save, slow
 from tests.support.harness import ORTCACHE, cli, cli_json, run, until
+from tests.support.native import same_as_under_env
 
+# `run` either replaces itself with the command, or stays as its parent.
+BOTH_WAYS = pytest.mark.parametrize("flags", [(), ("--summary",)], ids=["exec", "parent"])
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and GNU env")
 APP = (
     sys.executable,
     "-c",
@@ -105,3 +109,45 @@ def test_env_does_what_run_does(cache, path):
     shown = run("sh", "-c", script, ORTCACHE, sys.executable, "-c", check, path, env=env).stdout
     search, state = shown.splitlines()
     assert (search.split(os.pathsep)[1:], state) == (["it's mine"], "hit")
+
+
+@BOTH_WAYS
+@LINUX
+def test_the_command_keeps_the_locale_that_it_was_given(cache, flags):
+    unset = ("env", *(f"-u{name}" for name in os.environ if name.startswith(("LC_", "LANG"))))
+    for given in ([], ["LC_CTYPE="], ["LC_CTYPE=C"], ["LC_CTYPE=C.UTF-8"], ["LANG=absent"]):
+        same_as_under_env("printenv", "LC_CTYPE", before=(*unset, *given), flags=flags)
+
+
+@BOTH_WAYS
+@LINUX
+def test_the_command_inherits_signals_and_descriptors(cache, flags):
+    signals = ("env", "--ignore-signal=HUP,INT,CHLD", "--block-signal=USR1,TERM")
+    status = ("grep", "-E", "^(Name|Umask|Sig(Blk|Ign))", "/proc/self/status")
+    assert same_as_under_env(*status, before=signals, flags=flags).stdout.count("\n") == 4
+    descriptors = ("sh", "-c", 'exec "$@" 7</dev/null <&-', "sh")
+    assert "7" in same_as_under_env("ls", "/proc/self/fd", before=descriptors, flags=flags).stdout
+
+
+@BOTH_WAYS
+@systems.shell
+def test_commands_are_found_and_refused_as_by_env(cache, tmp_path, flags):
+    for name, text, mode in (
+        ("first/bare", "echo not executable", 0o644),
+        ("second/bare", 'echo "$0" "$@"; exit 3', 0o755),
+        ("first/data", "", 0o644),
+        ("first/orphan", "#!/no/such/interpreter\n", 0o755),
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(mode)
+    how = {"env": {"PATH": f"{tmp_path}/first:second:/usr/bin:/bin"}, "cwd": tmp_path}
+    for name in ("bare", "./second/bare"):
+        assert same_as_under_env(name, "a b", flags=flags, **how).returncode == 3
+    refused = {"data": 126, "./first": 126, "first/data/below": 126}
+    for name, code in (refused | {"orphan": 127, "absent": 127, "": 127}).items():
+        run("env", name, code=code, **how)
+        assert "cannot be run" in cli("run", *flags, "--", name, code=code, **how).stderr
+    for broken in ("2>&-", "2</dev/null"):
+        script = f'exec "$@" absent {broken}'
+        assert run("sh", "-c", script, "sh", ORTCACHE, "run", *flags, code=127).stdout == ""

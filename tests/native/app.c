@@ -1,10 +1,12 @@
 /* An app that does what its arguments say, in order, and prints a line for each session. */
 #include <dlfcn.h>
 #include <onnxruntime_c_api.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -100,6 +102,14 @@ static void *in_thread(void *path) {
     return NULL;
 }
 
+/* Returns once something has arrived on each connection that ortcache has kept open. */
+static void await_answers(void) {
+    struct stat found;
+    for (int fd = 3; fd < 64; fd++)
+        if (fstat(fd, &found) == 0 && S_ISSOCK(found.st_mode))
+            poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 90000);
+}
+
 static void release(void) {
     if (!ort) return;
     ort->ReleaseSession(kept);
@@ -164,6 +174,7 @@ int main(int argc, char **argv) {
         }
         if (IS("close"))
             for (int fd = 3; fd < 64; fd++) close(fd);
+        if (IS("answered")) await_answers();
         if (IS("wait") && getchar() == EOF) return 8;
     }
     release();

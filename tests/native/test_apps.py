@@ -2,10 +2,8 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -76,6 +74,7 @@ def test_a_command_builds_for_a_library(cache, path):
     "flags, text, cause",
     [
         (["-static"], "", "it is linked statically"),
+        (["-pg"], "", "gprof"),
         ([], "ORT Build Info: ", "onnxruntime is linked into it statically"),
         (["-Wl,--dynamic-linker={}/ld-musl.so"], "", "musl"),
     ],
@@ -85,7 +84,7 @@ def test_what_is_out_of_reach_is_named(cache, tmp_path, flags, text, cause):
         (tmp_path / "ld-musl.so").symlink_to(re.search(r"/\S*/ld-\S+", maps.read())[0])
     (tmp_path / "main.c").write_text(f'const char *text = "{text}"; int main(void) {{ return 0; }}')
     app = compile_c(tmp_path / "app", tmp_path / "main.c", *(one.format(tmp_path) for one in flags))
-    assert cause in cli("run", "--summary", "--", app).stderr
+    assert cause in cli("run", "--summary", "--", app, cwd=tmp_path).stderr
     assert cause in cli("doctor", app, code=1).stdout
 
 
@@ -94,62 +93,27 @@ def test_a_system_that_is_out_of_reach(cache, libc, cause):
     code = f"import os; os.confstr = lambda _: {libc!r}; from ortcache.cli.main import main; main()"
     ortcache = (sys.executable, "-c", code)
     done = run(*ortcache, "run", "--summary", "--", "env")
-    assert cause in done.stderr and "LD_AUDIT" not in done.stdout
+    assert cause in done.stderr and "LD_PRELOAD" not in done.stdout
     assert cause in run(*ortcache, "doctor").stdout
 
 
-STORAGE = """__thread char own[SIZE] __attribute__((tls_model("initial-exec"))) = {7};
-int NAME(void) { return own[0]; }"""
-SMALL_STACK = """#include <pthread.h>
-static void *nothing(void *given) { return given; }
-int main(void) {
-    pthread_attr_t small;
-    pthread_t thread;
-    pthread_attr_init(&small);
-    pthread_attr_setstacksize(&small, 1 << 15);
-    return pthread_create(&thread, &small, nothing, 0);
-}"""
+def test_the_file_name_of_the_library_does_not_matter(cache, path, tmp_path):
+    renamed = shutil.copy(native.library("onnxruntime-1.30"), tmp_path / "engine")
+    cli("build", path, "--python", renamed)
+    app = compile_c(tmp_path / "app", ROOT / "tests/native/app.c")
+    assert states(app, f"library={renamed}", f"path={path}") == ["hit"]
 
 
-def test_libraries_with_much_thread_storage(cache, path, tmp_path):
-    """As jemalloc and rustc's have."""
-    (tmp_path / "storage.c").write_text(STORAGE)
-    (tmp_path / "small.c").write_text(SMALL_STACK)
-    flags = ("-shared", "-fPIC", tmp_path / "storage.c")
-    large = [
-        str(compile_c(tmp_path / f"{name}.so", *flags, f"-DNAME={name}", f"-DSIZE={size}"))
-        for name, size in (("some", 3000), ("much", 100_000))
-    ]
-    preloaded = ("env", f"LD_PRELOAD={':'.join(large)}")
-    (script := tmp_path / "script").write_text(
-        '#!/bin/sh\necho "$0" "$@" "$GLIBC_TUNABLES"; unset LD_PRELOAD; exec "$1"'
-    )
-    script.chmod(0o755)
-    small = compile_c(tmp_path / "small", tmp_path / "small.c")
-    for tunables in ("", "glibc.malloc.check=0:glibc.rtld.optional_static_tls=2000"):
-        served(*preloaded, f"GLIBC_TUNABLES={tunables}", script, small, "a b")
-    command = (*preloaded, *native.node_command(path))
-    assert [states(*command) for _ in range(2)] == [["building"], ["hit"]]
-
-
-def test_valgrind_is_left_alone(cache, tmp_path):
-    (valgrind := tmp_path / "valgrind").write_bytes(Path(shutil.which("printenv")).read_bytes())
-    valgrind.chmod(0o755)
-    assert cli("run", "--", valgrind, "LD_AUDIT").stdout == "\n"
-
-
-def test_other_audit_modules_stay(cache):
-    script = (
-        f'eval "$({shlex.quote(ORTCACHE)} env)"; {shlex.quote(ORTCACHE)} run "$@" printenv LD_AUDIT'
-    )
-    for flags, expected in ((["--"], f"{paths.AUDIT}:other.so"), (["--python-only"], "other.so")):
-        done = run("sh", "-c", script, "sh", *flags, env={"LD_AUDIT": "other.so"})
-        assert done.stdout.strip() == expected
+def test_node_with_jemalloc(cache, path):
+    jemalloc = native.installed("jemalloc", "lib/libjemalloc.so.2")
+    command, env = native.node_command(path), {"LD_PRELOAD": str(jemalloc)}
+    assert [states(*command, env=env) for _ in range(2)] == [["building"], ["hit"]]
 
 
 def test_it_needs_only_libc_and_exports_little():
-    for name, exported in (("libortcache", "ortcache_"), ("libortcache_audit", "la_")):
-        file = f"{paths.NATIVE}/{name}.so"
+    exports = {"": "ortcache_", "_preload": "__gmon_start__", "_audit": "la_version"}
+    for suffix, exported in exports.items():
+        file = f"{paths.NATIVE}/libortcache{suffix}.so"
         needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", file).stdout)
         assert [one for one in needed if not one.startswith(("libc.", "ld-"))] == []
         symbols = [line.split()[-2:] for line in run("nm", "-D", file).stdout.splitlines()]

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from onnx.helper import make_node as node
 
 import ortcache
 from ortcache import environment
+from ortcache.cli import preload
 from ortcache.workers import c_api
 from tests.support import native
 from tests.support.apps import session_under
@@ -34,9 +36,8 @@ def built(tmp_path_factory):
         if not (folder / "app").exists():
             shared = ("-shared", "-fPIC", "-fvisibility=hidden")
             compile_c(folder / "libortcache.so", *shared, *SANITIZED, *native.CORE)
-            # An audit module has its own libc, where no sanitizer's runtime works.
-            traps = ("-fsanitize=undefined", "-fsanitize-undefined-trap-on-error")
-            compile_c(folder / "audit.so", *shared, *traps, *native.AUDIT)
+            # The preloaded library loads the libortcache.so that lies beside it.
+            shutil.copy(preload.library(), folder)
             (folder / "leaks").write_text("leak:libonnxruntime\nleak:libopenvino\nleak:libtbb\n")
             # The sanitizers bring in a C++ library, which must be new enough for conda's.
             newer = f"-Wl,--disable-new-dtags,-rpath,{library().parent}"
@@ -51,7 +52,7 @@ def app(built, cache, tmp_path):
     leaks = f"LSAN_OPTIONS=suppressions={built}/leaks:print_suppressions=0"
 
     def command(*steps, ort="onnxruntime-cpp"):
-        script = f'[ -z "$ORTCACHE_DAEMON_PYTHON" ] || export LD_AUDIT={built}/audit.so; exec "$@"'
+        script = f'[ -z "$LD_PRELOAD" ] || export LD_PRELOAD={built}/{preload.NAME}; exec "$@"'
         return (
             "sh",
             "-c",
@@ -184,15 +185,21 @@ def test_options_are_in_the_key_or_applied_or_pass_through(app, cache, path, tmp
 
 
 def test_what_is_newer_than_the_library_passes_through(app, built, path, tmp_path):
-    """A stand-in has onnxruntime's table, with a function more and for any version."""
-    (source := tmp_path / "later.c").write_text(f"""#include <dlfcn.h>
+    """A stand-in has onnxruntime's table, with a function more and for any version.
+
+    It finds the real function by its offset, since ortcache redirects the exported symbol.
+    """
+    symbols = run("nm", "-D", library("onnxruntime-1.24")).stdout
+    offset = re.search(r"(\w+) T OrtGetApiBase", symbols)[1]
+    (source := tmp_path / "later.c").write_text(f"""#include <link.h>
+#include <dlfcn.h>
 #include <string.h>
 static void *table[600];
 static void *later(void *options, int *out) {{ return 0; }}
 static const char *version(void) {{ return "1.40.0"; }}
 static void *get(unsigned version) {{
-    void *library = dlopen("{tmp_path}/real.so", RTLD_NOW);
-    void *(***base)(unsigned) = 0, *(**(*real)(void))(unsigned) = dlsym(library, "OrtGetApiBase");
+    struct link_map *library = dlopen("{tmp_path}/real.so", RTLD_NOW);
+    void *(**(*real)(void))(unsigned) = (void *)(library->l_addr + 0x{offset});
     if (!table[0]) memcpy(table, real()[0](24), 400 * sizeof *table);
     table[510] = later;
     return table;

@@ -1,4 +1,4 @@
-"""Native apps: building ours, and preparing the real ones."""
+"""Helpers for tests of native apps: compiling small programs, and preparing the real apps."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,11 @@ from onnx import TensorProto as T
 from onnx.helper import make_node as node
 
 from tests.support.graphs import external, model, rand, save, tensor, value
-from tests.support.harness import ROOT, cli, download, missing, program, run, tool
+from tests.support.harness import ORTCACHE, ROOT, cli, download, missing, program, run, tool
 
 SANITIZED = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-CORE, AUDIT = (sorted(ROOT.glob(f"{folder}/*.c")) for folder in ("native", "native/audit"))
+CORE = sorted(ROOT.glob("native/*.c"))
+SHARED = ("-shared", "-fPIC")
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 NODE = """const ort = require("onnxruntime-node"), started = performance.now();
@@ -63,6 +64,22 @@ def compile_c(target, *words, compiler="cc"):
     flags = ("-D_GNU_SOURCE", f"-I{headers()}", f"-I{ROOT}/native", "-pthread", "-o", target)
     run(program(compiler), *flags, *words)
     return target
+
+
+def compile_text(target, text, *flags, compiler="cc"):
+    source = target.with_name(target.name + (".c" if compiler == "cc" else ".cc"))
+    source.write_text(text)
+    return compile_c(target, source, *flags, compiler=compiler)
+
+
+def same_as_under_env(*command, before=(), flags=(), **how):
+    """Checks that `run` changes nothing that the command prints or returns, and returns that."""
+    plain = run(*before, "env", *command, code=None, **how)
+    ours = run(*before, ORTCACHE, "run", *flags, "--", *command, code=None, **how)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout), ours.stderr
+    theirs = [line for line in ours.stderr.splitlines() if not line.startswith("ortcache: ")]
+    assert (theirs if flags else ours.stderr.splitlines()) == plain.stderr.splitlines()
+    return ours
 
 
 def linked_with_ort():
