@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from ortcache import environment, host, paths
+from ortcache.cli import reach
 from ortcache.cli.output import short_path
 from ortcache.config.names import provider_name
 from ortcache.protocol import OrtcacheError, printable
@@ -66,6 +67,7 @@ def ask(
     pairs = dict(checked(_pair, option, "--option") for option in options or ())
     names = (name for written in providers or () for name in written.split(","))
     is_native = os.path.basename(python or "").startswith("libonnxruntime")
+    is_native = is_native or reach.is_onnxruntime(python or "")
     parts = {
         "strict": True,
         "env": environment.current(),
