@@ -38,7 +38,7 @@ def main() -> None:
     from ortcache.protocol import OrtcacheError
 
     host.allow_long_paths()
-    # Replace a closed stream. It stays closed for the command of `run`, which does not inherit this.
+    # Replace a closed stream. The command of `run` does not inherit the replacement.
     for name in ("stdout", "stderr"):
         setattr(sys, name, getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
