@@ -59,7 +59,7 @@ static bool fail(struct link *link, const char *format, const char *detail) {
 
 static bool fail_silent(struct link *link) {
     lock();
-    if (stalled.fd < 0 && fstat(link->fd, &stalled.identity) == 0) {
+    if (stalled.fd < 0 && link->fd >= 0 && fstat(link->fd, &stalled.identity) == 0) {
         stalled.fd = link->fd;
         link->fd = -1;
     }
@@ -117,6 +117,7 @@ static bool next_message(struct link *link, json *message) {
     const char *end = unread->size ? memchr(unread->data, '\n', unread->size) : NULL;
     while (!end) {
         char block[BLOCK_BYTES];
+        if (link->fd < 0) return false;
         if (!is_readable(link->fd, SILENCE_SECONDS)) return fail_silent(link);
         ssize_t count = recv(link->fd, block, sizeof block, MSG_DONTWAIT);
         if (count < 0 && (errno == EINTR || errno == EAGAIN)) continue;

@@ -47,8 +47,8 @@ static bool add_expanded(struct text *text, const char *path) {
 
 /* Removes the last component. The root folder is left as an empty text. */
 static void go_up(struct text *path) {
-    const char *slash = strrchr(text_of(path), '/');
-    text_cut(path, slash ? (size_t)(slash - path->data) : 0);
+    const char *start = text_of(path), *slash = strrchr(start, '/');
+    text_cut(path, slash ? (size_t)(slash - start) : 0);
 }
 
 static void resolve_links(struct text *path) {
@@ -166,21 +166,32 @@ static bool may_precede_a_daemon(const char *name, const char *config) {
     return slash && strcmp(name, slash + 1) == 0;
 }
 
-bool is_ours_to_write(const char *root) {
-    DIR *folder = make_folder(root) ? opendir(root) : NULL;
+static bool is_empty_enough(const char *root) {
+    DIR *folder = opendir(root);
     if (!folder) return false;
     struct text config = {0};
-    struct stat found;
     add_config_file(&config);
-    bool is_empty = true;
-    for (const struct dirent *one; is_empty && (one = readdir(folder));)
-        is_empty = may_precede_a_daemon(one->d_name, text_of(&config));
-    /* The tag is the first thing that a starting daemon writes. */
-    bool is_store = fstatat(dirfd(folder), "daemon.lock", &found, 0) == 0 ||
-                    fstatat(dirfd(folder), "CACHEDIR.TAG", &found, 0) == 0;
+    const struct dirent *one = readdir(folder);
+    while (one && may_precede_a_daemon(one->d_name, text_of(&config))) one = readdir(folder);
+    bool is_empty = !one;
     closedir(folder);
     text_free(&config);
-    if (is_store) return is_private(root);
-    return is_empty && stat(root, &found) == 0 && found.st_uid == geteuid() &&
-           !(found.st_mode & (S_IWGRP | S_IWOTH));
+    return is_empty;
+}
+
+static bool has_file(const char *root, const char *name) {
+    struct text path = {0};
+    text_add(&path, "%s/%s", root, name);
+    bool exists = access(text_of(&path), F_OK) == 0;
+    text_free(&path);
+    return exists;
+}
+
+bool is_ours_to_write(const char *root) {
+    struct stat found;
+    if (!make_folder(root) || stat(root, &found)) return false;
+    if (is_empty_enough(root))
+        return found.st_uid == geteuid() && !(found.st_mode & (S_IWGRP | S_IWOTH));
+    /* A daemon that is just starting writes the tag before anything else. */
+    return (has_file(root, "daemon.lock") || has_file(root, "CACHEDIR.TAG")) && is_private(root);
 }

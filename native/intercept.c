@@ -97,9 +97,11 @@ static bool overwrite(const struct object *object, void *place, word value) {
     size_t length = (word)place + sizeof value - start;
     int protection = protection_of(object, (word)place, page);
     bool is_protected = !(protection & PROT_WRITE);
-    if (protection == PROT_NONE ||
-        (is_protected && mprotect((void *)start, length, protection | PROT_WRITE)))
-        return false;
+    if (protection == PROT_NONE) return false;
+    /* Some linkers put the symbol table in the segment with the code. That page stays executable,
+     * since a system that forbids this would also forbid making it executable again. */
+    // NOLINTNEXTLINE(clang-analyzer-security.MmapWriteExec)
+    if (is_protected && mprotect((void *)start, length, protection | PROT_WRITE)) return false;
     memcpy(place, &value, sizeof value);
     if (is_protected) mprotect((void *)start, length, protection);
     return true;
@@ -161,4 +163,9 @@ __attribute__((visibility("default"))) void ortcache_intercept(uintptr_t address
      */
     if (redirect_all(&library, APPEND_PROVIDER, false)) redirect_all(&library, ENTRY_POINT, true);
     unlock();
+}
+
+__attribute__((visibility("default"))) void ortcache_exported_call(uintptr_t options,
+                                                                   const char *name) {
+    options_touched(options, name);
 }

@@ -1,4 +1,5 @@
-/* The call from the preloaded library into libortcache. It is no part of the public interface. */
+/* The calls from our other libraries into libortcache. They are not part of the public interface.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -6,3 +7,7 @@
 /* Routes the exported functions of the onnxruntime that contains this address through ortcache.
  * That library has been relocated, and none of its code has run yet. */
 void ortcache_intercept(uintptr_t address);
+
+/* Records a call of an exported function on session options. Release 0.2.0's audit module calls
+ * this, in a process that was started before the upgrade and loads onnxruntime after it. */
+void ortcache_exported_call(uintptr_t options, const char *name);

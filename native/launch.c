@@ -245,10 +245,12 @@ bool launch_await(const char *root) {
     if (folder < 0) return true;
     /* A start that hangs costs its time limit once, and not again for each session and each app. */
     long age = age_of_log(root), deadline = now() + START_SECONDS - (age > 0 ? age : 0);
-    bool is_locked = false;
-    while ((is_locked = flock(folder, LOCK_SH | LOCK_NB) && errno == EWOULDBLOCK) &&
-           !has_given_up && now() < deadline)
+    bool is_locked;
+    for (;;) {
+        is_locked = flock(folder, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+        if (!is_locked || has_given_up || now() >= deadline) break;
         poll(NULL, 0, POLL_MILLISECONDS);
+    }
     /* Closing would not unlock it if another thread has forked meanwhile. */
     flock(folder, LOCK_UN);
     close(folder);

@@ -189,8 +189,3 @@ EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
     if (!found) pass_through("the process has more than %d libraries of onnxruntime", SLOTS);
     return found ? found : base;
 }
-
-/* For release 0.2.0's audit module, in a process that was started before the upgrade. */
-EXPORTED void ortcache_exported_call(word options, const char *name) {
-    options_touched(options, name);
-}

@@ -30,6 +30,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the toolchain's names
 extern void __asan_init(void) __attribute__((weak));
 #pragma weak _r_debug
+// NOLINTNEXTLINE(misc-use-internal-linkage): other libraries call it
 __attribute__((visibility("default"))) void __gmon_start__(void);
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 

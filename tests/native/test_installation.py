@@ -14,7 +14,6 @@ from ortcache.cli import preload
 from tests.support import native
 from tests.support.harness import ROOT, cli, program, run
 
-
 # `ortcache run`, with other folders for root's copies, so that the machine's own are left alone.
 RUN = """import os
 from ortcache.cli import main, preload

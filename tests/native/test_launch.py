@@ -69,6 +69,7 @@ def starter(cache, tmp_path):
 
 
 def test_many_apps_and_sessions_start_one_daemon(cache, app, starter, models, path):
+    cache.configure("[build]\nmin_saving = 0")
     held, heavy = starter(), save(slow(0), models / "slow.onnx")
     for last in (path, heavy):
         said = run(*held.run, *app, *[f"path={path}"] * 5, f"path={last}").stderr
