@@ -24,8 +24,8 @@ def after_fork(in_child: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=in_child)
 
 
-def cannot_audit() -> str | None:
-    """Why the loader here cannot be had to step into native apps."""
+def cannot_preload() -> str | None:
+    """Why the library for native apps cannot be preloaded on this system."""
     return "native apps are reached only on Linux with glibc"
 
 
@@ -84,7 +84,27 @@ def become(command: list[str], env: dict[str, str]) -> NoReturn:
     signal: Any = __import__("_signal")  # `signal` would take a third of `ortcache run`
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, env)
+    _execute(command, env)
+
+
+def _execute(command: list[str], env: dict[str, str]) -> NoReturn:
+    """As C's execvp. Python's does not give a script that lacks "#!" to the shell."""
+    name = command[0]
+    folders = [""] if "/" in name else env.get("PATH", os.defpath).split(os.pathsep)
+    problem: OSError = FileNotFoundError("No such file or directory")
+    for path in (os.path.join(folder, name) for folder in folders if name):
+        try:
+            os.execve(path, command, env)
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            problem = problem if isinstance(problem, PermissionError) else error
+        except OSError as error:
+            import errno
+
+            if error.errno == errno.ENOEXEC:
+                os.execve("/bin/sh", ["/bin/sh", path, *command[1:]], env)
+            if error.errno not in (errno.ESTALE, errno.ENODEV, errno.ETIMEDOUT):
+                raise
+    raise problem
 
 
 def supervise(
