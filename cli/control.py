@@ -13,7 +13,7 @@ from ortcache.protocol import HELLO, METHOD_NOT_FOUND, NotRunning, OrtcacheError
 
 if TYPE_CHECKING:
     from ortcache.config.reading import LiveSettings
-    from ortcache.daemon.situation import Situation
+    from ortcache.daemon.view import StateView
     from ortcache.store.index import Index
 
 # The time that a daemon gets to stop by itself, and then again to die.
@@ -133,7 +133,7 @@ def _ask(method: str, params: dict[str, Any]) -> dict[str, Any]:
     return dict(connection.call(method, params, start=False))
 
 
-def _stored(problems: list[str]) -> "tuple[LiveSettings, Situation]":
+def _stored(problems: list[str]) -> "tuple[LiveSettings, StateView]":
     """As the next daemon will see it, with what apps have noted meanwhile. Nothing is written."""
     from ortcache.config.reading import LiveSettings
     from ortcache.daemon.state import State
@@ -143,7 +143,7 @@ def _stored(problems: list[str]) -> "tuple[LiveSettings, Situation]":
     settings, store = LiveSettings(paths.config_file()), StorePaths()
     state = State(stored_index(problems), time.time, settings.limits)
     try:
-        state.pins = pins.read(store)
+        state.pins_changed(pins.read(store))
     except ValueError as error:
         problems.append(str(error))
     if (foreign := foreign_store()) and not any(foreign in problem for problem in problems):
@@ -151,13 +151,12 @@ def _stored(problems: list[str]) -> "tuple[LiveSettings, Situation]":
     for method, params in journal.read(store):
         reason, path = params.get("reason"), params.get("path")
         if method == "loaded" and params.get("alone") and not params.get("error"):
-            state.counted("hits")
+            state.count_lookup(None)
         elif method == "missed":
-            state.counted("misses")
-            state.counted("miss.bypassed" if reason else "miss.reading")
+            state.count_lookup("bypassed" if reason else "reading")
             if reason and isinstance(path, str):
-                state.passed_by(path, str(reason))
-    return settings, state
+                state.model_skipped(path, str(reason))
+    return settings, state.view
 
 
 def stored_index(problems: list[str]) -> "Index":

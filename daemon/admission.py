@@ -1,94 +1,101 @@
-"""Whether there is the memory, the device and the disk for a build, and making room for it."""
+"""Whether a build can have the memory, the device and the disk space that it needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ortcache.compiler import footprint
+from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_size
-from ortcache.daemon import worth
-from ortcache.daemon.builds import Build, Builds, Priority
+from ortcache.daemon import ranking
+from ortcache.daemon.builds import Build, BuildQueue, Priority
 from ortcache.daemon.collector import Collector
-from ortcache.store.records import Want
+from ortcache.store.disk import Disk
 from ortcache.workers.process import WorkerError
 
-# Between an answer and the app's hold.
-EXPECTED_SECONDS = 2.0
+# The time that an app may take, after a lookup, to show with a hold that it uses the device.
+DEVICE_GRACE_SECONDS = 2.0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Admission:
+    builds: BuildQueue
     collector: Collector
-    builds: Builds
-    # By path: until when an app is taken to have that model on a device.
-    _expected: dict[str, float] = field(default_factory=dict)
+    disk: Disk
+    settings: LiveSettings
+    clock: Callable[[], float]
+    # By path, the time until which an app is assumed to have that model on a device.
+    _on_device_until: dict[str, float] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.running = self.builds.running
+    def expect_on_device(self, path: str) -> None:
+        now = self.clock()
+        recent = {other: until for other, until in self._on_device_until.items() if until > now}
+        self._on_device_until = recent | {path: now + DEVICE_GRACE_SECONDS}
 
-    def expect(self, path: str) -> None:
-        now = self.collector.clock()
-        recent = {other: until for other, until in self._expected.items() if until > now}
-        self._expected = recent | {path: now + EXPECTED_SECONDS}
+    def measure(self) -> Callable[[Build], str | None]:
+        """Look at the machine now, and return a function that says why a build must wait.
 
-    def obstacles(self) -> Callable[[Build], str | None]:
-        """Measure now. The function returned says why a build must wait, and does no I/O."""
-        memory, disk = self.collector.disk.free_memory(), self._spare()
-        queued = (b for b in list(self.builds.by_key.values()) if b.started is None)
+        That function does no I/O, so it can be called under the state's lock.
+        """
+        free_memory, spare_disk, now = self.disk.free_memory(), self.collector.spare(), self.clock()
+        queued = (build for build in list(self.builds.by_key.values()) if build.started is None)
         paths = {path for build in queued if build.plan.competes for path in list(build.sources)}
-        now = self.collector.clock()
-        unused = {path for path in paths if not self.collector.disk.is_in_use(path)}
+        unused = {path for path in paths if not self.disk.is_in_use(path)}
+
+        def is_on_device(path: str) -> bool:
+            return path not in unused or self._on_device_until.get(path, now) > now
 
         def obstacle(build: Build) -> str | None:
-            # An app that waits is not yet using the memory that its model needs.
+            running = self.builds.running
+            # An app that waits for the build is not yet using the device's memory.
             if build.plan.competes and not build.waiters:
-                if any(p not in unused or self._expected.get(p, now) > now for p in build.sources):
+                if any(map(is_on_device, build.sources)):
                     return "it waits until no app has the model on the device, or one waits for it"
-                if any(one.plan.competes for one in self.running):
+                if any(other.plan.competes for other in running):
                     return "it waits for the device, which another build uses"
-            sizes = [one.size for one in (build, *self.running)]
+            sizes = [one.size for one in (build, *running)]
             needed = sum(map(footprint.peak_memory, sizes))
-            if build.priority != Priority.WAITED and memory is not None and memory < needed:
+            if (
+                build.priority != Priority.WAITED
+                and free_memory is not None
+                and free_memory < needed
+            ):
                 own = format_size(footprint.peak_memory(build.size))
                 return f"it waits until {own} of memory are free, or somebody waits for it"
-            # Twice, since each takes the others' whole peak off what they have left free.
-            if self.running and disk < 2 * sum(map(footprint.peak_disk, sizes)):
+            # Twice, because each build subtracts the others' whole peak from what is still free.
+            if running and spare_disk < 2 * sum(map(footprint.peak_disk, sizes)):
                 return "it waits for the disk space that another build uses"
             return None
 
         return obstacle
 
-    def room(self, build: Build) -> int:
-        """How many more bytes it may write."""
-        others = (one.size for one in list(self.running) if one is not build)
-        return self._spare() - sum(map(footprint.peak_disk, others))
+    def disk_budget(self, build: Build) -> int:
+        """How many more bytes the build may write."""
+        others = (other.size for other in list(self.builds.running) if other is not build)
+        return self.collector.spare() - sum(map(footprint.peak_disk, others))
 
     def make_room(self, build: Build) -> None:
-        """Raise if it cannot fit, and then evict nothing."""
-        cap, needed = (
-            self.collector.settings.current.store.max_size,
-            footprint.least_disk(build.size),
-        )
-        # Only a compiler or the quantizer makes much less of a model.
+        """Evict what is needed for the build. If it cannot fit anyway, evict nothing and raise."""
+        cap, needed = self.settings.current.store.max_size, footprint.least_disk(build.size)
+        # Only a compiler or the quantizer makes an artifact much smaller than its model.
         if build.size > cap and not build.plan.is_slow:
             size = format_size(build.size)
             text = f"its artifact of about {size} exceeds store.max_size ({format_size(cap)})"
             raise WorkerError(text, "oversize")
-        if self._spare() < needed:
-            ours = self.collector.claim(Want(keys=(build.key,)), build.size)
+        if self.collector.spare() < needed:
+            rank = self.collector.rank_of_unstored((build.key,), build.size)
 
-            def may_take(victim: worth.Rank) -> bool:
-                if build.is_asked or build.is_explicit:
-                    return build.is_explicit or worth.outranks(ours, victim)
-                return victim.tier < worth.KEPT
+            def may_take(victim: ranking.Rank) -> bool:
+                if build.is_explicit:
+                    return True
+                if build.is_requested:
+                    return ranking.may_displace(rank, victim)
+                return victim.tier < ranking.Tier.ACTIVE
 
-            self.collector.collect(room=needed, may_take=may_take)
-        if self._spare() < needed:
-            free, floor = self.collector.disk.free(), self.collector.floor()
+            self.collector.collect(extra_free=needed, may_take=may_take)
+        if self.collector.spare() < needed:
+            free, floor = format_size(self.disk.free()), format_size(self.collector.floor())
             raise WorkerError(
-                f"the disk has {format_size(free)} free, and the build needs "
-                f"{format_size(needed)} on top of store.min_free ({format_size(floor)})",
+                f"the disk has {free} free, and the build needs "
+                f"{format_size(needed)} on top of store.min_free ({floor})",
                 "disk",
             )
-
-    def _spare(self) -> int:
-        return self.collector.disk.free() - self.collector.floor()

@@ -1,8 +1,8 @@
-"""Which builds run when: one for each key, and the one that somebody waits for first. No I/O.
+"""The queue of builds: one build for each key, and those that a caller waits for first. No I/O.
 
-Work that nobody waits for leaves one place free, so that a waiter need not sit out a background
-build of half an hour. Models take turns, however many builds each has queued. The caller holds
-the state's lock.
+Builds that nobody waits for leave one of the ``build.jobs`` slots free, so that a caller never has
+to sit out half an hour of background work. Models take turns, however many builds each has queued.
+Whoever changes the queue holds the state's lock.
 """
 
 from collections.abc import Callable
@@ -12,60 +12,71 @@ from enum import IntEnum
 from ortcache.compiler import footprint
 from ortcache.compiler.plan import Plan
 from ortcache.compiler.sharing import Access
-from ortcache.store.records import Artifact, Model
+from ortcache.store.records import Artifact, Cause, Model
 from ortcache.workers.tasks import Task
 
-Priority = IntEnum("Priority", "WAITED REQUESTED BACKGROUND")
-# Beyond this only the path is noted, and looked at again when there is room. A waiter always joins.
+# Beyond this, only the model's path is noted, to be warmed again when the queue has room. A build
+# that a caller waits for is always queued.
 MAX_QUEUED = 256
 
 
-@dataclass(eq=False)
+class Priority(IntEnum):
+    WAITED = 1
+    REQUESTED = 2
+    BACKGROUND = 3
+
+
+@dataclass(eq=False, kw_only=True)
 class Build(Task):
     key: str
     plan: Plan
-    # The id of the ask whose interpreter builds.
-    ask: str
-    cause: tuple[str, str]
+    # The configuration whose interpreter builds it.
+    ask_id: str
+    cause: Cause
     priority: Priority = Priority.BACKGROUND
-    # The files that hold this content. Any of them will do, and one is chosen at the start.
+    # By path, the files that have this content. One becomes the source when the build starts.
     sources: dict[str, Model] = field(default_factory=dict)
     source: Model | None = None
-    # The artifact to check, in place of building one.
+    # The stored artifact to run the trial on, instead of building one.
     stored: Artifact | None = None
     # False for `pull`, which only downloads.
     may_compile: bool = False
     access: Access | None = None
     waiters: int = 0
-    # The model in whose turn it starts, and that model's size.
+    # The path of the model in whose turn it starts, and that model's size.
     turn: str = ""
     size: int = 0
-    # Whether anybody insists, and whether an app or a command wants it at all.
+    # Whether any app or command has requested it, and whether one did so explicitly.
+    is_requested: bool = False
     is_explicit: bool = False
-    is_asked: bool = False
-    # An app that did not wait would compile the model itself, so this one needs no place.
-    replaces_apps: bool = False
-    # Why it stays queued although a place is free.
-    held: str | None = None
+    # True for a compile that a waiting app would otherwise do itself. It needs no slot.
+    replaces_app_compile: bool = False
+    # True once `rm` has removed its model, so that an artifact that it still produces is dropped.
+    is_unwanted: bool = False
+    # Why it stays queued although a slot is free.
+    obstacle: str | None = None
 
 
-class Builds:
+class BuildQueue:
     def __init__(self) -> None:
-        # A build stays here until its workers have ended, also if it is cancelled.
+        # A build stays here until its workers have ended, even if it is cancelled.
         self.by_key: dict[str, Build] = {}
         self.running: set[Build] = set()
-        self._by_path: dict[str, set[Build]] = {}
-        self._queues: dict[Priority, dict[str, dict[str, Build]]] = {p: {} for p in Priority}
+        # The paths that found the queue full, oldest first.
         self.overflow: dict[str, None] = {}
+        self._by_path: dict[str, set[Build]] = {}
+        # By priority, then by the path whose turn it is, then by key.
+        self._queues: dict[Priority, dict[str, dict[str, Build]]] = {p: {} for p in Priority}
 
     @property
     def queued(self) -> int:
         return len(self.by_key) - len(self.running)
 
-    def of(self, path: str) -> list[Build]:
+    def of_model(self, path: str) -> list[Build]:
         return list(self._by_path.get(path, ()))
 
-    def join(self, build: Build, model: Model, priority: Priority) -> None:
+    def add_source(self, build: Build, model: Model, priority: Priority) -> None:
+        """Queue the build if it is new, and raise its priority to at least this one."""
         if build.key not in self.by_key:
             if self.queued >= MAX_QUEUED and priority != Priority.WAITED:
                 self.overflow[model.path] = None
@@ -75,58 +86,61 @@ class Builds:
         build.sources[model.path] = model
         self._by_path.setdefault(model.path, set()).add(build)
         if priority < build.priority:
-            self._unqueue(build)
+            self._dequeue(build)
             build.priority = priority
         if build not in self.running:
             self._queues[build.priority].setdefault(build.turn, {})[build.key] = build
 
-    def take(self, places: int, fits: Callable[[Build], bool]) -> Build | None:
-        """The next build to start, if there is a place for it."""
+    def remove_source(self, build: Build, path: str) -> None:
+        self._detach(build, path)
+        del build.sources[path]
+
+    def update_source(self, model: Model) -> list[Build]:
+        """A file has been hashed again. Return the builds whose content it no longer has."""
+        left = []
+        for build in self.of_model(model.path):
+            if build.plan.keys(model)[0] == build.key:
+                build.sources[model.path] = model
+            else:
+                self.remove_source(build, model.path)
+                left.append(build)
+        return left
+
+    def take(self, slots: int, may_start: Callable[[Build], bool]) -> Build | None:
+        """Mark the next build as running and return it, if one can start."""
+        has_slot = len(self.running) < slots
         unwaited = sum(build.priority != Priority.WAITED for build in self.running)
-        has_place = len(self.running) < places
+        has_background_slot = has_slot and unwaited < max(1, slots - 1)
         for priority, queue in self._queues.items():
-            if priority == Priority.WAITED or (has_place and unwaited < max(1, places - 1)):
-                firsts = (next(iter(turn.values())) for turn in queue.values())
-                allowed = (
-                    one for one in firsts if has_place or (one.replaces_apps and one.waiters)
-                )
-                if build := next(filter(fits, allowed), None):
-                    queue[build.turn] = queue.pop(build.turn)
-                    self._unqueue(build)
+            if priority != Priority.WAITED and not has_background_slot:
+                continue
+            for of_model in queue.values():
+                build = next(iter(of_model.values()))
+                needs_no_slot = build.replaces_app_compile and build.waiters
+                if (has_slot or needs_no_slot) and may_start(build):
+                    queue[build.turn] = queue.pop(build.turn)  # its model goes to the back
+                    self._dequeue(build)
                     self.running.add(build)
                     return build
         return None
 
-    def let_in(self) -> list[str]:
-        """The paths that have found the queue full, as far as it has room again."""
-        paths = list(self.overflow)[: MAX_QUEUED // 2] if self.queued < MAX_QUEUED // 2 else []
+    def take_overflow(self) -> list[str]:
+        """Return paths that found the queue full, once it is less than half full."""
+        if self.queued >= MAX_QUEUED // 2:
+            return []
+        paths = list(self.overflow)[: MAX_QUEUED // 2]
         for path in paths:
             del self.overflow[path]
         return paths
 
-    def supersede(self, model: Model) -> list[Build]:
-        """A file has been read again. Return the builds that are of no more use to it."""
-        left = []
-        for build in self.of(model.path):
-            if build.plan.keys(model)[0] == build.key:
-                build.sources[model.path] = model
-            else:
-                self.leave(build, model.path)
-                left.append(build)
-        return left
-
-    def leave(self, build: Build, path: str) -> None:
-        self._detach(build, path)
-        del build.sources[path]
-
-    def retire(self, build: Build) -> None:
+    def remove(self, build: Build) -> None:
         del self.by_key[build.key]
         self.running.discard(build)
-        self._unqueue(build)
+        self._dequeue(build)
         for path in build.sources:
             self._detach(build, path)
 
-    def _unqueue(self, build: Build) -> None:
+    def _dequeue(self, build: Build) -> None:
         queue = self._queues[build.priority]
         if queue.get(build.turn, {}).pop(build.key, None) and not queue[build.turn]:
             del queue[build.turn]

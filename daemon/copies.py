@@ -1,76 +1,70 @@
-"""Which models that apps pass as bytes get a copy in the store, and for how long."""
+"""Decides which models that apps pass as bytes get a copy in the store, and deletes old copies.
 
-import contextlib
-import os
-import time
+The client writes the copy, and then looks it up like any other file.
+"""
 
-from ortcache import protocol
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from ortcache.compiler.targets import Target
-from ortcache.config.units import format_size
-from ortcache.daemon.engine import Engine
+from ortcache.config.reading import LiveSettings
+from ortcache.daemon import benefit
+from ortcache.daemon.collector import Collector
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.tracker import Tracker
+from ortcache.store.disk import Disk
 
 SWEEP_SECONDS = 5.0
-# An app asks for its copy within this time.
-_UNASKED_SECONDS = 60.0
-# One that has no artifact stays this long, so that it is not written and refused at every start.
-_UNBUILT_SECONDS = 86400.0
-# The copy, the build's own copy, and the artifact.
-_DISK_FACTOR = 3
-_MAX_UNREADABLE = 64
 
 
+@dataclass(kw_only=True)
 class Copies:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._folder, self._sweep_at = engine, engine.disk.paths.copies, 0.0
-        # The sizes of the latest copies that could not be read, so that none is written again.
-        self._unreadable: list[str] = []
+    state: State
+    tracker: Tracker
+    collector: Collector
+    timers: Timers
+    disk: Disk
+    settings: LiveSettings
+    clock: Callable[[], float]
+    _next_sweep: float = -math.inf
 
-    def refusal(self, target: Target, size: int, seconds: float | None) -> str | None:
-        engine, collector = self._engine, self._engine.scheduler.collector
+    def __post_init__(self) -> None:
+        self._view = self.state.view
+
+    def refusal(self, target: Target, *, size: int, seconds: float | None) -> str | None:
+        """Return why the client should write no copy, or None after creating the folder for it."""
         if target.refusal:
             return target.refusal[1]
         if target.plan and target.plan.defect:
             return target.plan.defect
-        if seconds is not None and not protocol.pays(seconds, engine.min_saving):
-            return protocol.too_quick(seconds, engine.min_saving)
-        if str(size) in self._unreadable:
-            return "its bytes are no whole model, as when they refer to external data"
-        if 2 * size > collector.cap():
-            return f"its {format_size(size)} and their artifact would exceed store.max_size"
-        if _DISK_FACTOR * size > engine.disk.free() - collector.floor():
-            return f"the disk has no room above store.min_free for its {format_size(size)}"
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        return None
+        reason = benefit.refuse_copy(
+            size,
+            seconds,
+            min_saving=self.settings.current.build.min_saving,
+            is_invalid=size in self._view.memory.invalid_copy_sizes,
+            cap=self.collector.cap(),
+            spare=self.collector.spare(),
+        )
+        if not reason:
+            self.disk.create_copies_folder()
+        return reason
 
     def tick(self) -> None:
-        if time.monotonic() >= self._sweep_at:
-            self._sweep_at = time.monotonic() + SWEEP_SECONDS
+        if self.clock() >= self._next_sweep:
+            self._next_sweep = self.clock() + SWEEP_SECONDS
             self.sweep()
 
     def sweep(self) -> None:
-        """A copy goes with its artifacts."""
-        state, now = self._engine.state, self._engine.state.now()
-        for path in self.paths():
-            wants = state.wants(path).values()
-            is_kept = any(
-                state.artifact(want) or (not want.evicted and now - want.asked < _UNBUILT_SECONDS)
-                for want in wants
-            )
-            if (model := self._engine.current(path)) and model.problem:
-                size, is_kept = os.path.basename(path).partition("-")[0], False
-                self._unreadable = [*self._unreadable, size][-_MAX_UNREADABLE:]
-            with contextlib.suppress(OSError):
-                if not is_kept and (wants or now - os.stat(path).st_mtime > _UNASKED_SECONDS):
-                    os.unlink(path)
-                    self._engine.notice(path)
-
-    def paths(self) -> list[str]:
-        try:
-            return [str(self._folder / name) for name in os.listdir(self._folder)]
-        except OSError:
-            return []
-
-    def remove(self, paths: set[str]) -> None:
-        for path in paths.intersection(self.paths()):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        for path, written in self.disk.copies().items():
+            subscriptions = self._view.subscriptions(path).values()
+            has_artifact = any(self._view.artifact(one.keys) for one in subscriptions)
+            if (model := self.tracker.current(path)) and model.problem:
+                self.state.copy_was_invalid(model.size or 0)
+            elif benefit.keeps_copy(
+                subscriptions, has_artifact=has_artifact, written=written, now=self._view.now()
+            ):
+                continue
+            self.disk.delete_copy(path)
+            self.timers.add(path)

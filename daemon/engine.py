@@ -1,75 +1,70 @@
-"""Runs the policy's steps for lookups. It knows no socket, and never waits.
+"""Takes a lookup from a path and a configuration to a hit or a miss. It never waits.
 
-``advance`` takes a lookup as far as it can go now, and says what to wait for before the next call.
-Each round stats the model and the artifact.
+``advance`` goes as far as it can now. If that is not to the end, it returns what to wait for before
+the next call. So the engine needs no socket and no thread, and a test can drive it through events
+in any order. It gathers facts and starts work; ``policy``, ``benefit`` and ``waiting`` decide.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortcache import protocol
 from ortcache.compiler.sharing import Access
-from ortcache.compiler.targets import Body, Target
-from ortcache.daemon import policy
+from ortcache.compiler.targets import Body, Target, Targets
+from ortcache.config.reading import LiveSettings
+from ortcache.daemon import benefit, policy, waiting
+from ortcache.daemon.admission import Admission
+from ortcache.daemon.answers import Hit, Miss
 from ortcache.daemon.builds import Build, Priority
+from ortcache.daemon.collector import Collector
+from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.policy import Action
-from ortcache.daemon.scheduler import RETRY_SECONDS, Shared
-from ortcache.daemon.warming import RECENT_SECONDS, Hit, Warmer
-from ortcache.signature import COARSE_TICK_SECONDS, SIZE
-from ortcache.store.records import Model, Want
+from ortcache.daemon.scheduler import RETRY_SECONDS, Scheduler, SharedTask
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.tracker import Tracker
+from ortcache.daemon.waiting import Choice, Waiter
+from ortcache.signature import COARSE_TICK_SECONDS
+from ortcache.store.disk import Disk
+from ortcache.store.records import Model, Subscription
 from ortcache.workers.tasks import Task
 
-# Even a caller that will not wait for a build waits this long for hashing, a check or a restamp,
-# each of which is far cheaper than a build.
-SHORT_WAIT_SECONDS = 2.0
-# An app that waits by default does so to save work, which a long queue would not.
-QUEUE_SECONDS = 5.0
-# A cold lookup takes three rounds. Only a file that keeps changing uses them all.
-MAX_ROUNDS = 16
-# A file this near in size to a stored model's may be a copy of it, or have other metadata.
-NEAR_BYTES = 4096
-MAX_SLOW_SIZES = 64
-UNMEASURED = "unmeasured"
+# A model that was hashed in vain keeps its row this long, in case its app then asks for a build.
+UNSUBSCRIBED_SECONDS = 600.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Lookup:
+    """One caller's request for one model, and its progress."""
+
     path: str
     ask: Body
+    # True, False, seconds, or None for a default session. Anything but None is explicit.
     wait: bool | float | None
-    # For the commands: forget earlier failures, use this remote, and download only.
+    # For commands: clear earlier failures first, use this shared cache, and only download.
     retry: bool = False
     access: Access | None = None
     may_compile: bool = True
-    # Whether an app asks, and whether it will tell how long a plain load takes, if it must do one.
+    # Whether an app is asking, whether it will create a session from the answer, and whether it
+    # will report how long a plain load took after a miss.
     for_app: bool = False
-    measures: bool = False
-    # Whether it then creates a session.
-    loads: bool = False
-    is_counted: bool = False
+    will_load: bool = False
+    will_measure: bool = False
+
     started: float | None = None
-    target: Target | None = None
-    # Set once it has needed a build: the kind of miss.
-    missed: str | None = None
-    # What it waits for, and whether that began for its sake.
-    task: Task | None = None
-    is_own_task: bool = False
     rounds: int = 0
-
-
-class Miss(NamedTuple):
-    state: str
-    reason: str
-    kind: str
-    hint: str | None = None
-
-
-_UNMEASURED = Miss("building", "it is built if its plain load turns out to be slow", UNMEASURED)
+    target: Target | None = None
+    is_counted: bool = False
+    # The kind of miss that it counts as because it needed a build, even if it then ends in a hit.
+    missed: str | None = None
+    # The task that it waits for, and the latest read that it started itself.
+    task: Task | None = None
+    own_read: Task | None = None
 
 
 class Wait(NamedTuple):
-    """Call again when the task is done, or at this time on the clock."""
+    """Call ``advance`` again when the task is done, or at this time on the monotonic clock."""
 
     task: Task | None
     until: float
@@ -78,245 +73,364 @@ class Wait(NamedTuple):
         return self.task.doing if self.task else "waiting for the file to settle"
 
 
-@dataclass
-class Engine(Warmer):
-    # By path, the sizes of the latest models that were slow to load.
-    _slow: dict[str, int] = field(default_factory=dict)
+@dataclass(kw_only=True)
+class Engine:
+    state: State
+    scheduler: Scheduler
+    tracker: Tracker
+    admission: Admission
+    collector: Collector
+    timers: Timers
+    targets: Targets
+    disk: Disk
+    settings: LiveSettings
+    clock: Callable[[], float]
+    # Returns the configurations of the watched folders that hold a path.
+    watched_configurations: Callable[[str], list[Body]]
+
+    def __post_init__(self) -> None:
+        self._view = self.state.view
+
+    @property
+    def min_saving(self) -> float:
+        return self.settings.current.build.min_saving
 
     def advance(self, lookup: Lookup) -> Hit | Miss | Wait:
         if lookup.started is None:
             lookup.started = self.clock()
-        ended = lookup.task if lookup.task and lookup.task.done.is_set() else None
-        joined, lookup.task = lookup.task, None
+        awaited, lookup.task = lookup.task, None
+        ended = awaited if awaited and awaited.done.is_set() else None
+        if ended:
+            lookup.rounds += 1
         try:
-            lookup.rounds += bool(ended)
-            if not lookup.target:
-                known = None if lookup.retry else self.targets.known(lookup.ask)
-                lookup.target = ended.result if ended else known
-            if (target := lookup.target) and target.plan and lookup.retry and target.plan.defect:
-                lookup.target = replace(target, plan=target.plan.knowing(None))
-            if lookup.target:
-                return self._advance(lookup, lookup.target, ended)
+            if target := self._find_target(lookup, ended):
+                return self._advance(lookup, target, ended)
             if ended and ended.error:
-                return Miss("failed", str(ended.error), "failed")
-            return self._wait_briefly(lookup, self.scheduler.plan(lookup.ask, urgent=True))
+                return policy.task_failed(str(ended.error))
+            return self._join_short_task(lookup, self.scheduler.plan(lookup.ask, urgent=True))
         finally:
             # Only now, or a build whose file has changed would be cancelled under its waiter.
-            if isinstance(joined, Build):
-                self.scheduler.leave(joined)
+            if isinstance(awaited, Build):
+                self.scheduler.leave(awaited)
 
     def abandon(self, lookup: Lookup) -> None:
-        """The caller is gone, but the model is wanted all the same."""
+        """The caller has gone, but the model is still built for its next attempt."""
         task, lookup.task = lookup.task, None
         if isinstance(task, Build):
             self.scheduler.leave(task)
         elif task and lookup.may_compile:
-            self._want_later(lookup)
+            self._leave_to_warming(lookup)
 
-    def served(self, lookup: Lookup, hit: Hit, is_kept: bool = False) -> None:
-        """``is_kept``: apps that find no daemon are to have it too, whatever it saves."""
+    def served(self, lookup: Lookup, hit: Hit) -> None:
+        """Do the bookkeeping for a hit, which an app's reply does not wait for."""
         assert lookup.target
         if lookup.for_app and not lookup.is_counted:
-            self.state.requested(Want(keys=(hit.artifact.key,)))
-        self.state.used(hit.artifact, lookup.for_app, hit.plan.id, bool(lookup.missed))
-        self.offer(hit, lookup.target, is_kept or bool(lookup.missed))
+            self.state.count_request((hit.artifact.key,))
+        self.state.count_use(
+            hit.artifact, by_app=lookup.for_app, plan_id=hit.plan.id, waited=bool(lookup.missed)
+        )
+        # Checking a record means reading it, which an app that polls `lookup` must not cause.
+        is_polling = lookup.for_app and not (lookup.will_load or lookup.missed)
+        if not (is_polling and lookup.path in self._view.memory.recorded):
+            self.state.record_due(lookup.target.ask.id, hit)
 
-    def measured(self, path: str, target: Target, seconds: float | None, size: int = 0) -> str:
-        """An app has loaded the source, in this time unless it insists. Return the kind of miss."""
+    def source_loaded(self, path: str, target: Target, seconds: float | None, size: int = 0) -> str:
+        """An app has loaded the source after a miss. Return the kind of miss to count.
+
+        ``seconds`` is the load's CPU time, or None if the request was explicit.
+        """
         if target.refusal:
-            self.state.passed_by(path, target.refusal[1])
-            return target.refusal[0]
-        is_known = not self._is_unproven(path, target)
-        if not (seconds is None or is_known or protocol.pays(seconds, self.min_saving)):
-            self.state.passed_by(path, protocol.too_quick(seconds, self.min_saving))
+            state, reason = target.refusal
+            self.state.model_skipped(path, reason)
+            return state
+        model = self.tracker.current(path)
+        is_unmeasured = self._needs_measuring(path, model, target)
+        if is_unmeasured and benefit.is_too_quick(seconds, self.min_saving):
+            self.state.model_skipped(path, protocol.too_quick(seconds or 0, self.min_saving))
             return "small"
-        self._slow = dict([*self._slow.items(), (path, size)][-MAX_SLOW_SIZES:])
-        model, want = self.current(path), self.state.wants(path).get(target.ask.id)
-        if not self.disk.signature(path) or path.startswith(self.disk.prefixes):
+        self.state.load_was_slow(path, size)
+        if self._refuse_path(path):
             return "bypassed"
-        kind = "reading"
-        if model or not want:
-            implicit_size = 0 if seconds is None else None if want and is_known else size or 1
-            want = self.state.asked(
-                path, model, target, True, loaded=True, implicit_size=implicit_size
-            )
-            kind = want.cause[0]
-        self.timers.add(path, 0)  # before the files of a scan
+        kind, is_subscribed = "reading", target.ask.id in self._view.subscriptions(path)
+        if model or not is_subscribed:
+            implicit_size: int | None = None
+            if seconds is None:
+                implicit_size = 0
+            elif is_unmeasured or not is_subscribed:
+                implicit_size = max(size, 1)
+            kind = self.state.subscribe(
+                path,
+                model,
+                target,
+                is_request=True,
+                counts_as_load=True,
+                implicit_size=implicit_size,
+            ).cause.kind
+        self.timers.add_first(path)
         return kind
 
+    def is_worth_hashing(self, path: str) -> bool:
+        """True if hashing the file could lead to a hit, or has to be done anyway."""
+        size = self.tracker.size(path)
+        if size is None or self.disk.contains(path):
+            return True  # so that the lookup goes on to the real reason for its miss
+        if self._view.subscriptions(path) or self.watched_configurations(path):
+            return True
+        return benefit.resembles_stored(size, self._view.index.uses, self.min_saving)
+
+    def _find_target(self, lookup: Lookup, ended: Task | None) -> Target | None:
+        target = lookup.target
+        if not target and ended:
+            target = ended.result
+        elif not target and not lookup.retry:
+            target = self.targets.known(lookup.ask)
+        if lookup.retry and target and target.plan and target.plan.defect:
+            target = replace(target, plan=target.plan.knowing(None))
+        lookup.target = target
+        return target
+
     def _advance(self, lookup: Lookup, target: Target, ended: Task | None) -> Hit | Miss | Wait:
-        path, state = lookup.path, self.state
-        if target.refusal:
-            if lookup.measures and target.refusal[0] == "bypassed":
-                state.passed_by(path, target.refusal[1])
-            else:
-                self._want_later(lookup)
-            return Miss(*target.refusal, target.refusal[0], target.hint)
-        if (plan := target.plan) and plan.competes and lookup.loads:
-            self.scheduler.admission.expect(path)
-        if plan and plan.defect and lookup.wait is None:
-            self._want_later(lookup)
-            return Miss("failed", plan.defect, "failed")
-        model: Model | Miss | None = self.current(path) or self._twin(path)
-        is_unproven = lookup.measures and self._is_unproven(path, target)
-        if is_unproven and not model and not self.may_be_stored(path):
-            return _UNMEASURED
-        if isinstance(model := model or self._read_for(lookup, ended), Miss):
+        if miss := self._check_configuration(lookup, target):
+            return miss
+        model = self._find_model(lookup, target, ended)
+        if isinstance(model, Miss):
             return model
-        if is_unproven and model and not self._is_at_hand(model, target):
-            self.timers.add(path, self.clock() + RECENT_SECONDS)  # its row goes unless it is wanted
-            return _UNMEASURED
-        want, artifact = Want(), None
+        subscription = Subscription()
         if model:
-            self.unread.discard(path)
-            # A `pull` that finds nothing must leave no demand, or that would be built later.
-            implicit_size = self._implicit_size(model, target) if lookup.wait is None else 0
-            want = state.asked(path, model, target, lookup.may_compile, implicit_size=implicit_size)
-            if lookup.retry:
-                lookup.retry = False
-                resting = (policy.blamed("artifact", key) for key in want.keys)
-                state.forgiven([*state.failure_keys(model, target.ask.id, want), *resting])
-            if artifact := state.artifact(want):
-                files, intact = self.disk.needed(artifact, model.metadata)
-                step = state.next_step(model, target.ask.id, want, artifact, intact=intact)
-                if target.plan and step is policy.HIT:
-                    if not lookup.may_compile:
-                        state.asked(path, model, target, by_app=True)
-                    return Hit(target.plan, model, artifact, [*model.files, *files])
-        if lookup.for_app and want.keys and not lookup.is_counted:
+            subscription = self._subscribe(lookup, model, target)
+            if hit := self._find_hit(model, target, subscription):
+                if not lookup.may_compile:  # a `pull` counts as a request once it has succeeded
+                    self.state.subscribe(lookup.path, model, target, is_request=True)
+                return hit
+        if lookup.for_app and subscription.keys and not lookup.is_counted:
             lookup.is_counted = True
-            state.requested(want)
-        if self.scheduler.stopping:
-            return Miss("bypassed", "the daemon was stopped", "bypassed")
-        if lookup.rounds >= MAX_ROUNDS:
-            return Miss("building", "the model or its artifact keeps changing", "changing")
-        if isinstance(ended, Build) and not lookup.may_compile and not (artifact or ended.stored):
-            self.notice(path)
-            notes = [text for kind, text in ended.notes if kind == "remote"]
-            reason = ended.error or "the shared cache does not have it for this toolchain"
-            return Miss("failed", notes[-1] if notes else str(reason), "failed")
-        # An app that does not insist gets back only what is worth more than what is stored.
-        may_yield = lookup.wait is None and want.evicted and want.keys and not artifact
-        asked = not may_yield or self.scheduler.collector.admits(path, want)
-        with state.lock:
-            found = self._start(lookup, target, model, want, asked)
-            self.scheduler.withdraw(path)
+            self.state.count_request(subscription.keys)
+        return self._work_towards_hit(lookup, target, model, subscription, ended)
+
+    def _check_configuration(self, lookup: Lookup, target: Target) -> Miss | None:
+        plan = target.plan
+        if plan and lookup.will_load and plan.competes:
+            self.admission.expect_on_device(lookup.path)
+        miss = policy.refuse_configuration(
+            refusal=target.refusal,
+            hint=target.hint,
+            defect=plan.defect if plan else None,
+            is_explicit=lookup.wait is not None,
+        )
+        if miss and miss.state == "bypassed" and lookup.will_measure:
+            self.state.model_skipped(lookup.path, miss.reason)
+        elif miss:
+            self._leave_to_warming(lookup)
+        return miss
+
+    def _find_model(
+        self, lookup: Lookup, target: Target, ended: Task | None
+    ) -> Model | Miss | None:
+        """Return the model's row, or a miss, or None if the file must be hashed first."""
+        path = lookup.path
+        model = self.tracker.current(path) or self.tracker.adopt_alias(path)
+        is_unmeasured = lookup.will_measure and self._needs_measuring(path, model, target)
+        if not model:
+            if is_unmeasured and not self.is_worth_hashing(path):
+                return benefit.UNMEASURED
+            if miss := self._refuse_path(path):
+                return miss
+            if not ended or ended is not lookup.own_read:
+                return None
+            if not ended.result:
+                self._leave_to_warming(lookup)
+                return policy.task_failed(f"it could not be read: {ended.error}")
+            model = self._model_from_own_read(ended.result.model)
+        if is_unmeasured and model and self._would_need_build(model, target):
+            self.timers.add(path, UNSUBSCRIBED_SECONDS)
+            return benefit.UNMEASURED
+        return model
+
+    def _model_from_own_read(self, model: Model) -> Model | None:
+        """Stat cannot vouch for a new file, but its hash is valid for the lookup that read it."""
+        if not model.trusted:
+            self.timers.add(model.path, COARSE_TICK_SECONDS)
+        is_outdated = model.problem and not self.tracker.are_unchanged(model.files)
+        return None if is_outdated and not model.is_being_written else model
+
+    def _subscribe(self, lookup: Lookup, model: Model, target: Target) -> Subscription:
+        self.tracker.unread.discard(model.path)
+        # An explicit request makes a subscription explicit, and a default one never undoes that.
+        implicit_size = None
+        if lookup.wait is not None:
+            implicit_size = 0
+        elif target.ask.id not in self._view.subscriptions(model.path):
+            implicit_size = model.size
+        # A `pull` is not a request yet. If it finds nothing, the model must not be built later.
+        subscription = self.state.subscribe(
+            model.path, model, target, is_request=lookup.may_compile, implicit_size=implicit_size
+        )
+        if lookup.retry:
+            lookup.retry = False
+            blocking = self._view.build_failure_keys(model, target.ask.id, subscription.keys)
+            blocking += [FailureKey.of("artifact", key) for key in subscription.keys]
+            self.state.failures_cleared(blocking)
+        return subscription
+
+    def _find_hit(self, model: Model, target: Target, subscription: Subscription) -> Hit | None:
+        artifact = self._view.artifact(subscription.keys)
+        if not (artifact and target.plan):
+            return None
+        files, is_intact = self.disk.needed(artifact, model.metadata)
+        step = self._view.next_step(
+            model, target.ask.id, subscription, artifact, is_intact=is_intact
+        )
+        if step is not policy.HIT:
+            return None
+        return Hit(target.plan, model, artifact, [*model.files, *files])
+
+    def _work_towards_hit(
+        self,
+        lookup: Lookup,
+        target: Target,
+        model: Model | None,
+        subscription: Subscription,
+        ended: Task | None,
+    ) -> Miss | Wait:
+        is_stored = self._view.artifact(subscription.keys) is not None
+        download_problem = None
+        if isinstance(ended, Build) and not (lookup.may_compile or is_stored or ended.stored):
+            self.timers.add(lookup.path)  # warming drops the subscription of the failed `pull`
+            download_problem = _download_problem(ended)
+        if miss := policy.give_up(
+            is_stopping=self.scheduler.is_stopping,
+            rounds=lookup.rounds,
+            download_problem=download_problem,
+        ):
+            return miss
+        may_undo_eviction = True
+        if lookup.wait is None and subscription.is_evicted and subscription.keys and not is_stored:
+            may_undo_eviction = self.collector.may_return(lookup.path, subscription.keys)
+        with self.state.lock:
+            found = self._start_step(lookup, target, model, subscription, may_undo_eviction)
+            self.scheduler.drop_stale_builds(lookup.path)
         self.scheduler.dispatch()
         return found
 
-    def _start(
-        self, lookup: Lookup, target: Target, model: Model | None, want: Want, asked: bool
+    def _start_step(
+        self,
+        lookup: Lookup,
+        target: Target,
+        model: Model | None,
+        subscription: Subscription,
+        may_undo_eviction: bool,
     ) -> Miss | Wait:
-        """The next step of a lookup that is no hit, decided and started under the lock."""
-        scheduler, now = self.scheduler, self.clock()
-        step, artifact = self._decide(model, target, want, intact=False, asked=asked)
-        if step.action is Action.REFUSE:
-            return Miss(step.answer, str(step.reason), step.miss)
+        """Decide and start under the state's lock, on rows that are read again under it."""
+        scheduler = self.scheduler
+        latest = self._view.subscriptions(lookup.path).get(target.ask.id)
+        if model and latest and latest.keys == subscription.keys:
+            subscription = latest
+        artifact, build = (
+            self._view.artifact(subscription.keys),
+            scheduler.build_of(subscription.keys),
+        )
+        step = self._view.next_step(
+            model,
+            target.ask.id,
+            subscription,
+            artifact,
+            is_building=build is not None,
+            is_intact=False,  # nothing may stat under the lock, and the caller found no hit
+            may_undo_eviction=may_undo_eviction,
+        )
+        if step.miss:
+            return step.miss
         if model is None:
-            lookup.is_own_task = ("read", lookup.path) not in scheduler.tasks
-            return self._wait_briefly(lookup, scheduler.read(lookup.path, urgent=True))
+            is_shared = scheduler.is_reading(lookup.path)
+            read = scheduler.read(lookup.path, urgent=True)
+            if not is_shared:
+                lookup.own_read = read
+            return self._join_short_task(lookup, read)
         if artifact and step.action is Action.RESTAMP:
-            return self._wait_briefly(
-                lookup, scheduler.restamp(artifact, model, want.keys[0], True)
-            )
-        deadline = self._deadline(lookup, short=bool(artifact))
-        begun = scheduler.builds.by_key.get(want.keys[0])
-        if begun and begun.started is not None and begun.plan.competes and lookup.loads:
-            # The device cannot be counted on to hold the model twice.
-            if lookup.wait is None:
-                deadline = math.inf
-            elif deadline <= now and not (begun.plan.is_slow or begun.waiters):
-                scheduler.withdraw(lookup.path, everything=True)
-                self.timers.add(lookup.path, now + RETRY_SECONDS)
-                return Miss("building", "it is built once the app has closed it", "building")
-        if step.action is Action.SETTLE:
+            restamp = scheduler.restamp(artifact, model, key=subscription.keys[0], urgent=True)
+            return self._join_short_task(lookup, restamp)
+
+        waiter = _waiter(lookup)
+        decision = waiting.for_build(
+            waiter,
+            self.clock(),
+            cause=subscription.cause.text,
+            is_check=artifact is not None,
+            must_settle=step.action is Action.SETTLE,
+            is_running=build is not None and build.started is not None,
+            has_waiters=build is not None and build.waiters > 0,
+        )
+        if decision.choice is Choice.CANCEL:
+            scheduler.cancel_builds(lookup.path)
+            self.timers.add(lookup.path, RETRY_SECONDS)
+        elif decision.choice is Choice.SLEEP:
             lookup.rounds += 1
-            if deadline < now + COARSE_TICK_SECONDS:
-                return Miss("building", "the model was written only a moment ago", "changing")
-            return Wait(None, now + COARSE_TICK_SECONDS)
-        lookup.missed = lookup.missed or (None if artifact else want.cause[0])
-        priority = Priority.WAITED if deadline > now else Priority.REQUESTED
-        build = scheduler.build(target, model, want, priority, lookup.access, lookup.may_compile)
-        if deadline <= now:
-            if artifact:
-                return Miss("building", "its artifact is being checked", "reading")
-            return Miss("building", f"it is being built, because {want.cause[1]}", "building")
-        if lookup.wait is None and build.started is None:
-            if now >= (patience := (lookup.started or 0) + QUEUE_SECONDS):
-                return Miss("building", "its build is queued behind others", "building")
-            deadline = min(deadline, patience)
-        build.replaces_apps |= lookup.wait is None and build.plan.is_slow
-        lookup.task = build
-        build.waiters += 1
-        return Wait(build, deadline)
+        elif decision.choice in (Choice.JOIN, Choice.QUEUE):
+            if not (artifact or lookup.missed):
+                lookup.missed = subscription.cause.kind
+            build = scheduler.build(
+                target,
+                model,
+                subscription,
+                priority=Priority.WAITED if decision.is_urgent else Priority.REQUESTED,
+                access=lookup.access,
+                may_compile=lookup.may_compile,
+            )
+            if decision.choice is Choice.JOIN:
+                build.replaces_app_compile |= waiter.wait is None and waiter.is_slow
+                build.waiters += 1
+                lookup.task = build
+        return decision.miss or Wait(lookup.task, decision.until)
 
-    def _is_unproven(self, path: str, target: Target) -> bool:
-        """Whether nothing says yet that an artifact would save enough."""
-        wants, plan = self.state.wants(path), target.plan
-        if not plan or plan.is_slow or plan.ask.recipe or not self.min_saving:
-            return False
-        for name, want in wants.items():
-            if (name == target.ask.id or want.plan == plan.id) and not self._has_shrunk(path, want):
-                return False
-        # An app that unpacks its model for each load has deleted it before it can be read.
-        gone = [
-            size for other, size in self._slow.items() if not self.state.index.models.get(other)
-        ]
-        return not (gone and (seen := self.disk.signature(path)) and seen[SIZE] in gone)
+    def _join_short_task(self, lookup: Lookup, task: SharedTask) -> Miss | Wait:
+        decision = waiting.for_short_task(_waiter(lookup), self.clock(), task.doing)
+        if not decision.miss:
+            lookup.task = task
+            return Wait(task, decision.until)
+        target = lookup.target
+        if target and target.ask.id not in self._view.subscriptions(lookup.path):
+            self.state.subscribe(lookup.path, None, target, is_request=lookup.may_compile)
+        self.scheduler.warm_after(task, lookup.path)
+        return decision.miss
 
-    def _implicit_size(self, model: Model, target: Target) -> int | None:
-        """Only a new want is implicit. An explicit one stays so."""
-        seen = target.ask.id not in self.state.wants(model.path) and model.files[0][1]
-        return seen[SIZE] if seen else None
+    def _leave_to_warming(self, lookup: Lookup) -> None:
+        path = lookup.path
+        if lookup.target and self.tracker.exists(path):
+            self.state.subscribe(path, self.tracker.current(path), lookup.target, is_request=True)
+            self.timers.add(path)
 
-    def may_be_stored(self, path: str) -> bool:
-        """Whether hashing the file stands a chance of a hit, or it is known to be due anyway."""
-        seen, least = self.disk.signature(path), self.min_saving
-        if not seen or self.state.wants(path) or path.startswith(self.disk.prefixes):
-            return True
-        return bool(self.watching(path)) or any(
-            abs(use.source_size - seen[SIZE]) <= NEAR_BYTES and use.saving >= least
-            for use in self.state.index.uses
+    def _refuse_path(self, path: str) -> Miss | None:
+        is_artifact = self.disk.contains(path)
+        return policy.refuse_path(is_artifact=is_artifact, exists=self.tracker.exists(path))
+
+    def _needs_measuring(self, path: str, model: Model | None, target: Target) -> bool:
+        view = self._view
+        slow = view.memory.slow_sizes.items()
+        return benefit.needs_measuring(
+            target.plan,
+            target.ask.id,
+            view.subscriptions(path),
+            size=model.size if model else self.tracker.size(path),
+            min_saving=self.min_saving,
+            vanished_sizes=(size for other, size in slow if not view.models.get(other)),
         )
 
-    def _is_at_hand(self, model: Model, target: Target) -> bool:
-        keys, stored = target.keys(model)[0], self.state.index.artifacts.rows
-        return not keys or keys[0] in self.scheduler.builds.by_key or bool(keys & stored.keys())
+    def _would_need_build(self, model: Model, target: Target) -> bool:
+        keys, _ = target.keys(model)
+        return bool(keys) and not (self._view.artifact(keys) or self.scheduler.build_of(keys))
 
-    def _read_for(self, lookup: Lookup, ended: Task | None) -> Model | Miss | None:
-        """A row that stat does not vouch for holds for the lookup that came before its read."""
-        path = lookup.path
-        if path.startswith(self.disk.prefixes):
-            return Miss("bypassed", "it is an artifact already", "bypassed")
-        if self.disk.signature(path) is None:
-            return Miss("failed", "the file does not exist", "invalid")
-        if not (isinstance(ended, Shared) and ended.name == ("read", path) and lookup.is_own_task):
-            return None
-        if not ended.result:
-            self._want_later(lookup)
-            return Miss("failed", f"it could not be read: {ended.error}", "failed")
-        model: Model = ended.result[0]
-        if not model.trusted:
-            self.timers.add(path, self.clock() + COARSE_TICK_SECONDS)
-        is_outdated = model.problem and not self._unchanged(model.files)
-        return None if is_outdated and "writing" not in model.traits else model
 
-    def _wait_briefly(self, lookup: Lookup, task: Shared) -> Miss | Wait:
-        if self.clock() >= (deadline := self._deadline(lookup, short=True)):
-            if (target := lookup.target) and target.ask.id not in self.state.wants(lookup.path):
-                self.state.asked(lookup.path, None, target, by_app=lookup.may_compile)
-            self._then_again(lookup.path, task)
-            return Miss("building", f"the daemon is still {task.doing}", "reading")
-        lookup.task = task
-        return Wait(task, deadline)
+def _waiter(lookup: Lookup) -> Waiter:
+    plan = lookup.target.plan if lookup.target else None
+    return Waiter(
+        wait=lookup.wait,
+        started=lookup.started or 0,
+        is_slow=bool(plan and plan.is_slow),
+        needs_device=bool(plan and plan.competes and lookup.will_load),
+    )
 
-    def _want_later(self, lookup: Lookup) -> None:
-        if lookup.target and self.disk.signature(lookup.path):
-            self.state.asked(lookup.path, self.current(lookup.path), lookup.target, by_app=True)
-            self.notice(lookup.path)
 
-    def _deadline(self, lookup: Lookup, short: bool) -> float:
-        plan = lookup.target and lookup.target.plan
-        wait = bool(plan and plan.is_slow) if lookup.wait is None else lookup.wait
-        seconds = math.inf if wait is True else float(wait)
-        return (lookup.started or 0) + max(seconds, SHORT_WAIT_SECONDS * short)
+def _download_problem(build: Build) -> str:
+    if notes := [text for kind, text in build.notes if kind == "remote"]:
+        return notes[-1]
+    return str(build.error or "the shared cache does not have it for this toolchain")

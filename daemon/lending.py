@@ -1,145 +1,210 @@
-"""Lending a session a cache folder for its provider, which belongs to one content alone.
+"""Lends a session a cache folder for its provider, which is only ever used for one content.
 
-It is for a request that no artifact serves, and for one whose artifact may fill further. Providers
-write their files in place, so a folder has one session at a time, and a session that finds all
-taken gets a copy. Each is a row among the artifacts, so it is counted and collected like them.
+A loan serves a request that no artifact serves, and one whose artifact the provider may add to.
+Providers write their files in place, so a folder has one session at a time, and a session that
+finds all folders taken gets a copy. Each folder has a row among the artifacts, so that it is
+counted and collected like them.
+
+Reviewing an open loan stats the user's model, which may be on a hung mount. So each review is a
+task of its own, and no lock is held during any I/O.
 """
 
 import contextlib
 import itertools
-import os
-import threading
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
+from ortcache import host
 from ortcache.compiler import footprint
 from ortcache.compiler.kinds import Kind
 from ortcache.compiler.plan import Plan
-from ortcache.daemon.collector import GRACE_SECONDS
-from ortcache.daemon.engine import Engine
-from ortcache.daemon.messages import Reply
-from ortcache.store import artifacts, kept, loans
-from ortcache.store.artifacts import EP_CACHE
+from ortcache.daemon.collector import GRACE_SECONDS, Collector
+from ortcache.daemon.scheduler import Scheduler, SharedTask
+from ortcache.daemon.state import State
+from ortcache.daemon.view import OpenLoan
+from ortcache.store.disk import Disk
 from ortcache.store.eviction import Space
-from ortcache.store.paths import move
-from ortcache.store.records import LOAN, Artifact, Model, StoredFile, loan
-
-MAX_GROWN = 256
+from ortcache.store.loans import LoanFolders
+from ortcache.store.records import Artifact, Cause, FolderName, LoanKey, Model
 
 
+class _Review(NamedTuple):
+    has_ended: bool
+    size: int
+    # Whether it has ended, and a folder that is at least as large can take its place.
+    is_redundant: bool
+
+
+@dataclass(kw_only=True)
 class Lending:
-    def __init__(self, engine: Engine) -> None:
-        self._state, self._disk, self._clock = engine.state, engine.disk, engine.clock
-        self._collector = engine.scheduler.collector
-        self._lock = threading.Lock()
-        # The keys of the loans that may not have ended, and until when each is its borrower's
-        # without a hold.
-        self._open = dict.fromkeys((a.key for a in self._state.index.artifacts if a.is_loan), 0.0)
-        # By an artifact's key: what its latest loan grew to.
-        self._grown: dict[str, int] = {}
+    state: State
+    scheduler: Scheduler
+    collector: Collector
+    disk: Disk
+    folders: LoanFolders
+    clock: Callable[[], float]
+    open_process: Callable[[int], host.Process]
 
-    @property
-    def is_lending(self) -> bool:
-        return bool(self._open)
+    def __post_init__(self) -> None:
+        self._view = self.state.view
+        self._open = self._view.memory.open_loans
 
-    def lend(self, plan: Plan, kind: Kind, model: Model, seed: Artifact | None) -> Reply | None:
-        """None if the store has no room, and the app does better with its own options."""
-        with self._lock, contextlib.suppress(OSError):
-            self._review()
-            key = plan.key(kind, model)
-            known = [a for a in self._state.index.artifacts if a.is_loan and a.wanted_as == key]
-            known.sort(key=lambda one: -one.size)
-            free = next((one for one in known if one.key not in self._open), None)
-            if not (row := free or self._create(plan, key, model, next(iter(known), seed), seed)):
+    def lend(
+        self, plan: Plan, kind: Kind, model: Model, seed: Artifact | None = None
+    ) -> dict[str, Any] | None:
+        """Return the reply's ``loan``, or None if there is no room for a folder.
+
+        A new folder starts as a copy of the largest one for this key, or else of ``seed``.
+        """
+        key = plan.key(kind, model)
+        with contextlib.suppress(OSError):
+            if not (loan := self._take_free(key) or self._create(key, plan, model, seed)):
                 return None
-            self._open[row.key] = self._clock() + GRACE_SECONDS
-            self._collector.promise(row.key, GRACE_SECONDS)
-            self._state.measured(row, model, 0)
-            self._state.used(row, by_app=True)
-            loans.begin(folder := self._folder(row), loans.Note(list(model.files), plan.kept_id))
-            options = plan.load_options(kind, str(folder))
+            self.state.measured(loan, model, load_seconds=0)
+            self.state.count_use(loan, by_app=True)
+            self.folders.begin(loan, model.files, timing_cache=plan.kept_id)
+            folder = self.disk.folder(loan)
+            options = plan.load_options(kind, folder)
             if plan.description.kept_options:
-                shared = [self._disk.paths.kept / plan.kept_id, *plan.own_folders]
-                kept.copy_out(shared, plan.description.kept_files, folder / loans.KEPT)
-                options = plan.lead.keep_in(options, str(folder / loans.KEPT))
-            lent = {"key": row.key, "folder": str(folder), "load_options": options}
-            return lent | {"files": model.files, "is_filled": bool(row.size)}
+                private = self.folders.copy_timing_cache(
+                    loan, plan.kept_id, pattern=plan.description.kept_files, others=plan.own_folders
+                )
+                options = plan.lead.keep_in(options, private)
+            return {
+                "key": loan.key,
+                "folder": folder,
+                "load_options": options,
+                "files": model.files,
+                "is_filled": bool(loan.size),
+            }
         return None
 
-    def taken(self, key: str, error: str | None) -> None:
-        """The borrower has its hold by now. With an ``error``, the folder is of no use."""
-        with self._lock:
-            if key in self._open:
-                self._open[key] = 0.0
-            self._collector.promised.pop(key, None)
-            if error and (row := self._state.index.artifacts.get(key)):
-                self._collector.discard([row], ("damaged", error))
+    def confirm(self, key: str, *, borrower: int | None, error: str | None = None) -> None:
+        """The borrower has started to use its folder, or reports that it does not load.
 
-    def review(self) -> None:
-        """Measure the folders that are lent, and take back those whose session has ended."""
-        if self._open and self._lock.acquire(timeout=1):  # a mount may hang
-            try:
-                self._review()
-            finally:
-                self._lock.release()
+        It has normally taken a hold by now, and the loan ends with that. If locking failed, nothing
+        shows when its session closes, so the loan lasts until its process ends.
+        """
+        if not (loan := self._view.artifacts.get(key)):
+            return
+        if error:
+            self.collector.discard([loan], Cause("damaged", error))
+            return
+        if self.disk.is_held(loan):
+            status = OpenLoan()
+        elif borrower:
+            status = OpenLoan(borrower=borrower)
+        else:
+            return  # its process is unknown, so only the grace period is left
+        with self.state.lock:
+            before = self._open.get(loan.folder)
+            if before and not before.is_being_created:
+                self.state.loan_changed(loan, status)
+                self.collector.end_grace(key)
 
-    def _review(self) -> None:
-        has_grown = False
-        for key, until in list(self._open.items()):
-            if not (row := self._state.index.artifacts.get(key)):
-                del self._open[key]
-                continue
-            has_ended = self._clock() >= until and not self._disk.is_held(row)
-            try:
-                if has_ended:
-                    loans.end(self._folder(row), self._disk.paths.kept)
-                    del self._open[key]
-                else:
-                    loans.vouch(self._folder(row))
-            except OSError:
-                continue
-            size = loans.size(self._folder(row))
-            has_grown |= size > row.size
-            self._grown = dict([*self._grown.items(), (row.wanted_as, size)][-MAX_GROWN:])
-            if has_ended and size <= self._largest_other(row):
-                self._collector.discard([row], ("evicted", "nothing was added to it"))
-            elif size != row.size:
-                self._state.published(_sized(row, size), replaces=row)
-        if has_grown:
-            self._collector.collect()
+    def review(self, key: str | None = None) -> list[SharedTask]:
+        """Start tasks that measure the open loans of this key, or all, and close the ended ones."""
+        if not self._open:
+            return []
+        tasks = []
+        with self.state.lock:
+            for loan in self._view.loans(key):
+                status = self._open.get(loan.folder)
+                if status and not status.is_being_created:
+                    task = self.scheduler.share(
+                        ("loan", loan.folder),
+                        partial(self._inspect, loan, status),
+                        doing="checking a lent folder",
+                        on_end=partial(self._reviewed, loan),
+                    )
+                    tasks.append(task)
+        return tasks
 
-    def _largest_other(self, row: Artifact) -> int:
-        """Of the folders that the next session could be given or copied in its place."""
-        others = (one for one in self._state.index.artifacts if one.wanted_as == row.wanted_as)
-        idle = (one for one in others if one.key != row.key and one.key not in self._open)
-        return max((loans.size(self._folder(one)) for one in idle), default=0)
+    def _take_free(self, key: str) -> Artifact | None:
+        with self.state.lock:
+            free = (loan for loan in self._view.loans(key) if loan.folder not in self._open)
+            if loan := max(free, key=lambda one: one.size, default=None):
+                self._hand_out(loan)
+            return loan
 
-    def _create(
-        self, plan: Plan, key: str, model: Model, like: Artifact | None, seed: Artifact | None
-    ) -> Artifact | None:
-        size = max(footprint.source_bytes(model), like.size if like else 0, self._grown.get(key, 0))
-        # A copy is not worth an eviction, nor is one more try after gc has taken the last.
-        is_spare = like or self._grown.get(key)
-        room = self._collector.cap() - (Space(self._state.index.artifacts).bytes if is_spare else 0)
-        if size > min(room, self._disk.free() - self._collector.floor()):
-            return None
-        keys = (f"{key}{LOAN}{number}" for number in itertools.count())
-        name = next(one for one in keys if not self._state.index.artifacts.get(one))
-        row = loan(f"{name}-{os.urandom(4).hex()}", plan.label, self._state.now())
-        with artifacts.staging(self._disk.paths) as scratch:
-            for source in (like, seed):
-                artifacts.delete([scratch / "loan"])
-                loans.create(scratch / "loan", self._folder(source) if source else None)
-                if size := loans.size(scratch / "loan"):
-                    break
-            move(scratch / "loan", self._folder(row))
-        self._state.published(row := _sized(row, size))
-        return row
+    def _hand_out(self, loan: Artifact) -> None:
+        self.state.loan_changed(loan, OpenLoan(grace_until=self.clock() + GRACE_SECONDS))
+        self.collector.grant_grace(loan.key, GRACE_SECONDS)
 
-    def _folder(self, row: Artifact) -> Path:
-        return Path(self._disk.folder(row))
+    def _create(self, key: str, plan: Plan, model: Model, seed: Artifact | None) -> Artifact | None:
+        cap, spare_disk = self.collector.cap(), self.collector.spare()
+        with self.state.lock:
+            template = self._largest_to_copy(key) or seed
+            grown_to = self._view.memory.loan_sizes.get(key, 0)
+            size = max(footprint.source_bytes(model), template.size if template else 0, grown_to)
+            # Only a key's first folder is worth an eviction: no copy, and none after gc took one.
+            if template or grown_to:
+                cap -= Space(self._view.artifacts).bytes
+            if size > min(cap, spare_disk):
+                return None
+            # The row comes first, so that it reserves its name and its space against other callers.
+            loan = self._new_row(key, plan.label).with_loan_size(template.size if template else 0)
+            self.state.published(loan)
+            self.state.loan_changed(loan, OpenLoan(is_being_created=True))
+        try:
+            size = self.folders.create(loan, templates=[one for one in (template, seed) if one])
+        except BaseException:
+            self.collector.discard([loan], Cause("damaged", "its folder could not be created"))
+            raise
+        with self.state.lock:
+            if self._view.is_stored(loan):
+                self.state.published(sized := loan.with_loan_size(size), replaces=loan)
+                self._hand_out(sized)
+                return sized
+        self.collector.delete_folders([loan])  # `rm` has removed the row meanwhile
+        return None
 
+    def _largest_to_copy(self, key: str) -> Artifact | None:
+        """Copying stats the folder's model, so a folder whose review hangs is left out."""
+        usable = (
+            loan
+            for loan in self._view.loans(key)
+            if not self._open.get(loan.folder, OpenLoan()).is_being_created
+            and not self.scheduler.is_hung(("loan", loan.folder))
+        )
+        return max(usable, key=lambda loan: loan.size, default=None)
 
-def _sized(row: Artifact, size: int) -> Artifact:
-    return replace(row, files={EP_CACHE: StoredFile(size, "")})
+    def _new_row(self, key: str, label: str) -> Artifact:
+        names = (str(LoanKey(key, number)) for number in itertools.count())
+        name = next(one for one in names if not self._view.artifacts.get(one))
+        return Artifact.loan(str(FolderName.new(name)), label=label, used=self._view.now())
+
+    def _inspect(self, loan: Artifact, status: OpenLoan, task: object) -> _Review:
+        is_in_use = (
+            self.clock() < status.grace_until
+            or self.disk.is_held(loan)
+            or (status.borrower is not None and self._is_running(status.borrower))
+        )
+        if is_in_use:
+            self.folders.checkpoint(loan)
+            return _Review(has_ended=False, size=self.folders.size(loan), is_redundant=False)
+        self.folders.end(loan)
+        size = self.folders.size(loan)
+        artifact = self._view.artifacts.get(loan.needed_as)
+        is_redundant = size <= (self.folders.size(artifact) if artifact else 0)
+        return _Review(has_ended=True, size=size, is_redundant=is_redundant)
+
+    def _is_running(self, pid: int) -> bool:
+        with contextlib.closing(self.open_process(pid)) as process:
+            return not process.has_ended()
+
+    def _reviewed(self, loan: Artifact, task: SharedTask) -> None:
+        if not (review := task.result):
+            return
+        self.state.loan_measured(loan, review.size)
+        if review.has_ended:
+            free = (one for one in self._view.loans(loan.needed_as) if one.folder not in self._open)
+            if review.is_redundant or any(review.size <= other.size for other in free):
+                self.collector.discard([loan], Cause("evicted", "nothing was added to it"))
+            else:
+                self.state.loan_changed(loan, None)
+        if review.size > loan.size:
+            with contextlib.suppress(OSError):
+                self.collector.collect()

@@ -15,26 +15,25 @@ from collections.abc import Callable
 from functools import partial
 
 from ortcache import host, paths, protocol
+from ortcache.compiler.builder import Builder
 from ortcache.compiler.sharing import Sharing
 from ortcache.compiler.targets import Targets
 from ortcache.config.reading import LiveSettings
-from ortcache.daemon import records
-from ortcache.daemon.collector import Collector
-from ortcache.daemon.deaths import Deaths
-from ortcache.daemon.engine import Engine
-from ortcache.daemon.lending import Lending
+from ortcache.daemon.core import Core, Outside
 from ortcache.daemon.lock import DaemonLock
 from ortcache.daemon.methods import Methods
-from ortcache.daemon.scheduler import Scheduler
+from ortcache.daemon.reading import ModelReader
+from ortcache.daemon.record_files import RecordFiles
 from ortcache.daemon.server import Server
-from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
+from ortcache.daemon.warming import Warmer
 from ortcache.daemon.watch.watcher import Watcher
 from ortcache.daemon.watch.watchlist import WatchList
-from ortcache.daemon.work import Work
-from ortcache.store import litter, pins
+from ortcache.store import litter
 from ortcache.store.disk import Disk
 from ortcache.store.index import Index
+from ortcache.store.loans import LoanFolders
+from ortcache.store.markers import CrashMarkers
 from ortcache.store.paths import StorePaths
 from ortcache.workers.tasks import Runner
 
@@ -66,22 +65,33 @@ def serve(
     settings, index, disk = LiveSettings(paths.config_file()), Index(store.index), Disk(store)
     litter.discard(store.staging.iterdir())
     index.open()
-    folders, state = WatchList(store, settings), State(index, time.time, settings.limits)
+    folders, runner, sharing = WatchList(store, settings), Runner(), Sharing(settings)
+    outside = Outside(
+        clock=time.monotonic,
+        now=time.time,
+        settings=settings,
+        watched_configurations=folders.asks_for,
+        open_process=host.Process,
+        index=index,
+        disk=disk,
+        loan_folders=LoanFolders(store),
+        record_files=RecordFiles(disk),
+        crash_markers=CrashMarkers(store),
+        runner=runner,
+        targets=Targets(settings, index.probes.get),
+        reader=ModelReader(store),
+        builder=Builder(disk, settings, sharing),
+    )
+    core, stopping = Core(outside), threading.Event()
+    state, scheduler, warming = core.state, core.scheduler, _Warming(core.warmer, core.timers)
     for text in folders.mend():
-        state.store_mended(text)
-    try:
-        state.pins = pins.read(store)
-    except ValueError as error:
-        state.store_mended(str(error))
-    work = Work(disk, settings, Sharing(settings), Targets(settings, index.probes.get))
-    runner, collector = Runner(), Collector(state, disk, settings, time.monotonic)
-    scheduler = Scheduler(state, work, runner, collector, Timers(), time.monotonic)
-    scheduler.reconcile()
-    disk.keep_models(list(index.models.rows))
-    engine, stopping = Engine(scheduler, folders.asks_for), threading.Event()
-    watcher, deaths, warming = Watcher(engine, folders), Deaths(engine, store), _Warming(engine)
-    methods = Methods(engine, lending := Lending(engine), watcher, deaths, stopping)
-    server = Server(store.socket, methods.table())
+        state.store_repaired(text)
+    core.maintenance.start()
+    watcher = Watcher(
+        state=state, tracker=core.tracker, warmer=core.warmer, timers=core.timers, folders=folders
+    )
+    methods = Methods(core, outside, sharing=sharing, watcher=watcher, stopping=stopping)
+    server = Server(store.socket, methods.table)
 
     def stop() -> None:
         stopping.set()
@@ -92,10 +102,10 @@ def serve(
     def look_around() -> None:
         nonlocal poll_at
         if os.path.exists(store.journal):
-            methods.replay()
+            methods.replay_journal()
         time.sleep(TICK_SECONDS)
         settings.reload()
-        lending.review()
+        core.lending.review()
         # As under tox. Its workers could not start, and the next app starts another daemon.
         if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
             log.warning("stopping, since this installation of ortcache is gone")
@@ -103,7 +113,7 @@ def serve(
         is_scanning = time.monotonic() < scans_end and not watcher.has_scanned()
         if time.monotonic() >= poll_at and not is_scanning:
             before, started = time.thread_time(), time.perf_counter()
-            engine.poll()
+            core.warmer.poll()
             # Some systems count a thread's time in whole ticks.
             cost = min(time.thread_time() - before, time.perf_counter() - started)
             poll_at = time.monotonic() + cost / POLL_SHARE
@@ -128,13 +138,13 @@ def serve(
         watcher.sync,
         warming.tick,
         runner.pool.reap,
-        deaths.tick,
-        collector.tick,
-        disk.tidy,
-        methods.copies.tick,
+        core.crashes.tick,
+        core.collector.tick,
+        disk.retry_deletes,
+        core.copies.tick,
         scheduler.tick,
-        methods.repin,
-        write_records := partial(records.flush, engine),
+        core.maintenance.tick,
+        core.records.tick,
         index.flush,
     )
     _guarded(partial(store.start_log.unlink, missing_ok=True))
@@ -162,7 +172,8 @@ def serve(
     runner.pool.reap(0)
     # If the folder was deleted, it may be another daemon's by now.
     if lock.is_ours():
-        _guarded(write_records)
+        _guarded(core.maintenance.read_index_if_unread)
+        _guarded(core.records.flush)
         _guarded(index.flush)
         litter.discard(store.staging.glob("*"))
         log.info("stopped")
@@ -170,8 +181,8 @@ def serve(
 
 
 class _Warming:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, warmer: Warmer, timers: Timers) -> None:
+        self._warmer, self._timers = warmer, timers
         self._threads = 0
         # By thread: the path that it looks at, and since when.
         self._busy: dict[int, tuple[str, float]] = {}
@@ -185,17 +196,17 @@ class _Warming:
             self._threads += 1
 
     def _step(self) -> None:
-        timers = self._engine.timers
+        timers = self._timers
         timers.woken.clear()
-        if not (path := self._engine.next_due()):
+        if not (path := self._warmer.next_due()):
             due = timers.next_time()
             timers.woken.wait(due and min(max(0.01, due - time.monotonic()), 3600))
         elif any(path == other for other, _ in list(self._busy.values())):
-            timers.add(path, time.monotonic() + HUNG_SECONDS)
+            timers.add(path, HUNG_SECONDS)
         else:
             self._busy[threading.get_ident()] = (path, time.monotonic())
             try:
-                self._engine.warm(path)
+                self._warmer.warm(path)
             finally:
                 del self._busy[threading.get_ident()]
 

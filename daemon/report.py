@@ -1,4 +1,4 @@
-"""What `status`, `explain` and `ls` say, with or without a daemon."""
+"""The replies of `status`, `explain` and `ls`. The commands also build them with no daemon."""
 
 import contextlib
 import os
@@ -8,17 +8,17 @@ from typing import Any
 
 from ortcache import host
 from ortcache.daemon import policy
-from ortcache.daemon.situation import Situation
+from ortcache.daemon.view import MISS_COUNTER, StateView
 from ortcache.signature import unchanged
 from ortcache.store.eviction import Space
 from ortcache.store.paths import StorePaths
-from ortcache.store.records import TRIED, UNTRIED, Artifact
+from ortcache.store.records import TRIED, UNTRIED, Artifact, Model, Subscription
 
 COUNTERS = (
     *("hits", "misses", "builds", "build_failures", "hashed_bytes"),
     *("restamps", "downloads", "uploads", "evictions"),
 )
-MISS = "miss."
+# In the order in which `status` lists them.
 STATES = ("failed", "invalid", "pending", "ready", "evicted", "bypassed")
 _ADVICE = {
     "unknown": "run `ortcache build {path}`, or `ortcache watch` on its folder",
@@ -34,15 +34,18 @@ Verdict = tuple[str, str | None]
 _UNREAD: Verdict = (policy.READ.shown, policy.READ.reason)
 
 
-def model_state(now: Situation, path: str) -> Verdict:
-    model = now.index.models.get(path)
+def model_state(view: StateView, path: str) -> Verdict:
+    """The one state that sums up all of a model's configurations, with its reason."""
+    model = view.models.get(path)
     found: dict[str, str | None] = {}
-    for name, want in sorted(now.wants(path).items(), key=lambda item: -item[1].asked):
-        step = now.next_step(model, name, want, now.artifact(want))
+    for ask_id, subscription in sorted(
+        view.subscriptions(path).items(), key=lambda item: -item[1].asked
+    ):
+        step = view.next_step(model, ask_id, subscription, view.artifact(subscription.keys))
         # A failed experiment stops mattering once a later request has succeeded.
-        if want.watched or step.shown != "failed" or "ready" not in found:
+        if subscription.watched or step.shown != "failed" or "ready" not in found:
             found.setdefault(step.shown, step.reason)
-    if reason := now.passed.get(path):
+    if reason := view.memory.skipped.get(path):
         found.setdefault("bypassed", reason)
     for state in ("invalid", "pending", "failed", "ready", "evicted", "bypassed"):
         if state in found:
@@ -51,17 +54,19 @@ def model_state(now: Situation, path: str) -> Verdict:
 
 
 def status(
-    now: Situation,
+    view: StateView,
     max_bytes: int,
     limit: int | None = None,
     unread: Collection[str] = (),
-    held: Mapping[str, str] | None = None,
+    obstacles: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """The ``limit`` keeps that many models, problems first; the totals count them all."""
-    index = now.index
-    verdicts = {path: model_state(now, path) for path in {*index.models.rows, *now.passed}}
+    """Lists at most ``limit`` models, those with problems first. The totals count them all."""
+    index = view.index
+    verdicts = {
+        path: model_state(view, path) for path in {*index.models.rows, *view.memory.skipped}
+    }
     verdicts |= dict.fromkeys(unread, _UNREAD)
-    verdicts |= {path: ("pending", reason) for path, reason in (held or {}).items()}
+    verdicts |= {path: ("pending", reason) for path, reason in (obstacles or {}).items()}
     models = []
     for path in sorted(verdicts, key=lambda p: (STATES.index(verdicts[p][0]), p))[:limit]:
         model = None if path in unread else index.models.get(path)
@@ -75,9 +80,9 @@ def status(
         "totals": {state: totals[state] for state in STATES if totals[state]},
         "counters": {name: int(counts.get(name, 0)) for name in COUNTERS},
         "miss_reasons": {
-            name.removeprefix(MISS): int(count)
+            name.removeprefix(MISS_COUNTER): int(count)
             for name, count in counts.items()
-            if count and name.startswith(MISS)
+            if count and name.startswith(MISS_COUNTER)
         },
         "seconds_saved": round(max(0, counts.get("seconds_saved", 0)), 3),
         "unshared_bytes": sum(artifact.size for artifact in index.artifacts),
@@ -89,37 +94,25 @@ def status(
     }
 
 
-def explain(now: Situation, store: StorePaths, path: str) -> dict[str, Any]:
-    index = now.index
-    known = known_paths(now)
+def explain(view: StateView, store: StorePaths, path: str) -> dict[str, Any]:
+    index = view.index
+    known = view.known_paths()
     if path not in known and not os.path.isdir(path):
-        path = min(meant_by(path, known), default=path)
+        path = min(matching_paths(path, known), default=path)
     model, exists = index.models.get(path), os.path.exists(path)
-    state, reason = model_state(now, path)
+    state, reason = model_state(view, path)
     if not exists:
         state, reason = "unknown", "the file does not exist"
-    elif model is None and not (now.wants(path) or path in now.passed):
+    elif model is None and not (view.subscriptions(path) or path in view.memory.skipped):
         state, reason = "unknown", "nothing has asked for it, and no watched folder holds it"
     elif model and not unchanged(model.files):
         state, reason = "pending", "it has changed since it was last read"
     recipes = []
-    for name, want in now.wants(path).items() if model and not model.problem else ():
-        ask, plan, artifact = index.asks.get(name), index.plans.get(want.plan), now.artifact(want)
-        step = now.next_step(model, name, want, artifact)
-        recipes.append(
-            {
-                "recipe": plan and plan.body.get("label"),
-                "onnxruntime": plan and plan.body.get("toolchain.onnxruntime"),
-                "python": ask and (ask.body.get("library") or ask.body.get("python")),
-                "options": _options(plan.body) if plan else "",
-                "watched": want.watched,
-                "state": step.shown,
-                "reason": step.reason,
-                "cause": None if want.refusal else want.cause[1],
-                "trial": artifact and _trial(store, artifact),
-            }
-        )
-    if exists and (why := now.passed.get(path)) and recipes:
+    if model and not model.problem:
+        recipes = [
+            _configuration(view, store, model, *one) for one in view.subscriptions(path).items()
+        ]
+    if exists and (why := view.memory.skipped.get(path)) and recipes:
         recipes.append(
             dict.fromkeys(recipes[0])
             | {"options": "", "watched": False, "state": "bypassed", "reason": why}
@@ -132,30 +125,50 @@ def explain(now: Situation, store: StorePaths, path: str) -> dict[str, Any]:
         "path": path,
         "state": state,
         "reason": reason,
-        "pinned": path in now.pins,
+        "pinned": path in view.memory.pins,
         "recipes": recipes,
         "history": [{"at": e.at, "kind": e.kind, "text": e.text} for e in index.history(path)],
         "next": advice.format(path=named) if advice else None,
     }
 
 
-def listing(now: Situation) -> list[dict[str, Any]]:
+def _configuration(
+    view: StateView, store: StorePaths, model: Model, ask_id: str, subscription: Subscription
+) -> dict[str, Any]:
+    ask, plan = view.index.asks.get(ask_id), view.index.plans.get(subscription.plan)
+    artifact = view.artifact(subscription.keys)
+    step = view.next_step(model, ask_id, subscription, artifact)
+    return {
+        "recipe": plan and plan.body.get("label"),
+        "onnxruntime": plan and plan.body.get("toolchain.onnxruntime"),
+        "python": ask and (ask.body.get("library") or ask.body.get("python")),
+        "options": _options(plan.body) if plan else "",
+        "watched": subscription.watched,
+        "state": step.shown,
+        "reason": step.reason,
+        "cause": None if subscription.refusal else subscription.cause.text,
+        "trial": artifact and _trial(store, artifact),
+    }
+
+
+def listing(view: StateView) -> list[dict[str, Any]]:
     """A row for each model and each of its artifacts, and one for each artifact that has none."""
-    stored, space = now.index.artifacts, Space(now.index.artifacts)
+    stored, space = view.artifacts, Space(view.artifacts)
+    # By path and key: the artifact, whether that model exists, and the id of its plan.
     found: dict[tuple[str, str], tuple[Artifact, bool, str]] = {}
-    loans = [artifact for artifact in stored if artifact.is_loan]
-    for demand in now.index.demands:
-        for want in demand.wants.values():
-            lent = (one for one in loans if one.wanted_as in want.keys)
-            for artifact in filter(None, (now.artifact(want), *lent)):
-                is_there = bool(now.index.models.get(demand.path))
-                found[demand.path, artifact.key] = (artifact, is_there, want.plan)
+    loans = view.loans()
+    for demand in view.index.demands:
+        for subscription in demand.wants.values():
+            lent = (one for one in loans if one.needed_as in subscription.keys)
+            for artifact in filter(None, (view.artifact(subscription.keys), *lent)):
+                exists = bool(view.models.get(demand.path))
+                found[demand.path, artifact.key] = (artifact, exists, subscription.plan)
     wanted = {key for _, key in found}
     for artifact in (one for one in stored if one.key not in wanted):
-        found[now.use(artifact).path, artifact.key] = (artifact, False, "")
-    rows, pinned = [], now.all_pinned()
-    for (path, key), (artifact, is_current, name) in found.items():
-        facts = plan.body if (plan := now.index.plans.get(name)) else {}
+        found[view.use(artifact).path, artifact.key] = (artifact, False, "")
+    rows, pinned = [], view.pinned_keys()
+    for (path, key), (artifact, is_current, plan_id) in found.items():
+        facts = plan.body if (plan := view.index.plans.get(plan_id)) else {}
         rows.append(
             {
                 "path": path or None,
@@ -164,39 +177,28 @@ def listing(now: Situation) -> list[dict[str, Any]]:
                 "options": _options(facts),
                 "onnxruntime": facts.get("toolchain.onnxruntime"),
                 "current": is_current,
-                "hits": now.use(artifact).hits,
+                "hits": view.use(artifact).hits,
                 "last_used": artifact.used,
-                "pinned": artifact.wanted_as in pinned,
+                "pinned": artifact.needed_as in pinned,
                 "lent": artifact.is_loan,
-                **measured(now, artifact, space),
+                **measured(view, artifact, space),
             }
         )
     return sorted(rows, key=lambda row: (row["path"] or "", not row["current"], -row["last_used"]))
 
 
-def measured(now: Situation, artifact: Artifact, space: Space | None = None) -> dict[str, Any]:
-    use = now.use(artifact)
+def measured(view: StateView, artifact: Artifact, space: Space | None = None) -> dict[str, Any]:
+    use = view.use(artifact)
     return {
         "bytes": artifact.size,
-        "own_bytes": (space or Space(now.index.artifacts)).own(artifact),
+        "own_bytes": (space or Space(view.artifacts)).own(artifact),
         "plain_seconds": use.plain,
         "load_seconds": use.load or None,
     }
 
 
-def known_paths(now: Situation) -> set[str]:
-    of_artifacts = (now.use(artifact).path for artifact in now.index.artifacts)
-    return {
-        *now.index.demands.rows,
-        *now.index.models.rows,
-        *now.passed,
-        *now.pins,
-        *of_artifacts,
-    } - {""}
-
-
-def meant_by(path: str, known: Iterable[str]) -> list[str]:
-    """Those below a folder, or those that lead to a file: an app may have used other symlinks."""
+def matching_paths(path: str, known: Iterable[str]) -> list[str]:
+    """The known paths below this folder, or those that lead to this file through any symlinks."""
     name, real, below = os.path.basename(path), host.real_path(path), os.path.join(path, "")
     return [
         other
@@ -206,7 +208,7 @@ def meant_by(path: str, known: Iterable[str]) -> list[str]:
 
 
 def _options(facts: dict[str, Any]) -> str:
-    """What sets a plan apart from the default one."""
+    """The options in which a plan differs from the default one."""
     usual = ("toolchain.", "recipe version", "providers", "label", "hit")
     return " ".join(
         f"{name}={value}"

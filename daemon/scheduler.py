@@ -1,273 +1,320 @@
-"""Starting the steps that the policy names, each once, and turning their outcomes into events.
+"""Starts the steps that the policy names, each only once, and turns their outcomes into events.
 
-Nothing here waits, or looks at a user's file. ``finish`` is the only way that an outcome comes in.
+Nothing here waits or looks at a user's file. Blocking work runs as a task in its own thread, and
+its outcome comes back only through ``finish``. That applies the task's events first, and then wakes
+its waiters, so a waiter always sees the new state.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ortcache.compiler import timing
-from ortcache.compiler.builder import Built
+from ortcache.compiler.builder import Builder, Built
 from ortcache.compiler.sharing import Access
-from ortcache.compiler.targets import Body, Target
+from ortcache.compiler.targets import Body, Target, Targets
+from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_duration, format_size
-from ortcache.daemon import policy
+from ortcache.daemon import failures
 from ortcache.daemon.admission import Admission
-from ortcache.daemon.builds import Build, Builds, Priority
+from ortcache.daemon.builds import Build, BuildQueue, Priority
 from ortcache.daemon.collector import HOLDER_GRACE_SECONDS, Collector
+from ortcache.daemon.reading import ModelReader
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
-from ortcache.daemon.work import Work
-from ortcache.store.records import Artifact, Model, Want
+from ortcache.store.records import Artifact, Cause, Model, Subscription
 from ortcache.workers.process import WorkerError
 from ortcache.workers.tasks import Runner, Task
 
-# After a step that failed, warming comes back to its models this much later.
+# After a step has failed, warming returns to its models this much later.
 RETRY_SECONDS = 2.0
-_TIMING = "timing"
+# A task that only stats a few files is taken to be on a hung mount after this long.
+HUNG_SECONDS = 5.0
+# A model's history mentions trial runs that took at least this long.
 _NOTABLE_TRIAL_SECONDS = 0.2
+_TIMING = "timing"
 
 
-@dataclass(eq=False)
-class Shared(Task):
-    """Any step but a build. All who need it at the same time share it."""
+@dataclass(eq=False, kw_only=True)
+class SharedTask(Task):
+    """Any task except a build. All who need the same one at the same time share it."""
 
     name: Hashable
-    then: Callable[["Shared"], None]
-    # The paths to look at again when it has ended.
+    # Turns the outcome into events.
+    on_end: Callable[["SharedTask"], None]
+    # The models to warm when it has ended.
     paths: set[str] = field(default_factory=set)
+    # The keys of the artifacts that it found damaged.
+    damaged: set[str] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Scheduler:
     state: State
-    work: Work
-    runner: Runner
+    builds: BuildQueue
+    admission: Admission
     collector: Collector
     timers: Timers
+    runner: Runner
+    builder: Builder
+    reader: ModelReader
+    targets: Targets
+    settings: LiveSettings
     clock: Callable[[], float]
-    builds: Builds = field(default_factory=Builds)
-    tasks: dict[Hashable, Shared] = field(default_factory=dict)
-    stopping: bool = False
-    # By key, the builds whose artifacts are to be timed when the machine is ours again.
-    untimed: dict[str, Build] = field(default_factory=dict)
+    tasks: dict[Hashable, SharedTask] = field(default_factory=dict)
+    is_stopping: bool = False
+    # By key, the builds whose artifacts are to be timed once no build is running.
+    _untimed: dict[str, Build] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.admission = Admission(self.collector, self.builds)
+        self._view = self.state.view
 
-    def plan(self, body: Body, urgent: bool) -> Shared:
-        def then(task: Shared) -> None:
+    # Shared tasks
+
+    def share(
+        self,
+        name: Hashable,
+        work: Callable[[Task], Any],
+        *,
+        doing: str,
+        urgent: bool = True,
+        on_end: Callable[[SharedTask], None] = lambda _: None,
+    ) -> SharedTask:
+        """Return the task with this name, after starting it if it is not running."""
+        with self.state.lock:
+            if not (task := self.tasks.get(name)):
+                task = SharedTask(
+                    name=name, on_end=on_end, urgent=urgent, doing=doing, started=self.clock()
+                )
+                self.tasks[name] = task
+                self.runner.start(task, partial(work, task))
+            return task
+
+    def is_hung(self, name: Hashable) -> bool:
+        task = self.tasks.get(name)
+        return task is not None and self._elapsed(task) >= HUNG_SECONDS
+
+    def warm_after(self, task: SharedTask, path: str) -> None:
+        with self.state.lock:
+            task.paths.add(path)
+            if task.done.is_set():
+                self.timers.add(path)
+
+    def plan(self, body: Body, *, urgent: bool) -> SharedTask:
+        """Resolve a configuration to its target, which may mean starting its interpreter."""
+
+        def work(task: Task) -> Target:
+            return self.targets.make(body, task.workers)
+
+        def on_end(task: SharedTask) -> None:
             if task.result and task.result.probe:
                 self.state.probed(task.result.probe)
 
-        def make(task: Task) -> Target:
-            return self.work.targets.make(body, task.workers)
+        name, doing = ("plan", repr(body)), "asking the interpreter"
+        return self.share(name, work, doing=doing, urgent=urgent, on_end=on_end)
 
-        return self._share(("plan", repr(body)), "asking the interpreter", urgent, make, then)
+    def is_reading(self, path: str) -> bool:
+        return ("read", path) in self.tasks
 
-    def run(self, doing: str, work: Callable[[], None]) -> Shared:
-        """Work that has no outcome, in a thread that may hang."""
-        return self._share(doing, doing, True, lambda _: work(), lambda _: None)
+    def read(self, path: str, *, urgent: bool) -> SharedTask:
+        def on_end(task: SharedTask) -> None:
+            if reading := task.result:
+                self.state.count("hashed_bytes", reading.bytes_read)
+                self.model_read(reading.model, reading.changes)
+                self._add_notes(task, [path])
 
-    def read(self, path: str, urgent: bool) -> Shared:
-        def then(task: Shared) -> None:
-            if task.result:
-                model, changes, size = task.result
-                self.state.counted("hashed_bytes", size)
-                self.model_read(model, changes)
-                self._note(task, [path])
-
-        work = partial(self.work.read, path=path)
-        return self._share(("read", path), "reading the model", urgent, work, then)
+        work, doing = partial(self.reader.read, path=path), "reading the model"
+        return self.share(("read", path), work, doing=doing, urgent=urgent, on_end=on_end)
 
     def model_read(self, model: Model, changes: list[str]) -> None:
+        """Store a model's row, and cancel the builds that only its earlier content needed."""
         with self.state.lock:
             self.state.model_read(model, changes)
             if model.trusted and not model.problem:
-                for build in self.builds.supersede(model):
-                    self._cancel_if_unwanted(build)
+                for build in self.builds.update_source(model):
+                    self._cancel_if_unneeded(build)
 
-    def restamp(self, artifact: Artifact, model: Model | None, key: str, urgent: bool) -> Shared:
-        """Without a model, compare all of its checksums. One task at a time has an artifact."""
+    def is_checking(self, artifact: Artifact) -> bool:
+        return artifact.folder in self.tasks
+
+    def restamp(
+        self, artifact: Artifact, model: Model | None, *, key: str, urgent: bool
+    ) -> SharedTask:
+        """Make the artifact serve this model or, with no model, compare all of its checksums.
+
+        Only one such task has an artifact at a time. A failure is recorded under ``key``.
+        """
 
         def work(task: Task) -> Artifact:
             if model is None:
-                return self.work.verify(task, artifact, everything=True)
-            needed = {other.metadata for other in self.state.index.models}
-            return self.work.restamp(task, artifact, model, needed)
+                return self.builder.verify(task, artifact, everything=True)
+            needed = {other.metadata for other in self._view.models}
+            return self.builder.restamp(task, artifact, model, needed)
 
-        def then(task: Shared) -> None:
+        def on_end(task: SharedTask) -> None:
             paths = [model.path] if model else []
-            self._note(task, paths)
+            self._add_notes(task, paths)
             if task.error:
-                self._failed(task, key, model, "", artifact, paths)
+                task.damaged = self._failed(task, key, model=model, stored=artifact, paths=paths)
                 return
             self.state.published(task.result, replaces=artifact)
             if model and not artifact.serves(model.metadata):
-                self.state.counted("restamps")
+                self.state.count("restamps")
                 text = "only the metadata was new, so nothing was compiled"
-                self.state.noted(paths, "restamped", text)
+                self.state.add_history(paths, "restamped", text)
 
-        return self._share(artifact.folder, "checking the artifact", urgent, work, then)
+        doing = "checking the artifact"
+        return self.share(artifact.folder, work, doing=doing, urgent=urgent, on_end=on_end)
 
     def upload(
-        self, access: Access, artifact: Artifact, metadata: str, force: bool, urgent: bool
-    ) -> Shared:
-        def then(task: Shared) -> None:
-            self.state.counted("uploads", bool(task.result))
-            self._note(task, [])
-            if task.error:  # removes the artifact if the upload found it damaged
-                self._failed(task, artifact.key, model=None, ask="", stored=artifact, paths=[])
-
+        self, artifact: Artifact, metadata: str, *, access: Access, force: bool, urgent: bool
+    ) -> SharedTask:
         def work(task: Task) -> int:
-            return self.work.upload(task, access, artifact, metadata, force)
+            return self.builder.upload(task, access, artifact, metadata, force)
 
-        return self._share(object(), "checking the shared cache", urgent, work, then)
+        def on_end(task: SharedTask) -> None:
+            self.state.count("uploads", bool(task.result))
+            self._add_notes(task, [])
+            if task.error:  # removes the artifact if the upload found it damaged
+                task.damaged = self._failed(
+                    task, artifact.key, model=None, stored=artifact, paths=[]
+                )
+
+        doing = "checking the shared cache"
+        return self.share(object(), work, doing=doing, urgent=urgent, on_end=on_end)
+
+    def time_artifact(self, key: str, *, urgent: bool) -> SharedTask | None:
+        """Time its load against a plain one, if that is due and no build would disturb it."""
+        obstacle = self.admission.measure()
+        with self.state.lock:
+            build, artifact = self._untimed.get(key), self._view.artifacts.get(key)
+            if not build or self.builds.running or self.is_stopping or _TIMING in self.tasks:
+                return self.tasks.get(_TIMING)
+            del self._untimed[key]
+            if not (artifact and build.source) or obstacle(build):
+                return None
+
+            def on_end(task: SharedTask) -> None:
+                if task.result:
+                    self.state.timed(artifact, *task.result)
+                    task.paths.update(build.sources)  # their ready records have the old time
+                elif _error_kind(task) == "cancelled":
+                    self._untimed[key] = build
+
+            work = partial(self.builder.timed, plan=build.plan, model=build.source, stored=artifact)
+            doing = "timing the artifact"
+            return self.share(_TIMING, work, doing=doing, urgent=urgent, on_end=on_end)
+
+    # Builds
+
+    def build_of(self, keys: tuple[str, ...]) -> Build | None:
+        """The queued or running build for these keys. A build always has the first of them."""
+        return self.builds.by_key.get(keys[0]) if keys else None
 
     def build(
         self,
         target: Target,
         model: Model,
-        want: Want,
+        subscription: Subscription,
+        *,
         priority: Priority,
         access: Access | None = None,
         may_compile: bool = True,
     ) -> Build:
-        """Queue it or join it, with the lock held. ``dispatch`` must follow, without the lock."""
+        """Queue the build or join it. Hold the state's lock, and call ``dispatch`` afterwards."""
         assert target.plan
-        key = want.keys[0]
-        build = self.builds.by_key.get(key) or Build(key, target.plan, target.ask.id, want.cause)
+        build = self.build_of(subscription.keys) or Build(
+            key=subscription.keys[0],
+            plan=target.plan,
+            ask_id=target.ask.id,
+            cause=subscription.cause,
+        )
+        is_waited = priority == Priority.WAITED
         build.may_compile |= may_compile
         build.access = access or build.access
-        build.is_asked |= bool(want.asked)
-        build.is_explicit |= priority == Priority.WAITED or bool(
-            want.asked and not want.implicit_size
-        )
-        self.builds.join(build, model, priority)
-        if priority == Priority.WAITED and not build.urgent:
+        build.is_unwanted = False
+        build.is_requested |= bool(subscription.asked)
+        build.is_explicit |= is_waited or subscription.is_explicit
+        self.builds.add_source(build, model, priority)
+        if is_waited and not build.urgent:
             build.urgent = True
             if build.started is not None:
                 self.runner.hurry(build)
         return build
 
-    def withdraw(self, path: str, *, gone: bool = False, everything: bool = False) -> None:
-        """Drop the queued builds that this model no longer wants, or all, also those under way."""
+    def leave(self, build: Build) -> None:
+        """A caller no longer waits for it."""
         with self.state.lock:
-            wants = () if gone else self.state.wants(path).values()
-            wanted = {key for want in wants for key in want.keys}
-            for build in self.builds.of(path):
-                is_idle = build.key not in wanted and build not in self.builds.running
-                if (everything or is_idle) and not build.waiters:
-                    self.builds.leave(build, path)
-                    self._cancel_if_unwanted(build)
+            build.waiters -= 1
+            self._cancel_if_unneeded(build)
 
-    def time(self, key: str, urgent: bool) -> Shared | None:
-        """The task that times this artifact, if it needs one and no build would disturb it."""
-        obstacle = self.admission.obstacles()
+    def drop_stale_builds(self, path: str, *, is_deleted: bool = False) -> None:
+        """Take the model out of the queued builds that it no longer needs."""
         with self.state.lock:
-            build, artifact = self.untimed.get(key), self.state.index.artifacts.get(key)
-            if not build or self.builds.running or self.stopping or _TIMING in self.tasks:
-                return self.tasks.get(_TIMING)
-            del self.untimed[key]
-            if not (artifact and build.source) or obstacle(build):
-                return None
+            subscriptions = () if is_deleted else self._view.subscriptions(path).values()
+            needed = {key for subscription in subscriptions for key in subscription.keys}
+            for build in self.builds.of_model(path):
+                if build.key not in needed and build not in self.builds.running:
+                    self._withdraw(build, path)
 
-            def then(task: Shared) -> None:
-                if task.result:
-                    self.state.timed(artifact, *task.result)
-                    task.paths.update(build.sources)  # whose records have the old figure
-                elif getattr(task.error, "kind", None) == "cancelled":
-                    self.untimed[key] = build
+    def cancel_builds(self, path: str) -> None:
+        """Take the model out of all its builds, even those that are running."""
+        with self.state.lock:
+            for build in self.builds.of_model(path):
+                self._withdraw(build, path)
 
-            work = partial(self.work.timed, plan=build.plan, model=build.source, stored=artifact)
-            return self._share(_TIMING, "timing the artifact", urgent, work, then)
+    def models_removed(self, paths: Collection[str]) -> None:
+        """Cancel their builds. One that has its artifact already must not publish it either."""
+        with self.state.lock:
+            for build in self.builds.running:
+                models = set(build.sources) or {build.turn}
+                if not build.waiters and all(path in paths for path in models):
+                    build.is_unwanted = True
+            for path in paths:
+                self.cancel_builds(path)
 
     def tick(self) -> None:
-        """For what waits for memory, or for a quiet moment."""
+        """Retry the work that waits for memory, or for a quiet moment."""
         self.dispatch()
-        for key in list(self.untimed)[-1:]:
-            self.time(key, urgent=False)
+        for key in list(self._untimed)[-1:]:
+            self.time_artifact(key, urgent=False)
 
     def dispatch(self) -> None:
+        """Start every queued build that can start. Call it without the state's lock."""
         while self.builds.queued or self.builds.overflow:
-            fits = partial(self._fits, self.admission.obstacles())
+            may_start = partial(self._may_start, self.admission.measure())
             with self.state.lock:
-                for path in self.builds.let_in():
-                    self.timers.add(path, self.clock())
-                places = 0 if self.stopping else self.work.settings.current.build.jobs
-                if not (build := self.builds.take(places, fits)):
+                self.timers.add_all(self.builds.take_overflow())
+                slots = 0 if self.is_stopping else self.settings.current.build.jobs
+                if not (build := self.builds.take(slots, may_start)):
                     return
                 if (disturbed := self.tasks.get(_TIMING)) and not disturbed.urgent:
                     self.runner.cancel(disturbed)
-                build.room = partial(self.admission.room, build)
-                build.source = source = next(iter(build.sources.values()), None)
-                build.stored = self.state.artifact(
-                    Want(keys=build.plan.keys(source) if source else ())
-                )
-                work = self._work_of(build)
+                work = self._prepare(build)
             try:
-                if source and not build.stored:
+                if build.source and not build.stored:
                     self.admission.make_room(build)
             except (WorkerError, OSError) as error:
                 work = partial(_raise, error)
             with self.state.lock:
                 build.started, build.doing = self.clock(), "starting"
                 self.runner.start(build, work)
-                self._cancel_if_unwanted(build)
-
-    def leave(self, build: Build) -> None:
-        with self.state.lock:
-            build.waiters -= 1
-            self._cancel_if_unwanted(build)
-
-    def finish(self, task: Task) -> None:
-        paths: Any = ()
-        try:
-            if isinstance(task, Shared):
-                paths = task.paths
-                task.then(task)
-            elif isinstance(task, Build):
-                paths = task.sources if task.may_compile else ()
-                self._built(task)
-        finally:
-            with self.state.lock:
-                if isinstance(task, Shared):
-                    del self.tasks[task.name]
-                elif isinstance(task, Build):
-                    self.builds.retire(task)
-                delay = RETRY_SECONDS if task.error and isinstance(task, Shared) else 0
-                for path in paths:
-                    self.timers.add(path, self.clock() + delay)
-                task.done.set()
-            self.timers.woken.set()
-            self.dispatch()
+                self._cancel_if_unneeded(build)
 
     def stop(self) -> list[Build]:
-        """Return the builds that have yet to end."""
+        """Cancel all builds, and return those that have yet to end."""
         with self.state.lock:
-            self.stopping = True
+            self.is_stopping = True
             for build in list(self.builds.by_key.values()):
-                self._cancel_if_unwanted(build)
+                self._cancel_if_unneeded(build)
             return list(self.builds.running)
 
-    def reconcile(self) -> dict[str, int]:
-        """Make the index agree with the disk. Adopted artifacts are checked at their first use."""
-        stored = list(self.state.index.artifacts)
-        busy = {*self.builds.by_key, *(a.key for a in stored if a.folder in self.tasks)}
-        found = self.work.disk.survey(stored, busy)
-        self._discard(found.missing, "its artifact was deleted")
-        for artifact, replaces in found.adopted:
-            self.state.published(artifact, replaces)
-        for _, text in found.notes:
-            self.state.store_mended(text)
-        return {
-            "missing": len(found.missing),
-            "adopted": len(found.adopted),
-            "strays": found.strays,
-        }
+    def busy_keys(self) -> set[str]:
+        """The keys whose artifacts a task may be about to publish or replace."""
+        checked = (one.key for one in self._view.artifacts if self.is_checking(one))
+        return {*self.builds.by_key, *checked}
 
     def describe(self) -> dict[str, Any]:
         with self.state.lock:
@@ -276,136 +323,186 @@ class Scheduler:
                     "path": next(iter(build.sources), ""),
                     "recipe": build.plan.label,
                     "doing": build.doing,
-                    "seconds": round(self._took(build), 1),
+                    "seconds": round(self._elapsed(build), 1),
                     "waiters": build.waiters,
                 }
                 for build in self.builds.running
             ]
             return {"running": running, "queued": self.builds.queued}
 
-    def held(self) -> dict[str, str]:
-        """By path, why its build has not started although a place is free."""
+    def obstacles(self) -> dict[str, str]:
+        """By path, why the model's build has not started although a slot is free."""
         with self.state.lock:
             queued = (build for build in self.builds.by_key.values() if build.started is None)
-            return {path: one.held for one in queued if one.held for path in one.sources}
+            return {path: one.obstacle for one in queued if one.obstacle for path in one.sources}
 
-    def _discard(self, damaged: list[Artifact], reason: str) -> None:
-        gone = {artifact.key for artifact in self.collector.discard(damaged, ("damaged", reason))}
-        for path in self.state.wanting(gone) if gone else ():
-            self.timers.add(path, self.clock())
+    def _may_start(self, obstacle: Callable[[Build], str | None], build: Build) -> bool:
+        before, build.obstacle = build.obstacle, obstacle(build)
+        if build.obstacle and not before and not self.builds.running:
+            self.state.add_history(build.sources, "pending", build.obstacle)
+        return not build.obstacle
 
-    def _share(
-        self,
-        name: Hashable,
-        doing: str,
-        urgent: bool,
-        work: Callable[[Task], Any],
-        then: Callable[[Shared], None],
-    ) -> Shared:
-        with self.state.lock:
-            if not (task := self.tasks.get(name)):
-                task = Shared(name, then, urgent=urgent, doing=doing, started=self.clock())
-                self.tasks[name] = task
-                self.runner.start(task, partial(work, task))
-            return task
-
-    def _work_of(self, build: Build) -> Callable[[], Built | None]:
-        source, stored = build.source, build.stored
-        if not source or (stored and stored.is_checked and stored.key not in self.state.doubted):
+    def _prepare(self, build: Build) -> Callable[[], Built | None]:
+        """Choose the build's source, and return its work."""
+        build.room = partial(self.admission.disk_budget, build)
+        build.source = source = next(iter(build.sources.values()), None)
+        if not source:
             return lambda: None
-        if stored:
-            return partial(self.work.check, build, build.plan, source, stored)
-        return partial(self.work.build, build, build.plan, source, build.access, build.may_compile)
+        build.stored = stored = self._view.artifact(build.plan.keys(source))
+        if not stored:
+            access, may_compile = build.access, build.may_compile
+            return partial(self.builder.build, build, build.plan, source, access, may_compile)
+        if not stored.is_checked or stored.key in self._view.memory.suspect_keys:
+            return partial(self.builder.check, build, build.plan, source, stored)
+        return lambda: None
 
-    def _fits(self, obstacle: Callable[[Build], str | None], build: Build) -> bool:
-        before, build.held = build.held, obstacle(build)
-        if build.held and not before and not self.builds.running:
-            self.state.noted(build.sources, "pending", build.held)
-        return not build.held
+    def _withdraw(self, build: Build, path: str) -> None:
+        if not build.waiters:
+            self.builds.remove_source(build, path)
+            self._cancel_if_unneeded(build)
 
-    def _built(self, build: Build) -> None:
-        state, source, paths = self.state, build.source, list(build.sources)
-        self._note(build, paths)
+    def _cancel_if_unneeded(self, build: Build) -> None:
+        is_needed = (build.sources or build.waiters) and not self.is_stopping
+        if is_needed or build.done.is_set():
+            return
+        if build not in self.builds.running:
+            self.builds.remove(build)
+            build.done.set()
+        elif build.started is not None:
+            self.runner.cancel(build)
+
+    # Outcomes
+
+    def finish(self, task: Task) -> None:
+        try:
+            if isinstance(task, SharedTask):
+                task.on_end(task)
+            elif isinstance(task, Build):
+                self._build_ended(task)
+        finally:
+            with self.state.lock:
+                if isinstance(task, SharedTask):
+                    del self.tasks[task.name]
+                    self.timers.add_all(task.paths, RETRY_SECONDS if task.error else 0)
+                elif isinstance(task, Build):
+                    self.builds.remove(task)
+                    if task.may_compile:
+                        self.timers.add_all(task.sources)
+                task.done.set()
+            self.timers.woken.set()
+            self.dispatch()
+
+    def discard_damaged(self, artifacts: list[Artifact], reason: str) -> set[str]:
+        """Delete these and have them rebuilt. Return the keys of those that were still stored."""
+        gone = {one.key for one in self.collector.discard(artifacts, Cause("damaged", reason))}
+        if gone:
+            self.timers.add_all(self._view.subscribers(gone))
+        return gone
+
+    def _build_ended(self, build: Build) -> None:
+        source, paths = build.source, list(build.sources)
+        self._add_notes(build, paths)
         for probe in build.learned:
-            state.probed(probe)
-            self.work.targets.forget()
+            self.state.probed(probe)
+            self.targets.forget()
         if build.error:
-            self._failed(build, build.key, source, build.ask, build.stored, paths, build.plan.label)
+            self._failed(build, build.key, model=source, stored=build.stored, paths=paths)
         if not (built := build.result) or not source:
             return
-        artifact = built.artifact
-        if build.waiters:
-            self.collector.promise(artifact.key, HOLDER_GRACE_SECONDS)
-        with state.lock:
-            old = build.stored
-            is_moved = old is not None and old.key != artifact.key
-            spare = state.published(artifact, replaces=None if is_moved else old)
-            if old and is_moved and not spare:
-                spare = state.moved(old)
-            state.measured(artifact, source, built.load_seconds)
-            state.doubt(artifact.key, False)
-            if built.how == "built" and timing.is_due(build.plan, artifact):
-                self.untimed[artifact.key] = build
-            state.forgiven(state.failure_keys(source, build.ask, Want(keys=(build.key,))))
-            if built.how == "checked":
-                state.noted(paths, "checked", "the artifact passed its checks, and is kept")
-            else:
-                state.counted("builds" if built.how == "built" else "downloads")
-                took, size = format_duration(self._took(build)), format_size(artifact.size)
-                if built.trial_seconds >= _NOTABLE_TRIAL_SECONDS:
-                    took += f" ({format_duration(built.trial_seconds)} of it trial runs)"
-                text = f"for {build.plan.label} in {took}, {size}, because {build.cause[1]}"
-                state.noted(paths, built.how, text)
-        if spare:
-            self.collector.disk.remove(spare)
+        with self.state.lock:
+            # An artifact that it only checked may have been spared for another model.
+            is_unwanted = build.is_unwanted and not self._view.is_stored(built.artifact)
+            leftover = built.artifact if is_unwanted else self._publish(build, built, source)
+        if leftover:
+            self.collector.delete_folders([leftover])
+        if is_unwanted:
+            return
         if built.upload:
-            self.upload(built.upload, artifact, source.metadata, built.repair, urgent=False)
+            self.upload(
+                built.artifact,
+                source.metadata,
+                access=built.upload,
+                force=built.repair,
+                urgent=False,
+            )
         with contextlib.suppress(OSError):
             self.collector.collect()
+
+    def _publish(self, build: Build, built: Built, source: Model) -> Artifact | None:
+        """Return the artifact whose folder must now be deleted, if there is one."""
+        state, artifact, old = self.state, built.artifact, build.stored
+        if build.waiters:
+            self.collector.grant_grace(artifact.key, HOLDER_GRACE_SECONDS)
+        if old and old.key != artifact.key:
+            if not (leftover := state.published(artifact)):
+                state.rekeyed(leftover := old)
+        else:
+            leftover = state.published(artifact, replaces=old)
+        state.measured(artifact, source, built.load_seconds)
+        state.trial_passed(artifact.key)
+        state.failures_cleared(self._view.build_failure_keys(source, build.ask_id, [build.key]))
+        if built.how == "built" and timing.is_due(build.plan, artifact):
+            self._untimed[artifact.key] = build
+        if built.how == "checked":
+            text = "the artifact passed its checks, and is kept"
+        else:
+            state.count("builds" if built.how == "built" else "downloads")
+            took, size = format_duration(self._elapsed(build)), format_size(artifact.size)
+            if built.trial_seconds >= _NOTABLE_TRIAL_SECONDS:
+                took += f" ({format_duration(built.trial_seconds)} of it trial runs)"
+            text = f"for {build.plan.label} in {took}, {size}, because {build.cause.text}"
+        state.add_history(build.sources, built.how, text)
+        return leftover
 
     def _failed(
         self,
         task: Task,
         key: str,
+        *,
         model: Model | None,
-        ask: str,
         stored: Artifact | None,
         paths: list[str],
-        label: str = "",
-    ) -> None:
-        kind, reason = getattr(task.error, "kind", "internal"), str(task.error)
+    ) -> set[str]:
+        """Record a task's error, and return the keys of the artifacts that it found damaged."""
+        kind, reason = _error_kind(task), str(task.error)
         if stored and kind == "damaged":
-            folders = set(getattr(task.error, "folders", ())) - {stored.folder}
-            siblings = [one for one in self.state.index.artifacts if one.folder in folders]
-            self._discard([stored, *siblings], reason)
-        elif model and kind != "cancelled":
-            if kind == "changed":
-                self.state.distrusted(model)
-            kind = kind if kind in policy.RULES else "internal"
-            failure = self.state.failed(kind, reason, key, model, ask, self._took(task))
-            if failure and failure.retry_at != failure.at:
-                self.state.counted("build_failures", failure.state == "failed")
-                self.state.noted(
-                    paths, failure.state, f"for {label}: {reason}" if label else reason
-                )
+            # The other artifacts that share the damaged tensor go too.
+            folders = {stored.folder, *getattr(task.error, "folders", ())}
+            damaged = [one for one in self._view.artifacts if one.folder in folders]
+            return self.discard_damaged(damaged, reason)
+        # If gc or `rm` took the artifact from under the task, its error says nothing.
+        was_removed = stored and not self._view.is_stored(stored)
+        if not model or kind == "cancelled" or was_removed:
+            return set()
+        if kind == "changed":
+            self.state.model_distrusted(model)
+        failure = self.state.failed(
+            kind if kind in failures.RULES else "internal",
+            reason,
+            key,
+            model=model,
+            ask_id=task.ask_id if isinstance(task, Build) else "",
+            took=self._elapsed(task),
+        )
+        # A failure that is retried at once is not worth reporting.
+        if failure and failure.retry_at != failure.at:
+            self.state.count("build_failures", failure.state == "failed")
+            text = f"for {task.plan.label}: {reason}" if isinstance(task, Build) else reason
+            self.state.add_history(paths, failure.state, text)
+        return set()
 
-    def _note(self, task: Task, paths: list[str]) -> None:
+    def _add_notes(self, task: Task, paths: list[str]) -> None:
         for kind, text in task.notes:
-            self.state.noted(paths, kind, text)
+            self.state.add_history(paths, kind, text)
             if kind == "mended":
-                self.state.store_mended(text)
+                self.state.store_repaired(text)
 
-    def _took(self, task: Task) -> float:
+    def _elapsed(self, task: Task) -> float:
         return 0 if task.started is None else self.clock() - task.started
 
-    def _cancel_if_unwanted(self, build: Build) -> None:
-        if build.done.is_set() or ((build.sources or build.waiters) and not self.stopping):
-            return
-        if build not in self.builds.running:
-            self.builds.retire(build)
-            build.done.set()
-        elif build.started is not None:
-            self.runner.cancel(build)
+
+def _error_kind(task: Task) -> str:
+    return getattr(task.error, "kind", "internal")
 
 
 def _raise(error: Exception) -> None:

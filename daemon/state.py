@@ -1,7 +1,10 @@
-"""Every change to the index, as a named event under one lock. No I/O.
+"""The one owner of the daemon's state. Every change is a named event here, and none does I/O.
 
-Rows are immutable and replaced whole, so anyone may read without the lock. Whoever starts work on
-what they read takes the lock first, and reads again.
+Events run under one lock. Reading needs no lock, and goes through ``State.view``. Code that starts
+work because of what it has read takes the lock first, and reads again.
+
+The few methods that run on every hit are not marked as events and take no lock. They change only
+statistics, where a lost update is harmless, or make a single assignment.
 """
 
 import functools
@@ -13,26 +16,30 @@ from typing import Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from ortcache.compiler.targets import Target
-from ortcache.daemon import policy
-from ortcache.daemon.situation import Situation
+from ortcache.daemon import failures, policy
+from ortcache.daemon.answers import Hit
+from ortcache.daemon.failures import FailureKey
+from ortcache.daemon.view import MISS_COUNTER, Memory, OpenLoan, StateView
 from ortcache.facts import describe_change
-from ortcache.model.version import HASH_VERSION
-from ortcache.signature import SIZE, Signature
-from ortcache.store.index import Index
-from ortcache.store.records import Artifact, Demand, Document, Failure, Model, Want
+from ortcache.signature import Signature
+from ortcache.store.index import Index, Rows
+from ortcache.store.records import Artifact, Cause, Demand, Document, Failure, Model, Subscription
 
-# A hit writes the time of asking only when the one on record is older than this.
+# A hit updates its subscription's time only when the stored one is older than this.
 ASKED_RESOLUTION_SECONDS = 60.0
-# Beyond this, the ways that were asked for longest ago are forgotten.
-MAX_WANTS = 16
-# For this long after an app has used an interpreter, a probe that fails met it in mid-upgrade.
+# Beyond this number for one model, the configurations that were requested longest ago are dropped.
+MAX_SUBSCRIPTIONS = 16
+# If probing an interpreter fails this soon after an app has used it, it is being upgraded.
 UPGRADE_SECONDS = 30.0
-MAX_MENDED = 10
-MAX_PASSED = 256
+# Limits on what is remembered, since an app may go through thousands of temporary models.
+MAX_REPAIRS = 10
+MAX_SKIPPED = 256
+MAX_SLOW_SIZES = 64
+MAX_INVALID_COPIES = 64
+MAX_LOAN_SIZES = 256
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Cause = tuple[str, str]
 
 
 def event(change: Callable[Concatenate["State", P], T]) -> Callable[Concatenate["State", P], T]:
@@ -44,277 +51,444 @@ def event(change: Callable[Concatenate["State", P], T]) -> Callable[Concatenate[
     return locked
 
 
-class State(Situation):
+class State:
     def __init__(self, index: Index, now: Callable[[], float], limits: Callable[[], str]) -> None:
-        super().__init__(index, now, limits)
+        self._index, self._memory, self._now = index, Memory(), now
+        self.view = StateView(index, self._memory, now, limits)
         self.lock = threading.RLock()
-        # Set when the index is worth writing now, and not at the next tick.
+        # Set when the index should be written now, and not at the next tick.
         self.changed = threading.Event()
         # Lines for the log, which another thread writes.
         self.news: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._users: dict[str, set[str]] = {}
-        self._by_signature: dict[Signature | None, str] = {}
-        for model in index.models:
-            if model.version == HASH_VERSION:
-                self._link(model)
-            else:
-                index.models.drop(model.path)
+        self._models_by_data_file: dict[str, set[str]] = {}
+        self._path_by_signature: dict[Signature | None, str] = {}
+        self._derive_from_index()
 
-    def users_of(self, data_file: str) -> list[str]:
-        return list(self._users.get(data_file, ()))
+    @event
+    def index_read(self, rows: Rows) -> None:
+        """The stored index, which could not be read at the start, has now been read."""
+        self._index.merge(rows)
+        self._derive_from_index()
 
-    def with_signature(self, seen: Signature | None) -> Model | None:
-        return self.index.models.get(self._by_signature.get(seen, ""))
+    def _derive_from_index(self) -> None:
+        for model in self._index.models:
+            self._link(model)
+        ticks = (use.tick for use in self._index.uses)
+        self._memory.request_count = max(self._memory.request_count, max(ticks, default=0))
+        # A session may have outlived the daemon that lent it a folder.
+        for loan in self.view.loans():
+            self._memory.open_loans.setdefault(loan.folder, OpenLoan())
 
-    def counted(self, name: str, amount: float = 1) -> None:
-        self.index.count(name, amount)
+    # Statistics and history
 
-    def requested(self, want: Want) -> None:
-        """By an app, whether or not it is served. On every hit, so without the lock."""
-        self.requests += 1
-        use = self.use_of(want)
-        use.heat, use.tick = self.heat(use) + 1, self.requests
-        self.index.uses.put(use)
+    def count(self, name: str, amount: float = 1) -> None:
+        self._index.count(name, amount)
 
-    def used(self, artifact: Artifact, by_app: bool, plan: str = "", waited: bool = False) -> None:
-        """Likewise without the lock. `doctor` names the plans that no app has hit."""
-        artifact.used = self.now()
-        self.index.artifacts.dirty.add(artifact.key)
+    def count_lookup(self, miss_kind: str | None) -> None:
+        """None counts a hit."""
+        if miss_kind:
+            self.count("misses")
+            self.count(MISS_COUNTER + miss_kind)
+        else:
+            self.count("hits")
+
+    def count_request(self, keys: tuple[str, ...]) -> None:
+        """An app has requested these keys, whether or not it is served."""
+        self._memory.request_count += 1
+        use = self.view.use_of_keys(keys)
+        use.heat, use.tick = self.view.heat(use) + 1, self._memory.request_count
+        self._index.uses.put(use)
+
+    def count_use(
+        self, artifact: Artifact, *, by_app: bool, plan_id: str = "", waited: bool = False
+    ) -> None:
+        artifact.used = self._now()
+        self._index.artifacts.dirty.add(artifact.key)
         if not by_app:
             return
-        use = self.use(artifact)
-        use.loads, use.hits = use.loads + 1, use.hits + (not waited)
-        self.index.uses.put(use)
-        if (row := self.index.plans.get(plan)) and "hit" not in row.body:
+        use = self.view.use(artifact)
+        use.loads += 1
+        if not waited:
+            use.hits += 1
+        self._index.uses.put(use)
+        # `doctor` lists the plans that no app has hit.
+        if (plan := self._index.plans.get(plan_id)) and "hit" not in plan.body:
             with self.lock:
-                self.index.plans.put(Document(plan, {**row.body, "hit": True}))
+                self._index.plans.put(Document(plan_id, {**plan.body, "hit": True}))
 
     @event
-    def renewed(self, path: str, key: str) -> str:
-        """An app has loaded it without asking. Return the plan."""
-        wants = self.wants(path)
-        for name, want in wants.items():
-            if key in want.keys:
-                self.index.demands.put(
-                    Demand(path, wants | {name: replace(want, asked=self.now())})
-                )
-                return want.plan
-        return ""
-
-    @event
-    def zeroed(self) -> None:
-        for counter in self.index.counters:
-            self.index.count(counter.name, -counter.value)
+    def counters_zeroed(self) -> None:
+        for counter in self._index.counters:
+            self._index.count(counter.name, -counter.value)
         self.changed.set()
 
     @event
-    def passed_by(self, path: str, reason: str | None) -> None:
-        """Only in memory, since an app may go through thousands of temporary models."""
-        self.passed.pop(path, None)
-        if reason:
-            self.passed[path] = reason
-        if len(self.passed) > MAX_PASSED:
-            del self.passed[next(iter(self.passed))]
-
-    @event
-    def noted(self, paths: Iterable[str], kind: str, text: str) -> None:
-        """Add to the models' histories, and to the log."""
+    def add_history(self, paths: Iterable[str], kind: str, text: str) -> None:
+        """Add a line to what `explain` shows for these models, and to the log."""
         for path in paths:
-            self.index.record(path, kind, text)
+            self._index.record(path, kind, text)
             self.news.put(f"{kind}: {path}: {text}")
         self.changed.set()
 
     @event
-    def store_mended(self, text: str) -> None:
-        self.index.mended = [*self.index.mended, text][-MAX_MENDED:]
+    def store_repaired(self, text: str) -> None:
+        self._index.repairs = [*self._index.repairs, text][-MAX_REPAIRS:]
         self.news.put(f"mended: {text}")
 
     @event
     def probed(self, probe: Document) -> None:
-        self.index.probes.put(probe)
+        self._index.probes.put(probe)
+
+    # Models
+
+    def models_using(self, data_file: str) -> list[str]:
+        return list(self._models_by_data_file.get(data_file, ()))
+
+    def model_with_signature(self, signature: Signature | None) -> Model | None:
+        return self._index.models.get(self._path_by_signature.get(signature, ""))
+
+    @event
+    def model_skipped(self, path: str, reason: str | None) -> None:
+        """The model was not even hashed, for this reason. None forgets an earlier reason."""
+        skipped = self._memory.skipped
+        skipped.pop(path, None)
+        if reason:
+            skipped[path] = reason
+        if len(skipped) > MAX_SKIPPED:
+            del skipped[next(iter(skipped))]
+
+    @event
+    def load_was_slow(self, path: str, size: int) -> None:
+        self._memory.slow_sizes = _with_item(self._memory.slow_sizes, path, size, MAX_SLOW_SIZES)
 
     @event
     def model_read(self, model: Model, changes: list[str]) -> None:
-        if before := self.index.models.get(model.path):
+        if before := self._index.models.get(model.path):
             self._unlink(before)
-        self.index.models.put(model)
+        self._index.models.put(model)
         self._link(model)
         self.changed.set()
         if changes:
-            self.noted([model.path], "changed", "; ".join(changes))
+            self.add_history([model.path], "changed", "; ".join(changes))
         elif model.problem and model.trusted and model.problem != (before and before.problem):
-            self.noted([model.path], "invalid", model.problem)
+            self.add_history([model.path], "invalid", model.problem)
         elif before and before.files == model.files and before.metadata not in ("", model.metadata):
-            self.noted([model.path], "mended", "its row in the index disagreed with the file")
+            self.add_history([model.path], "mended", "its row in the index disagreed with the file")
 
     @event
-    def distrusted(self, model: Model) -> None:
+    def model_distrusted(self, model: Model) -> None:
         """The file was found to differ from its row, perhaps with the same signature."""
-        if self.index.models.get(model.path) is model:
-            self.index.models.put(replace(model, trusted=False))
+        if self._index.models.get(model.path) is model:
+            self._index.models.put(replace(model, trusted=False))
 
     @event
-    def deleted(self, path: str) -> None:
-        for want in self.wants(path).values():
-            self._orphan(want.keys, replaced=False)
-        self._orphan([use.key for use in self.index.uses if use.path == path], replaced=False)
+    def file_deleted(self, path: str) -> None:
+        for subscription in self.view.subscriptions(path).values():
+            self._orphan(subscription.keys, replaced=False)
+        self._orphan([use.key for use in self._index.uses if use.path == path], replaced=False)
 
     @event
-    def dismissed(self, path: str, cause: Cause) -> None:
-        """Drop its requests and failures. A watched folder builds it again only once it changes."""
-        wants = self.wants(path)
-        keys = {key for want in wants.values() for key in want.keys}
-        for failure in self.index.failures if keys else ():
-            if failure.key.split()[0] in keys:
-                self.index.failures.drop(failure.key)
-        for key in keys:
-            self.index.uses.drop(key)
-        self.passed.pop(path, None)
-        if kept := {
-            name: Want(want.plan, want.keys, watched=True, refusal=want.refusal, cause=cause)
-            for name, want in wants.items()
-            if want.watched
-        }:
-            self.index.demands.put(Demand(path, kept))
-        else:
-            self.index.demands.drop(path)
-            self.forgotten(path)
-
-    @event
-    def forgotten(self, path: str) -> None:
-        if model := self.index.models.get(path):
+    def model_forgotten(self, path: str) -> None:
+        self._revoke_records([path])
+        if model := self._index.models.get(path):
             self._unlink(model)
-            self.index.models.drop(path)
+            self._index.models.drop(path)
 
-    def asked(
+    @event
+    def copy_was_invalid(self, size: int) -> None:
+        sizes = [*self._memory.invalid_copy_sizes, size]
+        self._memory.invalid_copy_sizes = sizes[-MAX_INVALID_COPIES:]
+
+    def _link(self, model: Model) -> None:
+        for _, signature in model.files[:1]:
+            self._path_by_signature[signature] = model.path
+        for data_file, _ in model.files[1:]:
+            self._models_by_data_file.setdefault(data_file, set()).add(model.path)
+
+    def _unlink(self, model: Model) -> None:
+        for _, signature in model.files[:1]:
+            if self._path_by_signature.get(signature) == model.path:
+                del self._path_by_signature[signature]
+        for data_file, _ in model.files[1:]:
+            paths = self._models_by_data_file.get(data_file, set())
+            paths.discard(model.path)
+            if not paths:
+                self._models_by_data_file.pop(data_file, None)
+
+    # Subscriptions
+
+    def subscribe(
         self,
         path: str,
         model: Model | None,
         target: Target,
-        by_app: bool,
+        *,
+        is_request: bool,
         watched: bool | None = None,
-        loaded: bool = False,
+        counts_as_load: bool = False,
         implicit_size: int | None = None,
-    ) -> Want:
-        """The model is wanted this way. Takes no lock if that is no news.
+    ) -> Subscription:
+        """Note that the model is needed in this configuration. Takes no lock if nothing is new.
 
-        ``loaded`` is for an app's request that cannot be given to a key yet. ``implicit_size`` is 0
-        for an explicit request.
+        ``is_request`` means that an app or a command is asking now. ``counts_as_load`` adds heat
+        to the keys, as soon as they are known. ``watched`` and ``implicit_size`` replace those
+        fields of the subscription unless they are None.
         """
         keys, refusal = target.keys(model)
-        old, now = self.wants(path).get(target.ask.id), self.now()
-        same = old and (old.keys, old.refusal) == (keys, refusal) and watched in (None, old.watched)
-        is_recent = old and (not by_app or 0 <= now - old.asked < ASKED_RESOLUTION_SECONDS)
-        if old and same and is_recent and not loaded and implicit_size in (None, old.implicit_size):
+        ask_id, now = target.ask.id, self._now()
+        old = self.view.subscriptions(path).get(ask_id)
+        if (
+            old
+            and (old.keys, old.refusal) == (keys, refusal)
+            and watched in (None, old.watched)
+            and implicit_size in (None, old.implicit_size)
+            and (not is_request or 0 <= now - old.asked < ASKED_RESOLUTION_SECONDS)
+            and not counts_as_load
+        ):
             return old
         with self.lock:
-            index, plan, wants = self.index, target.plan, self.wants(path)
-            old = wants.get(target.ask.id, Want())
-            if (
-                not (by_app or target.runtime)
-                and old.keys
-                and 0 <= now - old.asked < UPGRADE_SECONDS
-            ):
+            existing, plan = self.view.subscriptions(path), target.plan
+            old = existing.get(ask_id, Subscription())
+            if watched is False and ask_id not in existing:
+                return old  # Warming must not bring back what `rm` has just removed.
+            is_failed_probe = not is_request and not target.runtime
+            if is_failed_probe and old.keys and 0 <= now - old.asked < UPGRADE_SECONDS:
                 return old
-            if plan and not index.plans.get(plan.id):
-                index.plans.put(Document(plan.id, {**plan.facts, "label": plan.label}))
-            if index.asks.get(target.ask.id) != target.ask:
-                index.asks.put(target.ask)
-            want = Want(
-                plan.id if plan else old.plan,  # kept, to explain the miss after an upgrade
-                keys,
-                now if by_app else old.asked,
-                old.watched if watched is None else watched,
-                refusal,
-                self._cause(old, wants, plan.id, keys) if plan and keys != old.keys else old.cause,
-                old.keys if old.keys and keys != old.keys else old.previous,
-                (loaded or old.loaded) and not keys,
-                old.implicit_size if implicit_size is None else implicit_size,
+            self._store_documents(target)
+            has_new_keys, is_load_uncounted = keys != old.keys, counts_as_load or old.loaded
+            cause = old.cause
+            if plan and has_new_keys:
+                cause = self._cause_of_miss(old, existing.values(), plan.id, keys)
+            new = Subscription(
+                # The old plan stays, to explain the miss after an upgrade.
+                plan=plan.id if plan else old.plan,
+                keys=keys,
+                asked=now if is_request else old.asked,
+                watched=old.watched if watched is None else watched,
+                refusal=refusal,
+                cause=cause,
+                previous=old.latest_keys if has_new_keys else old.previous,
+                loaded=is_load_uncounted and not keys,
+                implicit_size=old.implicit_size if implicit_size is None else implicit_size,
             )
-            if keys != old.keys:
-                self._succeed(old, want)
-            if keys and (loaded or old.loaded):
-                self.requested(want)
-            self.passed.pop(path, None)
-            ranked = sorted((wants | {target.ask.id: want}).items(), key=_importance)
-            index.demands.put(Demand(path, dict(ranked[-MAX_WANTS:])))
+            if has_new_keys:
+                self._pass_on_heat(old, new)
+            if keys and is_load_uncounted:
+                self.count_request(keys)
+            self._memory.skipped.pop(path, None)
+            ranked = sorted((existing | {ask_id: new}).items(), key=_importance)
+            self._index.demands.put(Demand(path, dict(ranked[-MAX_SUBSCRIPTIONS:])))
             if refusal and refusal != old.refusal:
-                self.noted([path], *refusal)
-        return want
+                self.add_history([path], *refusal)
+        return new
 
     @event
-    def pruned(
-        self, path: str, watching: Container[str], keep_for: float, lost: Container[str]
+    def loaded_from_record(self, path: str, key: str) -> None:
+        """An app has loaded this artifact without a lookup, so count what a lookup would have."""
+        if not (artifact := self._index.artifacts.get(key)):
+            return
+        plan_id = ""
+        for ask_id, subscription in self.view.subscriptions(path).items():
+            if key in subscription.keys:
+                self._update(path, {ask_id: replace(subscription, asked=self._now())})
+                plan_id = subscription.plan
+                break
+        self.count_request((key,))
+        self.count_use(artifact, by_app=True, plan_id=plan_id)
+
+    @event
+    def prune_subscriptions(
+        self, path: str, *, watched: Container[str], obsolete: Container[str], max_age: float
     ) -> bool:
-        """Drop the wants of no folder, no pin and no recent app. Return whether any is left."""
-        wants = self.wants(path)
-        kept = {
-            name: want if name in watching else replace(want, watched=False)
-            for name, want in wants.items()
-            if name in watching
-            or path in self.pins
-            or (name not in lost and self.now() - want.asked <= keep_for)
-        }
-        if not kept:
-            self.index.demands.drop(path)
-        elif kept != wants:
-            self.index.demands.put(Demand(path, kept))
-        return bool(kept)
+        """Keep those of a watched folder, a pin or a recent request. Return whether any is left."""
+        before, remaining = self.view.subscriptions(path), {}
+        for ask_id, subscription in before.items():
+            is_recent = self._now() - subscription.asked <= max_age
+            if ask_id in watched:
+                remaining[ask_id] = subscription
+            elif path in self._memory.pins or (is_recent and ask_id not in obsolete):
+                remaining[ask_id] = replace(subscription, watched=False)
+        if not remaining:
+            self._index.demands.drop(path)
+        elif remaining != before:
+            self._index.demands.put(Demand(path, remaining))
+        return bool(remaining)
+
+    @event
+    def drop_unreferenced(self, remember: float, lost_probes: Collection[str]) -> None:
+        """Drop the rows that no subscription refers to any more."""
+        index, needed = self._index, self.view.interests()
+        subscriptions = [item for demand in index.demands for item in demand.wants.items()]
+        for ask_id in index.asks.rows.keys() - {ask_id for ask_id, _ in subscriptions}:
+            index.asks.drop(ask_id)
+        for plan_id in index.plans.rows.keys() - {one.plan for _, one in subscriptions}:
+            index.plans.drop(plan_id)
+        for key in index.uses.rows.keys() - index.artifacts.rows.keys() - needed.keys():
+            index.uses.drop(key)
+        for probe_id in lost_probes:
+            index.probes.drop(probe_id)
+        for row in index.failures:
+            is_wanted = FailureKey.parse(row.key).artifact_key in needed
+            if failures.is_expired(row, now=self._now(), remember=remember, is_wanted=is_wanted):
+                index.failures.drop(row.key)
+
+    def _update(self, path: str, changed: dict[str, Subscription]) -> None:
+        self._index.demands.put(Demand(path, self.view.subscriptions(path) | changed))
+
+    def _store_documents(self, target: Target) -> None:
+        if (plan := target.plan) and not self._index.plans.get(plan.id):
+            self._index.plans.put(Document(plan.id, {**plan.facts, "label": plan.label}))
+        if self._index.asks.get(target.ask.id) != target.ask:
+            self._index.asks.put(target.ask)
+
+    def _pass_on_heat(self, old: Subscription, new: Subscription) -> None:
+        """A model's new revision is taken to be used as much as the previous one."""
+        self._orphan(old.keys, replaced=True)
+        if not new.keys:
+            return
+        view = self.view
+        heat = view.heat(view.use_of_keys(old.latest_keys)) if old.latest_keys else 0
+        use = view.use_of_keys(new.keys)
+        if use.orphaned or heat:
+            use.heat, use.tick = max(heat, view.heat(use)), self._memory.request_count
+            use.orphaned, use.replaced = 0.0, False
+            self._index.uses.put(use)
+
+    def _orphan(self, keys: Iterable[str], *, replaced: bool) -> None:
+        for artifact in filter(None, map(self._index.artifacts.get, keys)):
+            use = self.view.use(artifact)
+            if replaced or not use.orphaned:
+                use.orphaned, use.replaced = self._now(), replaced
+                self._index.uses.put(use)
+
+    def _cause_of_miss(
+        self, old: Subscription, all_: Iterable[Subscription], plan_id: str, keys: tuple[str, ...]
+    ) -> Cause:
+        """Explain new keys by comparing them with the model's most similar subscription."""
+        nearest = max(
+            (one for one in all_ if one.plan),
+            key=lambda one: (one.keys == keys, one.plan == plan_id, one is old, one.asked),
+            default=None,
+        )
+        if nearest is None:
+            return old.cause
+        if nearest.keys == keys or (nearest.plan == plan_id and not nearest.keys):
+            return nearest.cause
+        if nearest.plan == plan_id:
+            return Cause("changed", "the model changed")
+        before, after = self._index.plans.get(nearest.plan), self._index.plans.get(plan_id)
+        return Cause(*describe_change(before.body if before else {}, after.body if after else {}))
+
+    # Artifacts
 
     @event
     def published(self, artifact: Artifact, replaces: Artifact | None = None) -> Artifact | None:
-        """Return the artifact whose folder is now of no use, if there is one."""
-        present = self.index.artifacts.get(artifact.key)
-        if present is not replaces and (present or replaces):
+        """Store the row, unless its key's row is no longer ``replaces``.
+
+        Return the artifact whose folder the caller must now delete, if there is one.
+        """
+        present = self._index.artifacts.get(artifact.key)
+        if present is not replaces:
             is_known = artifact.folder in [other.folder for other in (present, replaces) if other]
             return None if is_known else artifact
-        self.index.artifacts.put(artifact)
+        self._index.artifacts.put(artifact)
+        if artifact.is_loan:
+            self._memory.open_loans.setdefault(artifact.folder, OpenLoan())
         return present if present and present.folder != artifact.folder else None
 
     @event
-    def moved(self, old: Artifact) -> Artifact:
-        """It has been published anew, under its present key."""
-        self.index.artifacts.drop(old.key)
-        return old
+    def rekeyed(self, old: Artifact) -> None:
+        """An artifact with an earlier release's key has been published under its present one."""
+        self._index.artifacts.drop(old.key)
 
     @event
     def measured(self, artifact: Artifact, source: Model, load_seconds: float) -> None:
-        use, seen = self.use(artifact), source.files[0][1]
-        use.path, use.source_size = source.path, seen[SIZE] if seen else 0
+        use = self.view.use(artifact)
+        use.path, use.source_size = source.path, source.size or 0
         use.size, use.plain, use.load = artifact.size, artifact.plain_seconds, load_seconds
-        self.index.uses.put(use)
+        self._index.uses.put(use)
 
     @event
-    def timed(self, artifact: Artifact, plain: float, load: float) -> None:
-        """The build's own figure can only be too high."""
-        self.index.uses.put(
-            replace(self.use(artifact), plain=min(plain, artifact.plain_seconds), load=load)
-        )
+    def timed(self, artifact: Artifact, plain_seconds: float, load_seconds: float) -> None:
+        """Both loads have been timed on a quiet machine. The lower plain time is the truer one."""
+        plain = min(plain_seconds, artifact.plain_seconds)
+        self._index.uses.put(replace(self.view.use(artifact), plain=plain, load=load_seconds))
 
     @event
-    def weighed(self, sizes: dict[str, int]) -> None:
-        """What each that is about to be evicted would cost again, with its shared tensors."""
+    def sized_for_eviction(self, sizes: dict[str, int]) -> None:
+        """By key, the space that each would need again, with its share of the shared tensors."""
         for key, size in sizes.items():
-            if artifact := self.index.artifacts.get(key):
-                self.index.uses.put(replace(self.use(artifact), size=max(1, size)))
+            if artifact := self._index.artifacts.get(key):
+                self._index.uses.put(replace(self.view.use(artifact), size=max(1, size)))
 
     @event
-    def discarded(self, doomed: Iterable[Artifact], cause: Cause) -> list[Artifact]:
-        """Return those that were still there. Their wants are told why in the same step."""
-        gone = {a.key: a for a in doomed if self.index.artifacts.get(a.key) is a}
-        for key in gone:
-            self.index.artifacts.drop(key)
-            self.doubted.discard(key)
-        for path, names in self.wanting(gone).items():
-            wants = self.wants(path)
-            marked = {name: replace(wants[name], cause=cause) for name in names}
-            self.index.demands.put(Demand(path, wants | marked))
-            self.noted([path], *cause)
+    def discarded(self, artifacts: Iterable[Artifact], cause: Cause) -> list[Artifact]:
+        """Drop their rows, and return those that were still stored.
+
+        Their subscriptions get the cause in the same event, or warming would rebuild them at once.
+        """
+        gone = {
+            a.key: self._index.artifacts.rows[a.key] for a in artifacts if self.view.is_stored(a)
+        }
+        for key, artifact in gone.items():
+            self._index.artifacts.drop(key)
+            self._memory.suspect_keys.discard(key)
+            self._memory.open_loans.pop(artifact.folder, None)
+        for path, ask_ids in self.view.subscribers(gone).items():
+            subscriptions = self.view.subscriptions(path)
+            self._update(path, {one: replace(subscriptions[one], cause=cause) for one in ask_ids})
+            self.add_history([path], *cause)
         return list(gone.values())
 
     @event
-    def doubt(self, key: str, is_doubted: bool) -> None:
-        (self.doubted.add if is_doubted else self.doubted.discard)(key)
+    def models_removed(self, paths: Collection[str], *, everything: bool) -> list[Artifact]:
+        """`rm` or `clear`: forget these models, and return the artifacts that no other needs."""
+        view = self.view
+        needed = {} if everything else view.needed_by_others(paths)
+        keys = {key for path in paths for key in view.needed_keys(path)} - needed.keys()
+        doomed = []
+        for artifact in view.artifacts:
+            use = view.use(artifact)
+            if artifact.needed_as in needed:
+                if use.path in paths:
+                    self._index.uses.put(replace(use, path=needed[artifact.needed_as]))
+            elif everything or artifact.needed_as in keys or use.path in paths:
+                doomed.append(artifact)
+        for failure in self._index.failures:
+            if FailureKey.parse(failure.key).artifact_key in keys:
+                self._index.failures.drop(failure.key)
+        for key in keys:
+            self._index.uses.drop(key)
+        for path in paths:
+            self._unsubscribe(path)
+        return self.discarded(doomed, policy.REMOVED)
+
+    def _unsubscribe(self, path: str) -> None:
+        """A watched model stays known, so that it is not built again until it changes."""
+        self._memory.skipped.pop(path, None)
+        self._revoke_records([path])
+        watched = {
+            ask_id: Subscription(
+                plan=one.plan,
+                keys=one.keys,
+                watched=True,
+                refusal=one.refusal,
+                cause=policy.REMOVED,
+            )
+            for ask_id, one in self.view.subscriptions(path).items()
+            if one.watched
+        }
+        if watched:
+            self._index.demands.put(Demand(path, watched))
+        else:
+            self._index.demands.drop(path)
+            self.model_forgotten(path)
+
+    @event
+    def pins_changed(self, pins: dict[str, list[str]]) -> None:
+        self._memory.pins = pins
+
+    # Failures
 
     @event
     def failed(
@@ -322,94 +496,100 @@ class State(Situation):
         kind: str,
         reason: str,
         key: str,
+        *,
         model: Model | None = None,
-        ask: str = "",
+        ask_id: str = "",
         took: float = 0,
     ) -> Failure | None:
-        """Return the failure, unless one stands already, as when several apps die at once."""
-        name = policy.blamed(policy.RULES[kind].scope, key, model, ask)
-        last, now, limits = self.index.failures.get(name), self.now(), self.limits()
-        failure = policy.after(kind, name, reason, last, now, took, limits)
-        if last and policy.stands(last, now, limits) and kind != "app crashed":
+        """Return the new row, or None if one is in force already, as when many apps die at once."""
+        name = str(FailureKey.of(failures.RULES[kind].scope, key, model, ask_id))
+        last, now, limits = self._index.failures.get(name), self._now(), self.view.limits()
+        # A proven crash replaces the shorter quarantine for an exit of unknown cause.
+        if last and failures.is_in_force(last, now, limits) and kind != "app crashed":
             return None
-        self.index.failures.put(failure)
+        failure = failures.next_failure(
+            kind, name, reason, last=last, now=now, took=took, limits=limits
+        )
+        self._index.failures.put(failure)
         self.changed.set()
         return failure
 
     @event
-    def forgiven(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.index.failures.drop(name)
+    def failures_cleared(self, keys: Iterable[FailureKey]) -> None:
+        for key in keys:
+            self._index.failures.drop(str(key))
 
     @event
-    def swept(self, keep_for: float, lost_probes: Collection[str]) -> None:
-        """Drop the rows that no want refers to any more."""
-        index, wanted = self.index, self.standings()
-        wants = [item for demand in index.demands for item in demand.wants.items()]
-        for name in index.asks.rows.keys() - {name for name, _ in wants}:
-            index.asks.drop(name)
-        for name in index.plans.rows.keys() - {want.plan for _, want in wants}:
-            index.plans.drop(name)
-        for key in index.uses.rows.keys() - index.artifacts.rows.keys() - wanted.keys():
-            index.uses.drop(key)
-        for name in lost_probes:
-            index.probes.drop(name)
-        for failure in index.failures:
-            if failure.retry_at:
-                is_spent = self.now() > failure.retry_at + policy.DAY
-            else:
-                is_spent = (
-                    self.now() > failure.at + keep_for and failure.key.split()[0] not in wanted
-                )
-            if is_spent:
-                index.failures.drop(failure.key)
+    def load_failed(self, key: str, problem: str) -> list[str]:
+        """An app could not load this artifact. Return the models that now need a new trial."""
+        if key in self._memory.suspect_keys or not self._index.artifacts.get(key):
+            return []
+        paths = list(self.view.subscribers({key}))
+        reason = f"an app could not load the artifact ({problem})"
+        if self.failed("unloadable", reason, key):
+            self._memory.suspect_keys.add(key)
+            self._revoke_records(paths)
+            self.add_history(paths, "unloadable", reason)
+        return paths
 
-    def _succeed(self, old: Want, new: Want) -> None:
-        """A new revision is as much in use as the one before."""
-        self._orphan(old.keys, replaced=True)
-        before = old.keys or old.previous
-        heat = self.heat(self.use_of(Want(keys=before))) if before else 0
-        if new.keys and ((use := self.use_of(new)).orphaned or heat):
-            use.heat, use.tick = max(heat, self.heat(use)), self.requests
-            use.orphaned, use.replaced = 0.0, False
-            self.index.uses.put(use)
+    @event
+    def trial_passed(self, key: str) -> None:
+        self._memory.suspect_keys.discard(key)
 
-    def _orphan(self, keys: Iterable[str], replaced: bool) -> None:
-        for artifact in filter(None, map(self.index.artifacts.get, keys)):
-            if not (use := self.use(artifact)).orphaned or replaced:
-                use.orphaned, use.replaced = self.now(), replaced
-                self.index.uses.put(use)
+    @event
+    def app_crashed(self, key: str, kind: str, how: str) -> list[str]:
+        """Quarantine the artifact, and return the models that it served."""
+        failure = self.failed(kind, f"an app {how} in its first run on the artifact", key)
+        if not failure:
+            return []
+        paths = list(self.view.subscribers({key}))
+        self._revoke_records(paths)
+        self.add_history(paths, "crashed", failure.reason)
+        return paths
 
-    def _cause(self, old: Want, wants: dict[str, Want], plan: str, keys: tuple[str, ...]) -> Cause:
-        others = [want for want in wants.values() if want.plan]
-        if not others:
-            return old.cause
-        like = max(
-            others, key=lambda want: (want.keys == keys, want.plan == plan, want is old, want.asked)
-        )
-        if like.keys == keys or (like.plan == plan and not like.keys):
-            return like.cause
-        if like.plan == plan:
-            return "changed", "the model changed"
-        before, after = (self.index.plans.get(name) for name in (like.plan, plan))
-        return describe_change(before.body if before else {}, after.body if after else {})
+    # Lent folders
 
-    def _link(self, model: Model) -> None:
-        for _, seen in model.files[:1]:
-            self._by_signature[seen] = model.path
-        for data_file, _ in model.files[1:]:
-            self._users.setdefault(data_file, set()).add(model.path)
+    @event
+    def loan_changed(self, loan: Artifact, status: OpenLoan | None) -> None:
+        """None closes the loan, after which its folder can be lent again."""
+        if status is not None and self.view.is_stored(loan):
+            self._memory.open_loans[loan.folder] = status
+        else:
+            self._memory.open_loans.pop(loan.folder, None)
 
-    def _unlink(self, model: Model) -> None:
-        for _, seen in model.files[:1]:
-            if self._by_signature.get(seen) == model.path:
-                del self._by_signature[seen]
-        for data_file, _ in model.files[1:]:
-            users = self._users.get(data_file, set())
-            users.discard(model.path)
-            if not users:
-                self._users.pop(data_file, None)
+    @event
+    def loan_measured(self, loan: Artifact, size: int) -> None:
+        memory = self._memory
+        memory.loan_sizes = _with_item(memory.loan_sizes, loan.needed_as, size, MAX_LOAN_SIZES)
+        if size != loan.size and self.view.is_stored(loan):
+            self._index.artifacts.put(self._index.artifacts.rows[loan.key].with_loan_size(size))
+
+    # Ready records
+
+    def record_due(self, ask_id: str, hit: Hit) -> None:
+        self._memory.records_due[hit.model.path, ask_id] = hit
+
+    @event
+    def take_due_record(self, path: str, ask_id: str) -> Hit | None:
+        return self._memory.records_due.pop((path, ask_id), None)
+
+    @event
+    def records_written(self, paths: Iterable[str]) -> None:
+        self._memory.recorded.update(paths)
+
+    @event
+    def record_gone(self, path: str) -> None:
+        self._memory.recorded.discard(path)
+        self._memory.records_revoked.discard(path)
+
+    def _revoke_records(self, paths: Iterable[str]) -> None:
+        self._memory.records_revoked.update(paths)
 
 
-def _importance(item: tuple[str, Want]) -> tuple[bool, float]:
+def _importance(item: tuple[str, Subscription]) -> tuple[bool, float]:
     return item[1].watched, item[1].asked
+
+
+def _with_item(items: dict[str, int], key: str, value: int, limit: int) -> dict[str, int]:
+    """Return a new dict with the newest items, so that readers can iterate without the lock."""
+    return dict([*items.items(), (key, value)][-limit:])

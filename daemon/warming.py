@@ -1,298 +1,256 @@
-"""Keeping the artifacts of wanted models up to date, unasked. It knows no socket, and never waits.
+"""Keeps the artifacts of subscribed and watched models up to date while nobody is asking.
 
-Nothing here believes the watcher: a path that is due is looked at with a stat.
+``warm`` takes one path a step further and never waits. If the step needs a task, the path comes up
+again in the timers when that task has ended. A path that is due is always checked with a stat, so a
+wrong or needless hint from the watcher is harmless.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from ortcache.compiler.ask import builder
-from ortcache.compiler.plan import Plan
-from ortcache.compiler.targets import REFUSAL_SECONDS, Body, Target
-from ortcache.daemon import policy
+from ortcache.compiler.targets import REFUSAL_SECONDS, Body, Target, Targets
+from ortcache.config.reading import LiveSettings
+from ortcache.daemon import benefit, policy
+from ortcache.daemon.answers import Hit
 from ortcache.daemon.builds import Priority
-from ortcache.daemon.policy import Action, Step
-from ortcache.daemon.scheduler import Scheduler, Shared
-from ortcache.daemon.work import SLOW_READ_SECONDS
-from ortcache.signature import COARSE_TICK_SECONDS, SIZE, Seen
-from ortcache.store.records import Artifact, Model, Want
+from ortcache.daemon.policy import Action
+from ortcache.daemon.reading import SLOW_READ_SECONDS
+from ortcache.daemon.ready_records import ReadyRecords
+from ortcache.daemon.scheduler import Scheduler, SharedTask
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.tracker import Tracker
+from ortcache.signature import COARSE_TICK_SECONDS
+from ortcache.store.disk import Disk
+from ortcache.store.records import Artifact, Model
 
-# Lets an exporter finish the model and its data file; open writers are detected in any case.
-SETTLE_SECONDS = 0.1
-# A file that stays open for writing is looked at less and less often, down to this.
+# A file that stays open for writing is checked less and less often, down to this interval.
 MAX_RECHECK_SECONDS = 600.0
-# A file that is gone may be on its way back, but most were temporary.
+# A missing file keeps its subscriptions this long at most. It may come back, but few do.
 MISSING_SECONDS = 86400.0
-EXPIRE_SECONDS = 600.0
-# A file that is deleted and written again within this is the same model's next revision.
+# A watched file that is deleted and written again within this time is the same model, revised.
 REWRITE_SECONDS = 300.0
-MAX_SLOW_READS = 8
+# The interval at which old subscriptions and unreferenced rows are dropped.
+EXPIRE_SECONDS = 600.0
 # For this long after a request, its build goes before those of the watched folders.
 RECENT_SECONDS = 600.0
+# Warming stops starting reads while this many hang.
+MAX_SLOW_READS = 8
 
 
-class Hit(NamedTuple):
-    plan: Plan
-    model: Model
-    artifact: Artifact
-    # All that the app will load, or that the answer rests on.
-    files: list[Seen]
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Warmer:
+    state: State
     scheduler: Scheduler
-    # The asks of the watched folders that hold a path.
-    watching: Callable[[str], list[Body]]
-    # The paths that are known to have changed, and have yet to be read.
-    unread: set[str] = field(default_factory=set)
-    # For the records of apps that find no daemon: the hits to write, and the paths to take back.
-    offered: dict[tuple[str, str], Hit] = field(default_factory=dict)
-    revoked: set[str] = field(default_factory=set)
-    # For warming: its own read of each path, and when to look again at one that is not trusted.
-    _reads: dict[str, Shared] = field(default_factory=dict)
-    _rechecks: dict[str, float] = field(default_factory=dict)
-    # Until when the wants of each watched file that has just vanished are kept.
-    _vanished: dict[str, float] = field(default_factory=dict)
-    _expire_at: float = -math.inf
+    tracker: Tracker
+    records: ReadyRecords
+    timers: Timers
+    targets: Targets
+    disk: Disk
+    settings: LiveSettings
+    clock: Callable[[], float]
+    # Returns the configurations of the watched folders that hold a path.
+    watched_configurations: Callable[[str], list[Body]]
+    # By path: the read that warming started, the next pause for a file that stat cannot vouch
+    # for yet, and the time until which a deleted watched file may come back.
+    _reads: dict[str, SharedTask] = field(default_factory=dict)
+    _recheck_seconds: dict[str, float] = field(default_factory=dict)
+    _rewrite_deadlines: dict[str, float] = field(default_factory=dict)
+    _next_expiry: float = -math.inf
 
     def __post_init__(self) -> None:
-        scheduler = self.scheduler
-        self.state, self.clock, self.timers = scheduler.state, scheduler.clock, scheduler.timers
-        self.disk, self.targets = scheduler.work.disk, scheduler.work.targets
-
-    @property
-    def min_saving(self) -> float:
-        return self.scheduler.work.settings.current.build.min_saving
-
-    def current(self, path: str) -> Model | None:
-        """The model's row, if stat vouches for it."""
-        model = self.state.index.models.get(path)
-        return model if model and model.trusted and self._unchanged(model.files) else None
-
-    def notice(self, path: str, changed: bool = False) -> None:
-        """Have it looked at, once it is quiet if it has changed. Too much is harmless."""
-        if changed and not self.current(path) and self.disk.signature(path):
-            self.unread.add(path)
-        self.timers.add(path, self.clock() + SETTLE_SECONDS * changed, postpone=changed)
+        self._view = self.state.view
 
     def next_due(self) -> str | None:
-        """A path for ``warm``. Files are read one at a time, unless that is slow."""
-        now = self.clock()
-        begun = [
-            t.started or 0 for t in list(self.scheduler.tasks.values()) if t.paths and not t.urgent
-        ]
-        if len(begun) >= MAX_SLOW_READS or any(now < at + SLOW_READ_SECONDS for at in begun):
+        """Return a path for ``warm``. Files are read one at a time, unless a read is slow."""
+        tasks = list(self.scheduler.tasks.values())
+        ages = [self.clock() - (t.started or 0) for t in tasks if t.paths and not t.urgent]
+        if len(ages) >= MAX_SLOW_READS or any(age < SLOW_READ_SECONDS for age in ages):
             return None
-        return self.timers.take(now)
+        return self.timers.take()
 
-    def warm(self, path: str, watching: list[Body] | None = None) -> None:
-        """Bring a model's artifacts up to date unasked. A scan passes the asks that it knows."""
-        state, model = self.state, self.current(path)
-        exists = bool(model or self.disk.signature(path))
-        bodies = (self.watching(path) if watching is None else watching) if exists else []
-        if (watched := self._targets(path, bodies)) is None:
-            return
-        remember: float = self.scheduler.work.settings.current.build.remember
-        asks = {n: state.index.asks.get(n) for n in state.wants(path).keys() - watched}
-        lost = {n for n, a in asks.items() if not a or not self._has_interpreter(a.body)}
-        if model and not model.problem and asks:
-            lost |= {name for name in asks if self._has_shrunk(path, state.wants(path).get(name))}
+    def warm(self, path: str, scanned_for: list[Body] | None = None) -> None:
+        """A scan passes the configurations that it found the path under, which saves a search."""
+        is_scan = scanned_for is not None
+        model = self.tracker.current(path)
+        exists = bool(model) or self.tracker.exists(path)
+        bodies: list[Body] = []
         if exists:
-            self._vanished.pop(path, None)
-        else:
-            state.deleted(path)
-        keep_for = remember if exists else min(remember, MISSING_SECONDS)
-        is_asked = bool(asks) and (
-            self._is_kept(path, exists) or state.pruned(path, watched, keep_for, lost)
-        )
-        if not (is_asked or watched) or not exists:
-            self._rechecks.pop(path, None)
-            self._reads.pop(path, None)
-            self.unread.discard(path)
-            state.forgotten(path)
-            self.disk.forget_models([path])
-            self.scheduler.withdraw(path, gone=not exists)
+            bodies = self.watched_configurations(path) if scanned_for is None else scanned_for
+        if (watched := self._targets_of(path, bodies)) is None:
             return
-        read = self._reads.pop(path, None) if watching is None else None
-        if model := model or self._twin(path):
-            self._rechecks.pop(path, None)
-        elif watching is not None:
-            # A scan queues the reads, which then take their turns.
-            self.unread.add(path)
-            self.notice(path)
+        if not exists:
+            self.state.file_deleted(path)
+        is_subscribed = self._prune(path, model, watched, exists=exists)
+        if not exists or not (is_subscribed or watched):
+            self._forget(path, is_deleted=not exists)
             return
+
+        read = None if is_scan else self._reads.pop(path, None)
+        if model := model or self.tracker.adopt_alias(path):
+            self._recheck_seconds.pop(path, None)
+        elif is_scan:
+            # A scan only queues its reads, so that they take turns with all others.
+            self.tracker.unread.add(path)
+            self.timers.add(path)
         elif read and read.done.is_set():
-            model = self._recheck(path, read)
+            model = self._untrusted_model(path, read)
         else:
             self._reads[path] = read = self.scheduler.read(path, urgent=False)
-            self._then_again(path, read)
+            self.scheduler.warm_after(read, path)
         if model:
-            self.unread.discard(path)
-            bodies = [ask.body for n, ask in asks.items() if ask and n in state.wants(path)]
-            for name, target in (watched | (self._targets(path, bodies) or {})).items():
-                artifact = self._warm_for(model, target, name in watched)
-                if artifact and target.plan and watching is None:
-                    self.offer(Hit(target.plan, model, artifact, []), target)
-            if self.scheduler.builds.by_key:
-                self.scheduler.withdraw(path)
-                self.scheduler.dispatch()
+            self.tracker.unread.discard(path)
+            self._warm_model(model, watched, is_scan=is_scan)
 
     def poll(self) -> None:
-        """Look at the files that apps asked for, wherever they are, and let old demand expire."""
-        index, remember = self.state.index, self.scheduler.work.settings.current.build.remember
-        expiring = self.clock() >= self._expire_at
+        """Stat the files that apps have requested, wherever they are, and expire old rows."""
+        index, tracker = self._view.index, self.tracker
+        is_expiry_due = self.clock() >= self._next_expiry
         for demand in index.demands:
-            if demand.path not in self.unread and any(w.asked for w in demand.wants.values()):
-                model = index.models.get(demand.path)
-                if not self._unchanged(model.files) if model else self.disk.signature(demand.path):
-                    self.notice(demand.path, changed=True)
-                elif expiring:
-                    self.notice(demand.path)
-        for path in list(self.state.passed):
-            if not self.disk.signature(path):
-                self.state.passed_by(path, None)
+            path = demand.path
+            if path in tracker.unread or not any(one.asked for one in demand.wants.values()):
+                continue
+            model = index.models.get(path)
+            has_changed = not tracker.are_unchanged(model.files) if model else tracker.exists(path)
+            if has_changed:
+                tracker.notice_change(path)
+            elif is_expiry_due:
+                self.timers.add(path)
+        for path in list(self._view.memory.skipped):
+            if not tracker.exists(path):
+                self.state.model_skipped(path, None)
                 if index.models.get(path):
-                    self.notice(path)
-        if expiring:
-            for path in index.models.rows.keys() ^ index.demands.rows.keys():
-                self.timers.add(path, self.clock() + RECENT_SECONDS)
+                    self.timers.add(path)
+        if is_expiry_due:
+            remember = self.settings.current.build.remember
+            self._next_expiry = self.clock() + min(EXPIRE_SECONDS, remember)
+            # Models with no subscription, and subscriptions with no model.
+            unmatched = index.models.rows.keys() ^ index.demands.rows.keys()
+            self.timers.add_all(unmatched, RECENT_SECONDS)
             self.forget_deleted({use.path for use in index.uses} - index.demands.rows.keys())
-            self._expire_at = self.clock() + min(EXPIRE_SECONDS, remember)
             lost = [probe.id for probe in index.probes if not self._has_interpreter(probe.body)]
-            self.state.swept(remember, lost)
+            self.state.drop_unreferenced(remember, lost_probes=lost)
 
     def forget_deleted(self, paths: Iterable[str] | None = None) -> None:
-        """By default, of all the files that are known or that an artifact was built from."""
+        """By default, check all files that are known, or that an artifact was built from."""
         if paths is None:
-            paths = {*self.state.index.models.rows, *(use.path for use in self.state.index.uses)}
+            paths = {*self._view.models.rows, *(use.path for use in self._view.index.uses)}
         for path in paths:
-            if path and not self.disk.signature(path):
+            if path and not self.tracker.exists(path):
                 self.warm(path)
 
-    def offer(self, hit: Hit, target: Target, surely: bool = False) -> None:
-        """Have it served while no daemon runs, if that is likely to matter."""
-        if surely or self.state.use(hit.artifact).saving >= self.min_saving:
-            self.offered[hit.model.path, target.ask.id] = hit
+    def _prune(
+        self, path: str, model: Model | None, watched: Container[str], *, exists: bool
+    ) -> bool:
+        """Drop outdated subscriptions. Return False if only watched folders can still need it."""
+        if exists:
+            self._rewrite_deadlines.pop(path, None)
+        subscriptions = self._view.subscriptions(path).items()
+        unwatched = {ask_id: one for ask_id, one in subscriptions if ask_id not in watched}
+        if not unwatched:
+            return False
+        if not exists and self._may_be_rewritten(path):
+            return True
+        settings = self.settings.current.build
+        size = model.size if model and not model.problem and settings.min_saving else None
+        obsolete = set()
+        for ask_id, subscription in unwatched.items():
+            ask = self._view.index.asks.get(ask_id)
+            is_usable = ask and self._has_interpreter(ask.body)
+            if not is_usable or benefit.has_shrunk(subscription, size):
+                obsolete.add(ask_id)
+        max_age = settings.remember if exists else min(settings.remember, MISSING_SECONDS)
+        return self.state.prune_subscriptions(
+            path, watched=watched, obsolete=obsolete, max_age=max_age
+        )
 
-    def unloadable(self, key: str, problem: str) -> None:
-        """An app could not load an artifact. It is tried again, and rested if that repeats."""
-        state, paths = self.state, list(self.state.wanting({key}))
-        with state.lock:
-            if key in state.doubted or not state.index.artifacts.get(key):
-                return
-            reason = f"an app could not load the artifact ({problem})"
-            if state.failed("unloadable", reason, key):
-                state.doubt(key, True)
-                state.noted(paths, "unloadable", reason)
-                self.revoked.update(paths)
-        for path in paths:
-            self.notice(path)
+    def _may_be_rewritten(self, path: str) -> bool:
+        """True for a watched file that was deleted only recently."""
+        deadline = self._rewrite_deadlines.pop(path, self.clock() + REWRITE_SECONDS)
+        is_watched = any(one.watched for one in self._view.subscriptions(path).values())
+        if not is_watched or self.clock() >= deadline:
+            return False
+        self._rewrite_deadlines[path] = deadline
+        self.timers.add(path, deadline - self.clock())
+        return True
 
-    def app_died(self, key: str, kind: str, how: str) -> None:
-        if failure := self.state.failed(
-            kind, f"an app {how} in its first run on the artifact", key
-        ):
-            self.revoked.update(paths := self.state.wanting({key}))
-            self.state.noted(paths, "crashed", failure.reason)
+    def _forget(self, path: str, *, is_deleted: bool) -> None:
+        self._recheck_seconds.pop(path, None)
+        self._reads.pop(path, None)
+        self.tracker.unread.discard(path)
+        self.state.model_forgotten(path)
+        self.disk.delete_outlines([path])
+        self.scheduler.drop_stale_builds(path, is_deleted=is_deleted)
 
-    def _decide(
-        self, model: Model | None, target: Target, want: Want, **facts: bool
-    ) -> tuple[Step, Artifact | None]:
-        """Under the lock, so that the want and the artifact are of one moment."""
-        latest = self.state.wants(model.path).get(target.ask.id, want) if model else want
-        want = latest if latest.keys == want.keys else want
-        artifact = self.state.artifact(want)
-        facts["building"] = any(key in self.scheduler.builds.by_key for key in want.keys[:1])
-        return self.state.next_step(model, target.ask.id, want, artifact, **facts), artifact
+    def _untrusted_model(self, path: str, read: SharedTask) -> Model | None:
+        """Return what a read found although stat cannot vouch for it, and check again later."""
+        model: Model | None = read.result.model if read.result else None
+        if model and not self.tracker.are_unchanged(model.files):
+            self.tracker.notice_change(path)
+            return None
+        pause = self._recheck_seconds.get(path, COARSE_TICK_SECONDS)
+        self._recheck_seconds[path] = min(2 * pause, MAX_RECHECK_SECONDS)
+        self.timers.add(path, pause)
+        return model
 
-    def _warm_for(self, model: Model, target: Target, watched: bool) -> Artifact | None:
-        """Return the artifact, if it is ready."""
-        path, scheduler, state = model.path, self.scheduler, self.state
-        want = state.asked(path, model, target, by_app=False, watched=watched)
-        artifact = state.artifact(want)
-        if target.plan and state.next_step(model, target.ask.id, want, artifact) is policy.HIT:
+    def _warm_model(self, model: Model, watched: dict[str, Target], *, is_scan: bool) -> None:
+        path, view = model.path, self._view
+        asks = (view.index.asks.get(one) for one in view.subscriptions(path) if one not in watched)
+        requested = self._targets_of(path, [ask.body for ask in asks if ask]) or {}
+        for ask_id, target in (watched | requested).items():
+            artifact = self._warm_target(model, target, is_watched=ask_id in watched)
+            # A scan visits every file again and again, so it does not check existing records.
+            if artifact and target.plan and not (is_scan and path in view.memory.recorded):
+                self.records.offer(ask_id, Hit(target.plan, model, artifact, files=[]))
+        if self.scheduler.builds.by_key:
+            self.scheduler.drop_stale_builds(path)
+            self.scheduler.dispatch()
+
+    def _warm_target(self, model: Model, target: Target, *, is_watched: bool) -> Artifact | None:
+        """Return the artifact if it is ready, and otherwise start the next step."""
+        path, ask_id, view, scheduler = model.path, target.ask.id, self._view, self.scheduler
+        subscription = self.state.subscribe(
+            path, model, target, is_request=False, watched=is_watched
+        )
+        if not target.plan:
+            if subscription.refusal != target.refusal:
+                # The probe failed just after an app had used the interpreter, so probe again.
+                self.timers.add(path, REFUSAL_SECONDS)
+            return None
+        artifact = view.artifact(subscription.keys)
+        if view.next_step(model, ask_id, subscription, artifact) is policy.HIT:
             return artifact
-        with state.lock:
-            if not target.plan:
-                if want.refusal != target.refusal:  # the app that has just asked knows better
-                    self.timers.add(path, self.clock() + REFUSAL_SECONDS)
+        with self.state.lock:
+            # Read again, since gc or `rm` may have run meanwhile.
+            if not (latest := view.subscriptions(path).get(ask_id)):
                 return None
-            step, artifact = self._decide(model, target, want)
+            if latest.keys == subscription.keys:
+                subscription = latest
+            artifact = view.artifact(subscription.keys)
+            is_building = scheduler.build_of(subscription.keys) is not None
+            step = view.next_step(model, ask_id, subscription, artifact, is_building=is_building)
             if artifact and step.action is Action.RESTAMP and model.trusted:
-                self._then_again(path, scheduler.restamp(artifact, model, want.keys[0], False))
+                restamp = scheduler.restamp(artifact, model, key=subscription.keys[0], urgent=False)
+                scheduler.warm_after(restamp, path)
             elif step.action in (Action.BUILD, Action.WAIT) and model.trusted:
-                is_recent = 0 <= state.now() - want.asked < RECENT_SECONDS
+                is_recent = 0 <= view.now() - subscription.asked < RECENT_SECONDS
                 priority = Priority.REQUESTED if is_recent else Priority.BACKGROUND
-                scheduler.build(target, model, want, priority)
+                scheduler.build(target, model, subscription, priority=priority)
             elif step.until:
-                self.timers.add(path, self.clock() + max(0, step.until - self.state.now()))
+                self.timers.add(path, max(0, step.until - view.now()))
         return None
 
-    def _recheck(self, path: str, read: Shared) -> Model | None:
-        """What a read found that stat does not vouch for. The path comes up again."""
-        model: Model | None = read.result and read.result[0]
-        if model and not self._unchanged(model.files):
-            self.notice(path, changed=True)
-            return None
-        delay = self._rechecks.get(path, COARSE_TICK_SECONDS)
-        self._rechecks[path] = min(2 * delay, MAX_RECHECK_SECONDS)
-        self.timers.add(path, self.clock() + delay)
-        return model
-
-    def _twin(self, path: str) -> Model | None:
-        """Another name for a known file, as in a renamed folder or a Hugging Face cache."""
-        seen = self.disk.signature(path)
-        twin = self.state.with_signature(seen)
-        if not twin or twin.problem or not twin.trusted or twin.files != ((twin.path, seen),):
-            return None
-        self.scheduler.model_read(model := replace(twin, path=path, files=((path, seen),)), [])
-        return model
-
-    def _targets(self, path: str, bodies: list[Body]) -> dict[str, Target] | None:
-        """By the ids of their asks; or None, and the path comes up again once they are known."""
+    def _targets_of(self, path: str, bodies: list[Body]) -> dict[str, Target] | None:
+        """Return them by id. If one must be planned first, return None and warm the path then."""
         found = {}
         for body in bodies:
             if not (target := self.targets.known(body)):
-                self._then_again(path, self.scheduler.plan(body, urgent=False))
+                self.scheduler.warm_after(self.scheduler.plan(body, urgent=False), path)
                 return None
             found[target.ask.id] = target
         return found
 
-    def _then_again(self, path: str, task: Shared) -> None:
-        with self.state.lock:
-            task.paths.add(path)
-            if task.done.is_set():
-                self.notice(path)
-
-    def _is_kept(self, path: str, exists: bool) -> bool:
-        """Whether it is a watched file that may be about to come back."""
-        until = self._vanished.pop(path, None)
-        if not exists and any(want.watched for want in self.state.wants(path).values()):
-            until = until or self.clock() + REWRITE_SECONDS
-            if self.clock() < until:
-                self._vanished[path] = until
-                self.timers.add(path, until)
-                return True
-        return False
-
-    def _has_shrunk(self, path: str, want: Want | None) -> bool:
-        """Then that it once was slow to load says nothing any more."""
-        if not (
-            want and want.implicit_size and self.min_saving and (seen := self.disk.signature(path))
-        ):
-            return False
-        return seen[SIZE] < want.implicit_size / 4
-
     def _has_interpreter(self, body: Body) -> bool:
-        return self.disk.signature(str(builder(body) or "/")) is not None
-
-    def _unchanged(self, files: Iterable[Seen]) -> bool:
-        for path, seen in files:  # noqa: SIM110 - on every lookup, where a generator costs more
-            if self.disk.signature(path) != seen:
-                return False
-        return True
+        return self.tracker.exists(str(builder(body) or "/"))

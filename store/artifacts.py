@@ -23,11 +23,10 @@ from ortcache import holds, host, paths
 from ortcache.signature import Signature, signature
 from ortcache.store import litter
 from ortcache.store.paths import StorePaths, sync, write_atomically
+from ortcache.store.records import EP_CACHE as EP_CACHE
 from ortcache.store.records import TENSOR, Artifact, StoredFile
 
 MANIFEST = "manifest.json"
-# The subfolder that belongs to the EP, in an artifact of the kind "folder".
-EP_CACHE = "cache"
 _BLOCK_BYTES = 256 << 10
 # So that one commit of the file system's journal serves several files.
 _SYNCS_AT_ONCE = 8

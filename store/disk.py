@@ -1,4 +1,7 @@
-"""The disk as the daemon's engine uses it, so that a test can put another in its place."""
+"""The store's files as the daemon uses them: publishing, checking and removing artifacts.
+
+The daemon's core reaches the disk only through this class, so a test can put a fake in its place.
+"""
 
 import contextlib
 import os
@@ -10,36 +13,37 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ortcache import holds, host, ready
+from ortcache import holds, host
 from ortcache.signature import SIZE, Seen, signature
-from ortcache.store import artifacts, litter, tensors
-from ortcache.store import kept as kept_caches
+from ortcache.store import artifacts, kept, litter, pins, tensors
 from ortcache.store.artifacts import Manifest
+from ortcache.store.folders import retain_files
 from ortcache.store.overhead import Overhead
 from ortcache.store.paths import StorePaths, move, sync
 from ortcache.store.records import (
-    LOAN,
-    POOLED,
     TRIED,
     UNTRIED,
     Artifact,
+    FolderName,
+    LoanKey,
     StoredFile,
     is_graph_file,
-    is_pooled,
-    loan,
 )
 
-_TIDY_SECONDS = 5.0
+_RETRY_DELETES_SECONDS = 5.0
 
 
 @dataclass
 class Survey:
     """Where the index and the artifacts' folders disagree."""
 
+    # The rows that have no folder.
     missing: list[Artifact] = field(default_factory=list)
-    # Each as its manifest describes it, with the row that it replaces, if any.
+    # Each folder that has no correct row, as its manifest describes it, and the row to replace.
     adopted: list[tuple[Artifact, Artifact | None]] = field(default_factory=list)
+    # The number of files and folders that belonged to no artifact, and were deleted.
     strays: int = 0
+    # What was repaired, each as a kind and a text.
     notes: list[tuple[str, str]] = field(default_factory=list)
 
 
@@ -49,32 +53,40 @@ class Disk:
 
     def __init__(self, paths: StorePaths) -> None:
         self.paths = paths
-        self.prefixes = (f"{paths.artifacts}{os.sep}", f"{paths.tensors}{os.sep}")
         self.total = shutil.disk_usage(paths.root).total
         self.pool = tensors.Pool(paths)
-        # By folder: the last answer of ``needed``, and what that was made from.
+        self._artifacts, self._tensors = f"{paths.artifacts}{os.sep}", f"{paths.tensors}{os.sep}"
+        # By folder, the last result of ``needed``, with the files and metadata that it was for.
         self._needed: dict[str, tuple[object, str, list[Seen]]] = {}
-        self._tidy_at, overhead = 0.0, Overhead(paths)
+        self._next_retry = 0.0
+        overhead = Overhead(paths)
         self.overhead, self.drop_outlines = overhead.measure, overhead.drop_outlines
 
     def free(self) -> int:
         return shutil.disk_usage(self.paths.root).free
 
+    # Finding an artifact's files
+
+    def contains(self, path: str) -> bool:
+        """Whether the path is that of an artifact's file."""
+        return path.startswith((self._artifacts, self._tensors))
+
     def folder(self, artifact: Artifact) -> str:
-        return self.prefixes[0] + artifact.folder
+        return self._artifacts + artifact.folder
 
     def places(self, artifact: Artifact, names: Iterable[str]) -> dict[str, str]:
+        """The path of each of these files."""
         return {name: self.paths.place(artifact.folder, name) for name in names}
 
     def seen(self, artifact: Artifact, names: Iterable[str]) -> list[Seen]:
-        """These of its files, as they were when their checksums were right."""
+        """Each file's path, and the signature that it had when its checksum was right."""
         place, files = self.paths.place, artifact.files
         return [(place(artifact.folder, name), files[name].signature) for name in names]
 
     def needed(self, artifact: Artifact, metadata: str) -> tuple[list[Seen], bool]:
-        """Its own files for this metadata, and whether stat vouches for all that it has."""
-        row, of, files = self._needed.get(artifact.folder, (None, "", []))
-        if row is not artifact.files or of != metadata:
+        """Return its own files for this metadata, and whether they and its tensors are intact."""
+        cached_for, cached_metadata, files = self._needed.get(artifact.folder, (None, "", []))
+        if cached_for is not artifact.files or cached_metadata != metadata:
             files = self.seen(artifact, artifact.needed(metadata))
             self._needed[artifact.folder] = (artifact.files, metadata, files)
         for path, seen in files:
@@ -82,50 +94,58 @@ class Disk:
                 return files, False
         return files, not artifact.is_pooled or self.pool.is_intact(artifact)
 
+    def forget_recent_checks(self) -> None:
+        """Have the next full check read every shared tensor again."""
+        self.pool.doubt()
+
+    # Holds
+
     def is_held(self, artifact: Artifact) -> bool:
         return artifacts.is_held(self.paths, Path(self.folder(artifact)))
 
-    def in_use(self, path: str) -> str:
-        """What an app holds, as it would a folder, while it has this model on a device."""
+    def device_hold(self, path: str) -> str:
+        """The name that an app holds, like a folder's, while it has this model on a device."""
         return self.paths.outline_name(path)
 
     def is_in_use(self, path: str) -> bool:
-        return artifacts.is_locked(self.paths, holds.byte_of(self.in_use(path)))
+        return artifacts.is_locked(self.paths, holds.byte_of(self.device_hold(path)))
+
+    # Changing artifacts
 
     def publish(self, staged: Path, manifest: Manifest, now: float) -> Artifact:
-        """The folder's rename is what makes it appear. A crash before that leaves only strays."""
+        """The artifact appears when its folder is renamed. A crash before that leaves strays."""
         artifacts.write_manifest(staged, manifest)
         shared = tensors.named_by_content({n: file.checksum for n, file in manifest.files.items()})
         graphs = list(filter(is_graph_file, manifest.files))
-        pooled = bool(shared) and manifest.files.keys() <= {*shared, *graphs, TRIED, UNTRIED}
-        folder = f"{manifest.key}-{POOLED * pooled}{os.urandom(4).hex()}"
+        is_pooled = bool(shared) and manifest.files.keys() <= {*shared, *graphs, TRIED, UNTRIED}
+        folder = str(FolderName.new(manifest.key, is_pooled=is_pooled))
         self.paths.artifacts.mkdir(mode=0o700, exist_ok=True)
         with self.pool.lock:
             try:
-                if pooled:
+                if is_pooled:
                     self.pool.take_in(staged, folder, shared)
                     for graph in graphs:
                         move(staged / graph, self.paths.place(folder, graph))
                     sync(self.paths.tensors)
                 move(staged, self.paths.artifacts / folder)
             except OSError:
-                self.pool.release(folder, graphs * pooled)
+                self.pool.release(folder, graphs if is_pooled else ())
                 raise
-            files = self._signed(folder, manifest.files)
+            files = self._with_signatures(folder, manifest.files)
         sync(self.paths.artifacts)
         return artifacts.described(folder, replace(manifest, files=files), now)
 
     def amend(
         self, artifact: Artifact, manifest: Manifest, staged: Path, dropped: Container[str] = ()
     ) -> Artifact:
-        """Give it the sealed files that the manifest has and it lacks, and drop these graphs."""
-        new = {n: file for n, file in manifest.files.items() if n not in artifact.files}
+        """Move in the manifest's sealed files that the artifact lacks, and delete these graphs."""
+        new = {name: file for name, file in manifest.files.items() if name not in artifact.files}
         with self.pool.lock:
-            os.stat(self.folder(artifact))  # or they would be strays in the pool
+            os.stat(self.folder(artifact))  # raises if it was removed; they would be strays
             for name, place in self.places(artifact, new).items():
                 move(staged / name, place)
-        files = {n: file for n, file in artifact.files.items() if n not in dropped}
-        files |= self._signed(artifact.folder, new)
+        files = {name: file for name, file in artifact.files.items() if name not in dropped}
+        files |= self._with_signatures(artifact.folder, new)
         artifacts.write_manifest(Path(self.folder(artifact)), replace(manifest, files=files))
         for place in self.places(artifact, artifact.files.keys() - files).values():
             litter.try_to_delete(Path(place))
@@ -138,89 +158,125 @@ class Disk:
             if artifact.is_pooled:
                 self.pool.release(artifact.folder, filter(is_graph_file, artifact.files))
 
-    def tidy(self) -> None:
-        """Try again to delete what was in use."""
-        if time.monotonic() >= self._tidy_at:
-            self._tidy_at = time.monotonic() + _TIDY_SECONDS
+    def retry_deletes(self) -> None:
+        """Try again to delete the files that were in use."""
+        if time.monotonic() >= self._next_retry:
+            self._next_retry = time.monotonic() + _RETRY_DELETES_SECONDS
             litter.retry()
             self.pool.tidy()
 
-    def forget_models(self, paths: Iterable[str]) -> None:
-        """Delete what is kept for each beside the index."""
-        for path in paths:
-            for file in (self.paths.outline(path), self.paths.ready / ready.record_name(path)):
-                with contextlib.suppress(OSError):
-                    file.unlink()
+    # The files beside the artifacts
 
-    def keep_models(self, paths: list[str]) -> None:
-        """Delete what was kept for those that a lost index knew."""
-        self.paths.ready.mkdir(mode=0o700, exist_ok=True)
-        kept_caches.drop(self.paths.kept)
-        for folder, name_of in (
-            (self.paths.outlines, self.paths.outline_name),
-            (self.paths.ready, ready.record_name),
-        ):
-            if found := set(os.listdir(folder)):
-                for name in found - set(map(name_of, paths)):
-                    litter.try_to_delete(folder / name)
+    def copies(self) -> dict[str, float]:
+        """The copies of models that were passed as bytes, each with the time it was written."""
+        found = {}
+        with contextlib.suppress(OSError):
+            for file in self.paths.copies.iterdir():
+                with contextlib.suppress(OSError):
+                    found[str(file)] = file.lstat().st_mtime
+        return found
+
+    def create_copies_folder(self) -> None:
+        self.paths.copies.mkdir(mode=0o700, exist_ok=True)
+
+    def delete_copy(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+    def read_pins(self) -> dict[str, list[str]]:
+        return pins.read(self.paths)
+
+    def write_pins(self, pinned: dict[str, list[str]]) -> None:
+        pins.write(self.paths, pinned)
+
+    def delete_outlines(self, models: Iterable[str]) -> None:
+        for model in models:
+            with contextlib.suppress(OSError):
+                self.paths.outline(model).unlink()
+
+    def delete_timing_caches(self) -> None:
+        kept.drop(self.paths.kept, unused_for=0)
+
+    def delete_leftovers(self, models: list[str]) -> None:
+        """Delete the timing caches that are long unused, and the outlines of all other models."""
+        kept.drop(self.paths.kept)
+        retain_files(self.paths.outlines, models, name_of=self.paths.outline_name)
+
+    # Comparing the index with the folders
 
     def manifest(self, row: Artifact, notes: list[tuple[str, str]]) -> Manifest:
-        """One that is damaged is written again from the row, but for the interface."""
+        """Read its manifest. A damaged one is written again from the row, without the interface."""
         folder = Path(self.folder(row))
-        manifest = artifacts.read_manifest(folder)
-        is_wrong = manifest and not _agree(row, manifest) and not self._fits(manifest, row.folder)
-        if manifest is None or manifest.key != row.key or is_wrong:
-            manifest = Manifest(row.key, row.kind, row.label, [], row.plain_seconds, row.files)
-            artifacts.write_manifest(folder, manifest)
-            notes.append(("mended", f"the damaged manifest of {row.folder} was written again"))
+        found = artifacts.read_manifest(folder)
+        if found and found.key == row.key and (_agree(row, found) or self._fits(found, row.folder)):
+            return found
+        manifest = Manifest(
+            key=row.key,
+            kind=row.kind,
+            label=row.label,
+            interface=[],
+            plain_seconds=row.plain_seconds,
+            files=row.files,
+        )
+        artifacts.write_manifest(folder, manifest)
+        notes.append(("mended", f"the damaged manifest of {row.folder} was written again"))
         return manifest
 
     def survey(self, rows: Iterable[Artifact], busy: Container[str] = ()) -> Survey:
-        """Removes the strays. The keys that are ``busy`` are about to be published or replaced."""
-        found, known = Survey(), {row.key: row for row in rows}
+        """Compare the rows with the folders, and delete the strays.
+
+        Folders with a ``busy`` key are left alone, since a task may be publishing them.
+        """
+        found, by_key = Survey(), {row.key: row for row in rows}
         self.paths.artifacts.mkdir(mode=0o700, exist_ok=True)
-        names = sorted(os.listdir(self.paths.artifacts))
-        present = {row.folder for row in known.values() if row.folder.startswith(f"{row.key}-")}
-        present &= set(names)
-        kept = {name.rpartition("-")[0] for name in present}
-        for name in names:
-            key, folder = name.rpartition("-")[0], self.paths.artifacts / name
-            row = known.get(key)
+        keys = {n: FolderName.parse(n).key for n in sorted(os.listdir(self.paths.artifacts))}
+        # The keys that have their folder. Any further folder with such a key is a stray.
+        placed = {key for key, row in by_key.items() if keys.get(row.folder) == key}
+        for name, key in keys.items():
+            folder, row = self.paths.artifacts / name, by_key.get(key)
             if key in busy:
-                kept.add(key)
-                continue
-            if LOAN in key and folder.is_dir() and (name in present or key not in kept):
-                if name not in present:  # it has no manifest, and needs none
-                    kept.add(key)
-                    found.adopted.append((loan(name, "", folder.stat().st_mtime), row))
-                continue
-            manifest = artifacts.read_manifest(folder)
-            if row and name in present and folder.is_dir():
-                with contextlib.suppress(OSError):
-                    manifest = self.manifest(row, found.notes)
-                if not manifest or _agree(row, manifest):
-                    continue
-            elif not (manifest and manifest.key == key and key not in kept) or not self._fits(
-                manifest, name
-            ):
+                placed.add(key)
+            elif row and row.folder == name and folder.is_dir():
+                if not LoanKey.parse(key):
+                    self._compare_with_manifest(row, found)
+            elif key not in placed and (adopted := self._describe_folder(name)):
+                if row and not adopted.is_loan:
+                    found.notes.append(_disagreement(name))
+                placed.add(key)
+                found.adopted.append((adopted, row))
+            else:
                 artifacts.remove(self.paths, folder)
                 found.strays += 1
-                continue
-            if row:
-                found.notes.append(("mended", f"the index disagreed with the manifest of {name}"))
-            kept.add(key)
-            found.adopted.append((artifacts.described(name, manifest, folder.stat().st_mtime), row))
-        found.missing = [row for key, row in known.items() if key not in kept]
-        found.strays += self.pool.sweep([*known.values(), *(new for new, _ in found.adopted)])
+        found.missing = [row for key, row in by_key.items() if key not in placed]
+        found.strays += self.pool.sweep([*by_key.values(), *(new for new, _ in found.adopted)])
         return found
 
-    def _signed(self, folder: str, files: dict[str, StoredFile]) -> dict[str, StoredFile]:
-        """For files that were sealed a moment ago, and have just reached their place."""
+    def _compare_with_manifest(self, row: Artifact, found: Survey) -> None:
+        with contextlib.suppress(OSError):
+            if not _agree(row, manifest := self.manifest(row, found.notes)):
+                written = os.stat(self.folder(row)).st_mtime
+                found.notes.append(_disagreement(row.folder))
+                found.adopted.append((artifacts.described(row.folder, manifest, written), row))
+
+    def _describe_folder(self, name: str) -> Artifact | None:
+        """Return a row for a folder that has none, or None if it is not a whole artifact."""
+        folder, key = self.paths.artifacts / name, FolderName.parse(name).key
+        if not folder.is_dir():
+            return None
+        if LoanKey.parse(key):  # a lent folder has no manifest
+            return Artifact.loan(name, label="", used=folder.stat().st_mtime)
+        manifest = artifacts.read_manifest(folder)
+        if manifest and manifest.key == key and self._fits(manifest, name):
+            return artifacts.described(name, manifest, folder.stat().st_mtime)
+        return None
+
+    def _with_signatures(self, folder: str, files: dict[str, StoredFile]) -> dict[str, StoredFile]:
+        """Only for files that were sealed a moment ago, and have just reached their place."""
         place = self.paths.place
         return {n: replace(f, signature=signature(place(folder, n))) for n, f in files.items()}
 
     def _fits(self, manifest: Manifest, folder: str) -> bool:
-        """Whether it names the files that are there. Graphs and a provider's own come and go."""
+        """Whether it names the files that are there. Extra graphs and provider files may exist."""
         named = manifest.files
         for name, file in named.items():
             seen = signature(self.paths.place(folder, name))
@@ -228,10 +284,14 @@ class Disk:
                 return False
         found = [n for n in artifacts.listing(self.paths.artifacts / folder) if n[0] != "."]
         fixed = {n for n in found if "/" not in n and not is_graph_file(n)} - {TRIED, UNTRIED}
-        has_graph = is_pooled(folder) or any(map(is_graph_file, found))
+        has_graph = FolderName.parse(folder).is_pooled or any(map(is_graph_file, found))
         return fixed <= named.keys() and has_graph == any(map(is_graph_file, named))
 
 
 def _agree(row: Artifact, manifest: Manifest) -> bool:
     ours, theirs = ({n: (f.size, f.checksum) for n, f in a.files.items()} for a in (row, manifest))
     return (row.kind, ours) == (manifest.kind, theirs)
+
+
+def _disagreement(folder: str) -> tuple[str, str]:
+    return "mended", f"the index disagreed with the manifest of {folder}"

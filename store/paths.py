@@ -10,7 +10,7 @@ from ortcache import host, paths
 from ortcache.model.version import HASH_VERSION
 from ortcache.protocol import OrtcacheError
 from ortcache.store import litter
-from ortcache.store.records import TENSOR, is_graph_file, is_pooled
+from ortcache.store.records import TENSOR, FolderName, is_graph_file
 
 _HINT = "set ORTCACHE_DIR to a folder for ortcache alone"
 _TAG = (
@@ -47,7 +47,7 @@ class StorePaths:
 
     def place(self, folder: str, name: str) -> str:
         """Where a file of the artifact with this folder lies. ORT wants a graph beside its data."""
-        if is_pooled(folder):
+        if FolderName.parse(folder).is_pooled:
             if name.endswith(TENSOR):
                 return f"{self._tensors}{name}"
             if is_graph_file(name):

@@ -1,36 +1,85 @@
-"""The rows of the index. The first field of each is its key."""
+"""The rows of the index, and the types of the names that are stored in them.
+
+A row's first field is its key, and its fields are its table's columns. Their names are part of the
+stored format, so some are older than the terms that the code uses now.
+"""
 
 import os
 from sys import intern
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import force_setattr
-from xxhash import xxh3_64_hexdigest
+from msgspec.structs import force_setattr, replace
 
 from ortcache.model.version import HASH_VERSION
-from ortcache.signature import Seen, Signature
+from ortcache.signature import SIZE, Seen, Signature
 
-# Each artifact that has had its checks holds one of these files, with a sentence on its trial.
+# An artifact that has passed its checks holds one of these files, with a sentence on its trial.
 # One that release 0.1.0 stored has neither.
 TRIED, UNTRIED = "tried.txt", "untried.txt"
-# An artifact with this file is a provider's folder that may fill further as it runs.
+# An artifact with this file is a provider's cache folder, which the provider may add to as it runs.
 FILLS = "fills.txt"
-# In the key of a folder that is lent to apps, this stands between its artifact's key and a number.
-LOAN = "+"
-# What such a folder is taken to save. Nobody sees a compile that happens in a run.
-_LOAN_SECONDS = 60.0
-CHECKSUM = "sum:"
-# A file that is named by its checksum and this may be shared.
+# The subfolder that belongs to the provider, in a lent folder or an artifact of the kind "folder".
+EP_CACHE = "cache"
+# A file whose name is its checksum followed by this can be shared between artifacts.
 TENSOR = ".tensor"
-# Stands before the random end of a folder's name if its graphs and tensors lie in the pool.
-POOLED = "t"
+# The load time that a lent folder is assumed to save. Its compile happens in a run, unmeasured.
+ASSUMED_LOAN_SECONDS = 60.0
+
+
+class FolderName(NamedTuple):
+    """The name of an artifact's folder: ``<key>-<random>``, or ``<key>-t<random>`` if it is pooled.
+
+    It is unique to one build, so that no loader can mix the files of two. The index can be rebuilt
+    from the folders, which is why the name carries the meaning and no column does.
+    """
+
+    key: str
+    # Whether its graphs and tensors are in the pool of shared tensors, and not in the folder.
+    is_pooled: bool
+    random: str
+
+    @classmethod
+    def new(cls, key: str, *, is_pooled: bool = False) -> "FolderName":
+        return cls(key, is_pooled, os.urandom(4).hex())
+
+    @classmethod
+    def parse(cls, name: str) -> "FolderName":
+        key, _, end = name.rpartition("-")
+        return cls(key, end.startswith("t"), end.removeprefix("t"))
+
+    def __str__(self) -> str:
+        return f"{self.key}-t{self.random}" if self.is_pooled else f"{self.key}-{self.random}"
+
+
+class LoanKey(NamedTuple):
+    """The key of a lent folder, ``<artifact key>+<number>``, as clients send it back."""
+
+    artifact_key: str
+    number: int
+
+    @classmethod
+    def parse(cls, key: str) -> "LoanKey | None":
+        """None for the key of an ordinary artifact."""
+        artifact_key, _, number = key.partition("+")
+        return cls(artifact_key, int(number)) if number.isdecimal() else None
+
+    def __str__(self) -> str:
+        return f"{self.artifact_key}+{self.number}"
+
+
+class Cause(NamedTuple):
+    """Why there is no artifact: a word for the counters, and a sentence."""
+
+    kind: str
+    text: str
 
 
 class Model(Struct, frozen=True, gc=False):
     """What a file held when it and its data files had these signatures."""
 
     path: str
+    # The model file first, and then its data files.
     files: tuple[Seen, ...]
     # False if the content could have changed since without changing a signature.
     trusted: bool
@@ -39,62 +88,95 @@ class Model(Struct, frozen=True, gc=False):
     metadata: str = ""
     layout: str = ""
     traits: tuple[str, ...] = ()
-    # Why it has no hashes. With the trait "unfinished", more is expected to arrive.
+    # Why it has no hashes.
     problem: str | None = None
     version: int = HASH_VERSION
 
     def __post_init__(self) -> None:
-        # The daemon holds every row in memory, so equal strings are kept once.
+        # The daemon holds every row in memory, so equal strings are stored once.
         force_setattr(self, "path", intern(self.path))
         force_setattr(self, "files", tuple([(intern(path), seen) for path, seen in self.files]))
 
-    def checksum(self) -> str:
-        """Stored among the traits, since a hash that is wrong would serve another model."""
-        text = f"{self.path} {self.structure} {self.weights} {self.metadata} {self.layout}"
-        return CHECKSUM + xxh3_64_hexdigest(os.fsencode(text))
+    @classmethod
+    def unread(cls, path: str, *, files: tuple[Seen, ...], problem: str) -> "Model":
+        """The row of a file that must be hashed again, through no fault of its own."""
+        return cls(path, files, trusted=False, traits=("unfinished",), problem=problem)
 
     @property
     def content(self) -> tuple[str, str]:
         return self.structure, self.weights
 
+    @property
+    def size(self) -> int | None:
+        """Of the model file alone, or None if it was missing."""
+        seen = self.files[0][1] if self.files else None
+        return seen[SIZE] if seen else None
 
-class Want(Struct, frozen=True, gc=False, omit_defaults=True):
-    """One way in which a model is wanted, and what that last came to."""
+    @property
+    def is_being_written(self) -> bool:
+        return "writing" in self.traits
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether its problem is expected to pass, as when more of the file is yet to arrive."""
+        return "unfinished" in self.traits
+
+    @property
+    def is_ort_format(self) -> bool:
+        return "ort" in self.traits
+
+
+class Subscription(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A model is needed in one configuration. This is what that last resolved to."""
+
+    # The id of the plan.
     plan: str = ""
+    # The keys of the artifacts that would serve it. A build has the first.
     keys: tuple[str, ...] = ()
-    # When an app or a command last asked; 0 if only a watched folder wants it.
+    # When an app or a command last requested it; 0 if only a watched folder needs it.
     asked: float = 0.0
     watched: bool = False
-    # The state and reason, if the request itself cannot be served.
+    # The state and the reason, if this configuration cannot be served.
     refusal: tuple[str, str] | None = None
-    # Why there is, or last was, no artifact: a word for the counters, and a sentence.
-    cause: tuple[str, str] = ("new", "it had not been built before")
-    # The keys that it had before, which are kept so that going back is a hit.
+    # Why there is no artifact, or why there was none before the last build.
+    cause: Cause = Cause("new", "it had not been built before")
+    # The keys of the file's previous content. They are spared, so that reverting it is a hit.
     previous: tuple[str, ...] = ()
-    # Whether an app has asked while it had no keys, which then get that heat.
+    # Whether an app loaded the model before its keys were known. They get the heat for that later.
     loaded: bool = False
-    # If only default sessions have asked: the size of the file at the first.
+    # If only default sessions have requested it, the size of the file at the first; else 0.
     implicit_size: int = 0
 
     def __post_init__(self) -> None:
         force_setattr(self, "plan", intern(self.plan))
         force_setattr(self, "keys", tuple(map(intern, self.keys)))
-        force_setattr(self, "cause", (intern(self.cause[0]), intern(self.cause[1])))
+        force_setattr(self, "cause", Cause(*map(intern, self.cause)))
 
     @property
-    def evicted(self) -> bool:
-        """Then it is not built again unasked, or a tree larger than the cap would churn."""
-        return self.cause[0] == "evicted"
+    def latest_keys(self) -> tuple[str, ...]:
+        """While the file is being written and has no keys, those that it had."""
+        return self.keys or self.previous
+
+    @property
+    def is_explicit(self) -> bool:
+        return bool(self.asked) and not self.implicit_size
+
+    @property
+    def is_evicted(self) -> bool:
+        """Warming does not rebuild such an artifact, or a tree larger than the cap would churn."""
+        return self.cause.kind == "evicted"
 
 
 class Demand(Struct, frozen=True, gc=False):
+    """All the subscriptions of one model."""
+
     path: str
-    wants: dict[str, Want]
+    # By the id of each configuration.
+    wants: dict[str, Subscription]
 
 
 class Document(Struct, frozen=True, gc=False):
-    """Something that many rows refer to by a short id: an ask, a plan's facts, a probe."""
+    """Something that many rows refer to by a short id: a configuration, a plan, or a probe."""
 
     id: str
     body: dict[str, Any]
@@ -109,58 +191,71 @@ class StoredFile(Struct, frozen=True, gc=False, array_like=True):
 
 class Artifact(Struct, gc=False):
     key: str
-    # Unique to one build, so that no loader can mix the files of two.
+    # See FolderName.
     folder: str
     kind: str
     label: str
     files: dict[str, StoredFile]
-    # How long ORT took without the cache.
+    # How long ORT took to load the source.
     plain_seconds: float
+    # When it was last handed out.
     used: float
+
+    @classmethod
+    def loan(cls, folder: str, *, label: str, used: float) -> "Artifact":
+        """The row of a lent folder that has yet to be measured."""
+        key = FolderName.parse(folder).key
+        return cls(key, folder, "loan", label, {}, plain_seconds=ASSUMED_LOAN_SECONDS, used=used)
+
+    def with_loan_size(self, size: int) -> "Artifact":
+        """A lent folder's files keep changing, so its row has only their total size."""
+        return replace(self, files={EP_CACHE: StoredFile(size, checksum="")})
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
 
-    def serves(self, metadata: str) -> bool:
-        return graph_file(metadata) in self.files or not any(map(is_graph_file, self.files))
-
     @property
     def is_loan(self) -> bool:
-        return LOAN in self.key
+        return self.kind == "loan"
 
     @property
-    def wanted_as(self) -> str:
-        """The key by which models want it."""
-        return self.key.partition(LOAN)[0]
+    def needed_as(self) -> str:
+        """The key by which subscriptions refer to it."""
+        loan_key = LoanKey.parse(self.key) if self.is_loan else None
+        return loan_key.artifact_key if loan_key else self.key
 
     @property
     def is_pooled(self) -> bool:
-        return is_pooled(self.folder)
+        return FolderName.parse(self.folder).is_pooled
+
+    @property
+    def is_checked(self) -> bool:
+        return TRIED in self.files or UNTRIED in self.files
+
+    def serves(self, metadata: str) -> bool:
+        """One with no graph at all is a provider's cache folder, which serves any metadata."""
+        return graph_file(metadata) in self.files or not any(map(is_graph_file, self.files))
 
     def tensors(self) -> dict[str, StoredFile]:
-        """The files that it may share with others."""
+        """The files that it may share with other artifacts."""
         files = self.files.items() if self.is_pooled else ()
         return {name: file for name, file in files if name.endswith(TENSOR)}
 
     def needed(self, metadata: str) -> list[str]:
-        """Its own files that serve this metadata."""
+        """The files that a load with this metadata reads, except the shared tensors."""
         graph = graph_file(metadata)
         if self.is_pooled:
-            return [graph] * (graph in self.files)
+            return [graph] if graph in self.files else []
         return [
             name
             for name in self.files
             if name == graph or not (name in (TRIED, UNTRIED) or is_graph_file(name))
         ]
 
-    @property
-    def is_checked(self) -> bool:
-        return TRIED in self.files or UNTRIED in self.files
-
 
 class Use(Struct, gc=False):
-    """What an artifact is worth. The row outlives it for as long as a model wants it."""
+    """How valuable an artifact is. The row outlives the artifact while a model needs its key."""
 
     key: str
     # The model that it was last built for, and the size of that file.
@@ -170,13 +265,13 @@ class Use(Struct, gc=False):
     size: int = 0
     plain: float = 0.0
     load: float = 0.0
-    # How often apps were given it, and how often without waiting for its build.
+    # How often apps were given it, and how often that was without waiting for its build.
     loads: int = 0
     hits: int = 0
-    # Apps' requests, fading with each request for any model, as it was at this count of those.
+    # Its heat (see daemon/ranking.py) when the count of all requests was ``tick``.
     heat: float = 0.0
     tick: int = 0
-    # When a file ceased to have this content, if one did, and whether it then had another.
+    # When a file ceased to have this content, if one did, and whether it then had other content.
     orphaned: float = 0.0
     replaced: bool = False
 
@@ -186,15 +281,15 @@ class Use(Struct, gc=False):
 
 
 class Failure(Struct, frozen=True, gc=False):
-    # An artifact's key, and perhaps after a space what narrows it to one file or one ask.
+    # See FailureKey in daemon/failures.py.
     key: str
     reason: str
     at: float
     # "bypassed" if there is nothing to cache, as when the provider takes no node.
     state: Literal["failed", "bypassed"] = "failed"
-    # When to try again, if the cause lies in the machine and may pass; else 0.
+    # When to try again, or 0 if the failure is permanent.
     retry_at: float = 0.0
-    # The release of ortcache, or the settings, that it ran into. It ends when they change.
+    # The release of ortcache, and perhaps the settings, that it happened with. It ends with them.
     limits: str = ""
 
 
@@ -204,6 +299,8 @@ class Counter(Struct, gc=False):
 
 
 class Event(Struct, frozen=True, gc=False):
+    """One line of a model's history."""
+
     path: str
     at: float
     kind: str
@@ -225,15 +322,6 @@ TABLES: dict[str, type[Struct]] = {
 REVISION = "0002"
 # These only lack tables, so they are read as they are, and migrated at the first write.
 OLDER_REVISIONS = ("0001",)
-
-
-def loan(folder: str, label: str, used: float) -> Artifact:
-    """The row of a lent folder, which has yet to be measured."""
-    return Artifact(folder.rpartition("-")[0], folder, "loan", label, {}, _LOAN_SECONDS, used)
-
-
-def is_pooled(folder: str) -> bool:
-    return folder[-9:-8] == POOLED
 
 
 def graph_file(metadata: str) -> str:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, NullPool, bindparam, create_engine, select
 from sqlalchemy.exc import DBAPIError
 
 from ortcache.protocol import OrtcacheError
-from ortcache.store import reader, schema
+from ortcache.store import checksums, reader, schema
 from ortcache.store.records import OLDER_REVISIONS, REVISION, Event, Model
 
 EVENTS_PER_MODEL = 20
@@ -110,7 +110,7 @@ class Writer:
 def _values(row: msgspec.Struct) -> dict[str, Any]:
     values: dict[str, Any] = msgspec.to_builtins(row)
     if isinstance(row, Model):
-        values["traits"] = [*row.traits, row.checksum()]
+        values["traits"] = checksums.traits_to_store(row)
     if "path" in values:
         values["path"] = os.fsencode(values["path"])
     return values

@@ -8,7 +8,7 @@ import typer
 import ortcache
 import ortcache.model
 from ortcache.cli.app import app
-from ortcache.daemon.methods import Methods
+from ortcache.daemon import methods
 from tests.support.harness import cli_json
 
 WAY = "--provider --option --recipe --python --json"
@@ -80,7 +80,7 @@ def test_commands():
 
 
 def test_protocol_methods():
-    assert set(Methods.table(Methods.__new__(Methods))) == {
+    assert set(methods.NAMES) == {
         *("hello", "lookup", "peek", "loaded", "build", "push", "pull", "watch", "unwatch"),
         *("status", "explain", "gc", "verify", "shutdown"),
         *("missed", "zero", "ls", "rm", "clear", "pin", "unpin", "export", "ways", "keep"),

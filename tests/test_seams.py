@@ -22,6 +22,14 @@ RULES = {
         r"index\.(\w+\.(put|drop|dirty|rows\[)|count\(|record\()",
         ("daemon/state.py",),
     ),
+    "one module changes the rest of the daemon's state": (
+        r"memory\.\w+(\[.*\])?( [+|-]?= |\.(add|discard|pop|update|setdefault|clear)\()",
+        ("daemon/state.py",),
+    ),
+    "only the pure decisions make a miss": (
+        r"\bMiss\(",
+        tuple(f"daemon/{name}.py" for name in ("answers", "policy", "benefit", "waiting")),
+    ),
     "one function decides": (r"\bStep\(", ("daemon/policy.py",)),
 }
 

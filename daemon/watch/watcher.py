@@ -1,7 +1,7 @@
 """Watching folders. Events are only hints, and scans make up for those that never come.
 
-Each root has a thread of its own, so that a mount that hangs holds up no other. The thread also
-looks at the root itself every second, since no event tells that it was replaced.
+Each watched folder has its own thread, so that a hung mount delays no other folder. The thread also
+stats the folder itself every second, since no event reports that it was replaced.
 """
 
 import logging
@@ -13,7 +13,10 @@ from typing import Any
 
 from ortcache import host
 from ortcache.compiler.targets import Body
-from ortcache.daemon.warming import SETTLE_SECONDS, Warmer
+from ortcache.daemon.state import State
+from ortcache.daemon.timers import Timers
+from ortcache.daemon.tracker import SETTLE_SECONDS, Tracker
+from ortcache.daemon.warming import Warmer
 from ortcache.daemon.watch import watchlist
 from ortcache.daemon.watch.tree import MARKERS, Tree
 
@@ -21,28 +24,36 @@ log = logging.getLogger(__name__)
 
 SUPERVISE_SECONDS = 1.0
 POLL_SECONDS = 2.0
-# Polling takes at most this share of a core, and scans that lost events call for this share.
+# The largest share of a core for polling, and for the scans that make up for lost events.
 POLL_SHARE = 0.01
 BURST_SHARE = 0.1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Root:
-    engine: Warmer
+    """One watched folder, and the work of its thread."""
+
+    state: State
+    tracker: Tracker
+    warmer: Warmer
+    timers: Timers
     folders: watchlist.WatchList
     tree: Tree
     asks: list[Body]
     problem: str | None = None
-    # None while it is polled.
+    # The source of events, or None while the folder is polled.
     events: Any = None
     started: bool = False
     retired: bool = False
     scanned: threading.Event = field(default_factory=threading.Event)
+    # The folder's device and inode, or None if it is missing. False forces a scan.
     _identity: object = False
+    # When the next full scan is due, and the earliest time for one after events were lost.
     _scan_at: float = 0.0
-    _rested_at: float = 0.0
+    _earliest_scan: float = 0.0
 
-    def is_as(self, entry: tuple[Tree, list[Body]] | None) -> bool:
+    def matches(self, entry: tuple[Tree, list[Body]] | None) -> bool:
+        """Whether the watch list still has this folder with the same globs and configurations."""
         if entry is None or entry[0].settings is not self.tree.settings:
             return False
         return (entry[0].globs, entry[1]) == (self.tree.globs, self.asks)
@@ -62,8 +73,8 @@ class Root:
     def _step(self) -> None:
         found = os.stat(self.tree.root) if os.path.isdir(self.tree.root) else None
         identity = found and (found.st_dev, found.st_ino)
-        is_deaf = self.events and not self.events.has(self.tree.prefix)
-        if identity != self._identity or is_deaf or time.monotonic() >= self._scan_at:
+        has_lost_watch = self.events and not self.events.has(self.tree.prefix)
+        if identity != self._identity or has_lost_watch or time.monotonic() >= self._scan_at:
             self._identity = identity
             self._scan_all(found)
         seconds = min(SUPERVISE_SECONDS, max(0.0, self._scan_at - time.monotonic()))
@@ -73,7 +84,7 @@ class Root:
         folders = set()
         for change in self.events.read(seconds):
             if change is None:
-                soon = max(time.monotonic() + SETTLE_SECONDS, self._rested_at)
+                soon = max(time.monotonic() + SETTLE_SECONDS, self._earliest_scan)
                 self._scan_at = min(self._scan_at, soon)
                 continue
             path, is_folder = change
@@ -82,16 +93,18 @@ class Root:
             elif is_folder or self.events.has(path + os.sep) or os.path.isdir(path):
                 folders.add(path)
             else:
-                for model in (*self.engine.state.users_of(path), *[path] * self.tree.holds(path)):
-                    self.engine.notice(model, changed=True)
-        # All of the old names go first, since a folder is watched under one.
+                for model in self.state.models_using(path):
+                    self.tracker.notice_change(model)
+                if self.tree.holds(path):
+                    self.tracker.notice_change(path)
+        # Remove all old watches first, because a renamed folder can have only one.
         for folder in folders:
             self.events.remove(folder + os.sep)
         if folders:
             self._scan([folder.removeprefix(self.tree.prefix) + os.sep for folder in folders])
 
     def _scan_all(self, found: os.stat_result | None) -> None:
-        """With a new source of events, since the old one's names may be out of date."""
+        """Also starts a new source of events, since the old one's paths may be out of date."""
         settings = self.folders.settings.current.watch
         self._close()
         self.problem = None if found else "the folder does not exist"
@@ -101,15 +114,15 @@ class Root:
             try:
                 self.events = (host.folder_events() or _watchdog())(self.tree.root)
             except OSError as error:
-                self._degrade(error)
+                self._fall_back_to_polling(error)
         started, before = time.monotonic(), time.thread_time()
         self._scan([""])
         if self.events and not self.events.has(self.tree.prefix):
-            self._degrade(OSError("the folder cannot be read"))
+            self._fall_back_to_polling(OSError("the folder cannot be read"))
         cost, pause = time.thread_time() - before, float(settings.rescan)
         if not self.events:
             pause = min(pause, max(POLL_SECONDS, cost / POLL_SHARE))
-        self._rested_at, self._scan_at = started + cost / BURST_SHARE, time.monotonic() + pause
+        self._earliest_scan, self._scan_at = started + cost / BURST_SHARE, time.monotonic() + pause
         self.scanned.set()
 
     def _scan(self, folders: list[str]) -> None:
@@ -119,20 +132,20 @@ class Root:
             if self.retired:
                 return
             found.add(path)
-            self.engine.warm(path, self.folders.asks_for(path, found_in=tree.root))
+            self.warmer.warm(path, scanned_for=self.folders.asks_for(path, found_in=tree.root))
         prefixes = tuple(tree.prefix + below for below in folders)
-        for model in self.engine.state.index.models:
+        for model in self.state.view.models:
             if model.path not in found and model.path.startswith(prefixes):
-                self.engine.notice(model.path)
+                self.timers.add(model.path)
 
     def _enter(self, folder: str) -> bool:
         try:
             return not self.events or bool(self.events.add(folder))
         except OSError as error:
-            self._degrade(error)
+            self._fall_back_to_polling(error)
             return True
 
-    def _degrade(self, error: OSError) -> None:
+    def _fall_back_to_polling(self, error: OSError) -> None:
         self._close()
         self.problem = f"it is polled, since events are not to be had: {error.strerror or error}"
         self._scan_at = min(self._scan_at, time.monotonic() + POLL_SECONDS)
@@ -143,36 +156,23 @@ class Root:
             events.close()
 
 
+@dataclass(kw_only=True)
 class Watcher:
-    def __init__(self, engine: Warmer, folders: watchlist.WatchList) -> None:
-        self.folders = folders
-        self._engine = engine
-        self._roots: list[Root] = []
-        self._listed: object = None
-        self._lock = threading.Lock()
+    state: State
+    tracker: Tracker
+    warmer: Warmer
+    timers: Timers
+    folders: watchlist.WatchList
+    _roots: list[Root] = field(default_factory=list)
+    # The watch list that the roots were made from.
+    _listed: object = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def sync(self) -> list[Root]:
-        """Follow the list of watched folders."""
+        """Start and stop threads until they match the list of watched folders."""
         with self._lock:
             if (listed := self.folders.folders()) is not self._listed:
-                kept = [root for root in self._roots if root.is_as(listed.get(root.tree.root))]
-                for root in set(self._roots) - set(kept):
-                    root.retired = True
-                same, old = {root.tree.root: root for root in kept}, self._roots
-                self._listed, self._roots = (
-                    listed,
-                    [
-                        same.get(name) or Root(self._engine, self.folders, *entry)
-                        for name, entry in listed.items()
-                    ],
-                )
-                # What is no longer watched, or no longer in this way.
-                prefixes = tuple(root.tree.prefix for root in self._roots)
-                left = tuple(root.tree.prefix for root in old if root.retired)
-                for demand in self._engine.state.index.demands:
-                    is_left = demand.path.startswith(left) or not demand.path.startswith(prefixes)
-                    if is_left and any(want.watched for want in demand.wants.values()):
-                        self._engine.notice(demand.path)
+                self._replace_roots(listed)
             for root in (root for root in self._roots if not root.started):
                 try:
                     threading.Thread(target=root.run, daemon=True).start()
@@ -180,6 +180,31 @@ class Watcher:
                 except RuntimeError as error:
                     root.problem = f"the daemon {error}"
             return self._roots
+
+    def _replace_roots(self, listed: dict[str, tuple[Tree, list[Body]]]) -> None:
+        for root in self._roots:
+            root.retired = not root.matches(listed.get(root.tree.root))
+        retired = tuple(root.tree.prefix for root in self._roots if root.retired)
+        unchanged = {root.tree.root: root for root in self._roots if not root.retired}
+        self._roots = [unchanged.get(name) or self._root(*entry) for name, entry in listed.items()]
+        self._listed = listed
+        # Warm the models that are no longer watched, or now in other configurations.
+        prefixes = tuple(root.tree.prefix for root in self._roots)
+        for demand in self.state.view.index.demands:
+            is_affected = demand.path.startswith(retired) or not demand.path.startswith(prefixes)
+            if is_affected and any(one.watched for one in demand.wants.values()):
+                self.timers.add(demand.path)
+
+    def _root(self, tree: Tree, asks: list[Body]) -> Root:
+        return Root(
+            state=self.state,
+            tracker=self.tracker,
+            warmer=self.warmer,
+            timers=self.timers,
+            folders=self.folders,
+            tree=tree,
+            asks=asks,
+        )
 
     def has_scanned(self) -> bool:
         return all(root.scanned.is_set() for root in self._roots)

@@ -1,4 +1,8 @@
-"""The engine with a fake clock and fake workers, and no socket."""
+"""The daemon's core with a fake clock and fake workers, and no socket.
+
+The state machine takes it through random sequences of everything that apps, commands, workers and
+users can do. The tests after it each repeat one particular sequence.
+"""
 
 import contextlib
 import itertools
@@ -9,17 +13,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ortcache.daemon import policy, report
+from ortcache.daemon import failures, policy, ready_records, report
+from ortcache.daemon.answers import Hit, Miss
 from ortcache.daemon.builds import Build
 from ortcache.daemon.collector import GRACE_SECONDS
-from ortcache.daemon.engine import Lookup, Miss, Wait
-from ortcache.daemon.warming import Hit
+from ortcache.daemon.engine import Lookup, Wait
 from ortcache.workers.process import WorkerError
-from tests.support.world import ARTIFACT_BYTES, World
+from tests.support.world import ARTIFACT_BYTES, COPIES, World
 
-PATHS = st.sampled_from(["/watched/a", "/watched/b", "/loose/c"])
+COPY = COPIES + "d"
+ALL_PATHS = ["/watched/a", "/watched/b", "/loose/c", COPY]
+PATHS = st.sampled_from(ALL_PATHS)
 ASKS = st.sampled_from([{}, {"runtime": "1.30.0"}, {"dimensions": {"batch": 1}}])
-TROUBLES = sorted(kind for kind, one in policy.RULES.items() if one.scope != "artifact")
+TROUBLES = sorted(kind for kind, one in failures.RULES.items() if one.scope != "artifact")
 INDEX = st.integers(0, 7)
 
 
@@ -29,7 +35,16 @@ class Daemon(RuleBasedStateMachine):
         self.world = World(watched=["/watched/a", "/watched/b"])
         # Each lookup that waits, with what it waits for and all that its file has held since.
         self.waiting = {}
-        for number, path in enumerate(["/watched/a", "/watched/b", "/loose/c"]):
+        # By process id, the folder that each live session has borrowed.
+        self.borrowers = {}
+        self.pids = itertools.count(100)
+        # The `verify` that is under way, with the task that it waits for.
+        self.verification = None
+        # The keys of the artifacts that were really damaged.
+        self.damaged = set()
+        # The unwatched models that were removed, and that nobody has asked for since.
+        self.removed = set()
+        for number, path in enumerate(ALL_PATHS):
             self.world.write(path, f"w{number % 2}")
 
     @rule(
@@ -44,7 +59,7 @@ class Daemon(RuleBasedStateMachine):
             if lookup.path == path:
                 held.append(self.world.files[path][1])
         if told:
-            self.world.engine.notice(path, changed=True)
+            self.world.tracker.notice_change(path)
 
     @rule(path=PATHS)
     def delete(self, path):
@@ -57,11 +72,14 @@ class Daemon(RuleBasedStateMachine):
     @rule(path=PATHS, ask=ASKS, wait=st.sampled_from([False, True, None, 3.0]))
     def look_up(self, path, ask, wait):
         held = [self.world.files.get(path, (None, None))[1]]
-        self.advance(Lookup(path, ask, wait, for_app=True, measures=wait is None), held)
+        self.advance(
+            Lookup(path=path, ask=ask, wait=wait, for_app=True, will_measure=wait is None), held
+        )
 
     @rule(path=PATHS, seconds=st.sampled_from([0.001, 1, None]))
     def an_app_has_loaded_the_source(self, path, seconds):
-        self.world.engine.measured(path, self.world.make({"runtime": "1.30.0"}, None), seconds)
+        self.removed.discard(path)
+        self.world.engine.source_loaded(path, self.world.make({"runtime": "1.30.0"}, None), seconds)
 
     @rule(free=st.sampled_from([0, 10**12]))
     def memory_is(self, free):
@@ -70,6 +88,7 @@ class Daemon(RuleBasedStateMachine):
 
     def advance(self, lookup, held):
         self.waiting.pop(id(lookup), None)
+        self.removed.discard(lookup.path)
         found = self.world.engine.advance(lookup)
         if isinstance(found, Wait):
             self.waiting[id(lookup)] = (lookup, found, held)
@@ -79,6 +98,7 @@ class Daemon(RuleBasedStateMachine):
             assert (weights, found.model.metadata) in held, "something stale was served"
             assert found.artifact.serves(found.model.metadata)
             assert all(self.world.signature(name) == seen for name, seen in found.files[1:])
+            self.world.engine.served(lookup, found)
 
     @rule()
     def wake_the_waiters(self):
@@ -90,7 +110,9 @@ class Daemon(RuleBasedStateMachine):
     @rule(which=INDEX)
     def a_caller_leaves(self, which):
         name = list(self.waiting)[which % len(self.waiting)]
-        self.world.engine.abandon(self.waiting.pop(name)[0])
+        lookup = self.waiting.pop(name)[0]
+        self.removed.discard(lookup.path)
+        self.world.engine.abandon(lookup)
 
     @precondition(lambda self: self.world.running)
     @rule(which=INDEX, trouble=st.sampled_from([None] * 24 + TROUBLES), at_once=st.booleans())
@@ -114,11 +136,97 @@ class Daemon(RuleBasedStateMachine):
 
     @rule()
     def poll(self):
-        self.world.engine.poll()
+        self.world.warmer.poll()
 
     @rule(size=st.sampled_from([None, 0, ARTIFACT_BYTES]))
     def gc(self, size):
-        self.world.collector.collect(size)
+        stored, pinned = list(self.world.view.artifacts), self.world.view.pinned_keys()
+        self.world.collector.collect(max_size=size)
+        for artifact in stored:
+            if artifact.needed_as in pinned or artifact.folder in self.borrowers.values():
+                assert self.world.view.is_stored(artifact), "gc took what is pinned or in use"
+
+    @rule(path=PATHS, is_pinned=st.booleans())
+    def pin_or_unpin(self, path, is_pinned):
+        self.world.maintenance.update_pins(**{"added" if is_pinned else "removed": [path]})
+
+    @rule(path=PATHS)
+    def rm(self, path):
+        world = self.world
+        others = [other for other in ALL_PATHS if other != path]
+        needed = {
+            artifact.folder: artifact
+            for other in others
+            for subscription in world.view.subscriptions(other).values()
+            if subscription.asked and world.view.models.get(other)
+            if (artifact := world.view.artifact(subscription.keys))
+        }
+        world.maintenance.remove({path})
+        assert all(map(world.view.is_stored, needed.values())), "rm took another model's artifact"
+        self.were_removed([path])
+
+    @rule()
+    def clear(self):
+        self.world.maintenance.clear()
+        assert not (self.world.made_from or self.world.loan_folders.sizes or self.world.copies())
+        self.were_removed(ALL_PATHS)
+
+    def were_removed(self, paths):
+        assert not set(paths) & {*self.world.pins, *self.world.record_files.hits}
+        self.removed |= set(paths) - self.world.watched
+
+    @rule()
+    def verify_goes_on(self):
+        if not self.verification:
+            self.world.maintenance.reconcile()
+            self.verification = (self.world.maintenance.verify(), None)
+        verification, task = self.verification
+        if task is None or task.done.is_set():
+            self.verification = None
+            with contextlib.suppress(WorkerError):  # `verify` ends if its worker fails
+                if task := verification.advance():
+                    self.verification = (verification, task)
+        assert verification.damaged <= self.damaged, "a removal was taken for damage"
+
+    @rule(path=PATHS, can_hold=st.booleans(), adds=st.sampled_from([0, 10]))
+    def a_session_borrows_a_folder(self, path, can_hold, adds):
+        world = self.world
+        if loan := world.borrow(path):
+            assert loan["name"] not in self.borrowers.values(), "one folder has two sessions"
+            self.borrowers[pid := next(self.pids)] = loan["name"]
+            world.processes.add(pid)
+            if can_hold:
+                world.held.add(loan["name"])
+            world.lending.confirm(loan["key"], borrower=pid)
+            world.loan_folders.sizes[loan["name"]] += adds
+
+    @precondition(lambda self: self.borrowers)
+    @rule(which=INDEX)
+    def a_borrower_exits(self, which):
+        self.end_borrower(list(self.borrowers)[which % len(self.borrowers)])
+
+    def end_borrower(self, pid):
+        self.world.processes.remove(pid)
+        self.world.held.discard(self.borrowers.pop(pid))
+
+    @rule()
+    def upkeep(self):
+        world = self.world
+        world.lending.review()
+        world.byte_copies.tick()
+        world.maintenance.tick()
+        world.records.tick()
+        for entries in world.record_files.hits.values():
+            for hit in entries.values():
+                if world.view.is_stored(hit.artifact):
+                    assert world.made_from[hit.artifact.folder] == (hit.plan.id, hit.model.weights)
+                    is_subscribed = hit.model.path in world.view.subscribers({hit.artifact.key})
+                    is_suspect = hit.artifact.key in world.view.memory.suspect_keys
+                    assert not (is_subscribed and is_suspect), "a record serves a bad artifact"
+
+    @rule(path=PATHS)
+    def a_ready_record_is_lost(self, path):
+        self.world.record_files.delete(path)
 
     @precondition(lambda self: self.world.index.artifacts.rows)
     @rule(which=INDEX, how=st.sampled_from(["damaged", "unloadable", "fatal"]))
@@ -126,11 +234,12 @@ class Daemon(RuleBasedStateMachine):
         stored = list(self.world.index.artifacts)
         artifact = stored[which % len(stored)]
         if how == "damaged":
+            self.damaged.add(artifact.key)
             self.world.files.pop(f"{self.world.folder(artifact)}/weights.bin", None)
         elif how == "unloadable":
-            self.world.engine.unloadable(artifact.key, "it is so")
+            self.world.timers.add_all(self.world.state.load_failed(artifact.key, "it is so"))
         else:
-            self.world.engine.app_died(artifact.key, "app died", "died")
+            self.world.crash_app(artifact.key)
 
     @rule(seconds=st.sampled_from([0.1, 3, 100, 10**5]))
     def time_passes(self, seconds):
@@ -146,6 +255,10 @@ class Daemon(RuleBasedStateMachine):
             self.world.scheduler.stop()
             self.answer_everyone()
         self.waiting.clear()
+        self.verification = None
+        # The next daemon knows a borrower only by its hold.
+        for pid in [pid for pid, name in self.borrowers.items() if name not in self.world.held]:
+            self.end_borrower(pid)
         if lost:
             getattr(self.world.index, lost).rows.clear()
         self.world.restart()
@@ -157,8 +270,19 @@ class Daemon(RuleBasedStateMachine):
         assert len(keys) == len(set(keys)) <= self.world.settings.current.build.jobs
 
     @invariant()
+    def what_was_removed_stays_removed(self):
+        assert not any(map(self.world.view.subscriptions, self.removed))
+
+    @invariant()
+    def every_open_loan_has_a_row_and_a_folder(self):
+        rows = {loan.folder for loan in self.world.view.loans()}
+        assert (
+            self.world.view.memory.open_loans.keys() <= rows == self.world.loan_folders.sizes.keys()
+        )
+
+    @invariant()
     def status_can_be_told(self):
-        assert report.status(self.world.state, 1)["totals"].keys() <= set(report.STATES)
+        assert report.status(self.world.view, 1)["totals"].keys() <= set(report.STATES)
 
     def answer_everyone(self):
         for _ in range(100):
@@ -174,21 +298,37 @@ class Daemon(RuleBasedStateMachine):
         world.writers.clear()
         self.memory_is(10**12)
         self.answer_everyone()
+        for pid in list(self.borrowers):
+            self.end_borrower(pid)
+        self.upkeep()
         for _ in range(3):
-            world.pass_time(8 * policy.DAY)
-            world.engine.poll()
+            world.pass_time(8 * failures.DAY)
+            world.warmer.poll()
             assert world.settle(), "it does not come to rest"
         compiles = world.compiles
         for path in world.watched:
-            world.engine.notice(path)
+            world.timers.add(path)
         assert world.settle()
-        assert not (world.scheduler.tasks or world.scheduler.builds.by_key or world.engine.unread)
+        assert not (world.scheduler.tasks or world.scheduler.builds.by_key or world.tracker.unread)
         assert world.compiles <= compiles + len(world.watched)
         # Nothing stays wrong but what ORT has refused, or what cannot fit.
         lasting = [failure.reason for failure in world.index.failures if not failure.retry_at]
-        for path in ("/watched/a", "/watched/b", "/loose/c"):
+        assert not world.view.memory.open_loans
+        for path in ALL_PATHS:
             found = world.lookup(path)
             assert isinstance(found, Hit) or path not in world.files or found.reason in lasting
+            if isinstance(found, Hit):
+                self.check_that_its_record_appears(found)
+
+    def check_that_its_record_appears(self, hit):
+        world, path = self.world, hit.model.path
+        world.timers.add(path)
+        for _ in ("lost", "written"):
+            world.pass_time(ready_records.AUDIT_SECONDS)
+            assert world.settle()
+            world.records.tick()
+        if world.view.is_stored(hit.artifact):
+            assert world.record_files.hits[path][hit.plan.id].artifact.folder == hit.artifact.folder
 
 
 TestDaemon = Daemon.TestCase
@@ -203,20 +343,22 @@ def world():
 
 
 def state_of(world, path="/watched/a"):
-    return report.model_state(world.state, path)
+    return report.model_state(world.view, path)
 
 
 def test_eviction_between_the_warmers_look_and_its_decision(world, monkeypatch):
     assert world.settle()
-    asked = world.state.asked
+    asked = world.state.subscribe
 
     def asked_and_then_evicted(*arguments, **more):
         return asked(*arguments, **more), world.collector.collect(max_size=0)
 
-    monkeypatch.setattr(world.state, "asked", lambda *a, **k: asked_and_then_evicted(*a, **k)[0])
-    world.engine.warm("/watched/a")
+    monkeypatch.setattr(
+        world.state, "subscribe", lambda *a, **k: asked_and_then_evicted(*a, **k)[0]
+    )
+    world.warmer.warm("/watched/a")
     assert (world.running, world.compiles) == ({}, 1)
-    assert state_of(world) == ("evicted", policy.EVICTED)
+    assert state_of(world) == ("evicted", policy.EVICTED.text)
 
 
 def test_a_probe_during_an_upgrade_does_not_overrule_the_app(world):
@@ -245,7 +387,7 @@ def test_a_tree_larger_than_the_cap_does_not_churn():
 def test_what_was_handed_out_is_spared_for_a_moment_and_what_is_held_for_good(world):
     world.write("/loose/c", "v")
     handed_out, held = (world.lookup(path).artifact for path in ("/watched/a", "/loose/c"))
-    world.collector.promise(handed_out.key, GRACE_SECONDS)
+    world.collector.grant_grace(handed_out.key, GRACE_SECONDS)
     world.held.add(held.folder)
     world.pass_time(GRACE_SECONDS - 0.1)
     assert world.collector.collect(max_size=0)["spared"] == 2
@@ -268,7 +410,7 @@ def test_gc_evicts_only_to_cure_a_shortage(world, short, left):
 def test_a_caller_that_will_not_wait_waits_two_seconds_for_a_read(world):
     world.lookup("/watched/a")
     world.write("/watched/a", "v")
-    lookup = Lookup("/watched/a", {}, wait=False)
+    lookup = Lookup(path="/watched/a", ask={}, wait=False)
     assert world.engine.advance(lookup).until == world.ticks + 2
     world.pass_time(2)
     assert world.engine.advance(lookup).kind == "reading"
@@ -282,7 +424,7 @@ def test_an_app_waits_for_a_compile_by_default_and_in_no_queue(world):
         world.write(path := f"/loose/{number}", path)
         world.scheduler.model_read(*world.read(None, path)[:2])
         world.make({"providers": ["QNNExecutionProvider"]}, None)
-        lookups.append(Lookup(path, {"providers": ["QNNExecutionProvider"]}, None))
+        lookups.append(Lookup(path=path, ask={"providers": ["QNNExecutionProvider"]}, wait=None))
         world.engine.advance(lookups[-1])
     world.pass_time(5)
     assert [wait.until for wait in map(world.engine.advance, lookups)] == [math.inf] * 3
@@ -296,8 +438,8 @@ def test_reads_that_hang_hold_up_no_lookup_and_do_not_pile_up():
     world.lookup("/loose/c")
     for _ in range(100):
         world.pass_time(1)
-        if path := world.engine.next_due():
-            world.engine.warm(path)
+        if path := world.warmer.next_due():
+            world.warmer.warm(path)
     assert len(world.running) <= 8
     world.running.clear()
     world.write("/loose/c", "new")
@@ -325,10 +467,10 @@ def test_all_but_a_refusal_is_tried_again_unasked_and_ever_more_rarely(world, ki
     with failing(world, kind) as tried:
         while len(tried) < 8:
             assert world.settle()
-            world.pass_time(world.engine.timers.next_time() - world.ticks)
+            world.pass_time(world.timers.next_time() - world.ticks)
     pauses = [later - earlier for earlier, later in itertools.pairwise(tried)]
     assert pauses == pytest.approx(sorted(pauses), abs=0.5)
-    assert pauses[-1] >= 10 * policy.MINUTE
+    assert pauses[-1] >= 10 * failures.MINUTE
     assert world.settle()
     assert state_of(world) == ("ready", None)
 
@@ -338,7 +480,7 @@ def test_a_refusal_lasts_until_the_content_changes_or_somebody_insists(world):
         for _ in range(3):
             assert world.lookup("/watched/a") == Miss("failed", "it is refused", "failed")
             world.write("/watched/a", "w")
-            world.pass_time(8 * policy.DAY)
+            world.pass_time(8 * failures.DAY)
             world.restart()
     assert (len(tried), state_of(world)) == (1, ("failed", "it is refused"))
     assert isinstance(world.lookup("/watched/a", retry=True), Hit)
@@ -365,15 +507,15 @@ def test_a_failure_is_held_against_its_cause_alone(world, kind, spared):
 def test_a_pause_does_not_outlast_a_clock_that_is_set_back(world):
     with failing(world, "memory"):
         assert isinstance(world.lookup("/watched/a"), Miss)
-    world.wall -= 365 * policy.DAY
+    world.wall -= 365 * failures.DAY
     assert isinstance(world.lookup("/watched/a"), Hit)
 
 
 def test_deaths_of_unknown_cause_rest_an_artifact_for_longer_and_longer(world):
     key = world.lookup("/watched/a").artifact.key
-    for pause in (60, 3600, policy.DAY, policy.DAY):
+    for pause in (60, 3600, failures.DAY, failures.DAY):
         for _ in "at once":
-            world.engine.app_died(key, "app died", "died")
+            world.crash_app(key)
         world.pass_time(pause - 1)
         assert world.lookup("/watched/a").kind == "crashed"
         world.pass_time(1)

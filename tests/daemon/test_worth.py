@@ -2,9 +2,9 @@
 
 import pytest
 
-from ortcache.daemon import builds, policy, report
+from ortcache.daemon import builds, failures, report
+from ortcache.daemon.answers import Hit
 from ortcache.daemon.engine import Lookup
-from ortcache.daemon.warming import Hit
 from ortcache.store import eviction
 from ortcache.store.records import Artifact, StoredFile
 from tests.support.world import World
@@ -14,11 +14,13 @@ def session(world, path):
     """A default one, whose plain load takes a second. Return whether it hit."""
     if path not in world.files:
         world.write(path, path)
-    found = world.lookup(path, None, for_app=True, measures=True)
+    found = world.lookup(path, None, for_app=True, will_measure=True)
     if isinstance(found, Hit):
-        world.engine.served(Lookup(path, {}, None, for_app=True, target=world.known({})), found)
+        world.engine.served(
+            Lookup(path=path, ask={}, wait=None, for_app=True, target=world.known({})), found
+        )
     elif found.kind == "unmeasured":
-        world.engine.measured(path, world.known({}), 1)
+        world.engine.source_loaded(path, world.known({}), 1)
     assert world.settle()
     world.pass_time(3)
     world.collector.tick()
@@ -32,7 +34,7 @@ def stored(world):
 def watch(world, path, weights=None):
     world.watched.add(path)
     world.write(path, weights or path)
-    world.engine.notice(path)
+    world.timers.add(path)
     assert world.settle()
 
 
@@ -42,7 +44,7 @@ def test_a_working_set_just_over_the_cap_mostly_hits_and_building_stops(room, mo
     rounds = [[session(world, f"/{n}") for n in range(models)] for _ in range(12)]
     assert world.compiles == models
     assert {sum(hits) for hits in rounds[1:]} == {room}
-    assert report.status(world.state, 1)["totals"] == {"ready": room, "evicted": models - room}
+    assert report.status(world.view, 1)["totals"] == {"ready": room, "evicted": models - room}
 
 
 def test_a_model_that_comes_into_use_gets_its_place_back():
@@ -58,7 +60,7 @@ def test_what_apps_load_outlives_what_was_only_watched_also_in_its_next_revision
     world = World(room=3)
     session(world, "/used"), session(world, "/used")
     world.write("/used", "next")
-    world.engine.poll()
+    world.warmer.poll()
     for number in range(6):
         watch(world, f"/runs/{number}")
         world.pass_time(3)
@@ -78,7 +80,7 @@ def test_what_was_used_long_ago_makes_way():
     world = World(room=1)
     for _ in range(9):
         session(world, "/old")
-    world.pass_time(20 * policy.DAY)
+    world.pass_time(20 * failures.DAY)
     watch(world, "/new")
     assert stored(world) == ["/new"]
 
@@ -98,11 +100,11 @@ def test_revisions_that_nothing_loaded_go_by_themselves_but_for_the_last():
     assert world.compiles == 5
 
     del world.files["/m"]
-    world.engine.warm("/m")
-    assert len(world.collector.collect(dry_run=True, at_once=True)["removed"]) == 2
+    world.warmer.warm("/m")
+    assert len(world.collector.collect(dry_run=True, is_command=True)["removed"]) == 2
     world.pass_time(301)
     world.collector.tick()
-    assert (stored(world), report.status(world.state, 1)["counters"]["evictions"]) == (
+    assert (stored(world), report.status(world.view, 1)["counters"]["evictions"]) == (
         ["costly", "loaded"],
         0,
     )
@@ -112,8 +114,8 @@ def test_an_artifact_stays_when_its_folder_is_no_longer_watched():
     world = World()
     watch(world, "/m")
     world.watched.clear()
-    world.engine.warm("/m")
-    assert world.collector.collect(at_once=True)["removed"] == []
+    world.warmer.warm("/m")
+    assert world.collector.collect(is_command=True)["removed"] == []
 
 
 def test_a_slow_model_that_is_unpacked_for_each_load_is_built_the_second_time():
@@ -121,12 +123,12 @@ def test_a_slow_model_that_is_unpacked_for_each_load_is_built_the_second_time():
     kinds = []
     for number in range(3):
         world.write(path := f"/tmp/{number}", "w")
-        found = world.lookup(path, None, for_app=True, measures=True)
+        found = world.lookup(path, None, for_app=True, will_measure=True)
         kinds.append(getattr(found, "kind", "hit"))
         assert world.settle()
         del world.files[path]
         if kinds[-1] == "unmeasured":
-            world.engine.measured(path, world.known({}), 1, size=1)
+            world.engine.source_loaded(path, world.known({}), 1, size=1)
     assert kinds == ["unmeasured", "building", "hit"]
 
 
@@ -134,13 +136,13 @@ def test_a_slow_model_that_is_unpacked_for_each_load_is_built_the_second_time():
 def test_a_path_that_once_held_a_slow_model_is_measured_again_when_that_shrinks(explicit):
     world = World()
     world.write("/m", "slow", size=100)
-    world.engine.measured("/m", world.make({}, None), 1, size=100)
+    world.engine.source_loaded("/m", world.make({}, None), 1, size=100)
     assert world.settle()
     if explicit:
         world.lookup("/m")
     world.write("/m", "tiny")
-    found = world.lookup("/m", None, for_app=True, measures=True)
-    world.engine.notice("/m")
+    found = world.lookup("/m", None, for_app=True, will_measure=True)
+    world.timers.add("/m")
     assert world.settle()
     assert (found.kind, world.compiles) == (("building", 2) if explicit else ("unmeasured", 1))
 
@@ -172,11 +174,11 @@ def test_a_quick_model_in_use_does_not_push_out_a_dear_one():
 def test_a_pin_outlasts_its_want(loss):
     world = World()
     watch(world, "/m")
-    world.state.pins = {"/m": world.state.pinned("/m")}
+    world.maintenance.update_pins(added=["/m"])
     world.watched.clear()
     if loss == "index":
         world.index.demands.rows.clear()
-    world.engine.warm("/m")
+    world.warmer.warm("/m")
     world.collector.collect(max_size=0)
     assert stored(world) == ["/m"]
 
@@ -185,15 +187,15 @@ def test_a_file_that_is_deleted_during_its_build_or_written_anew():
     world = World()
     watch(world, "/m", "old")
     del world.files["/m"]
-    world.engine.warm("/m")
+    world.warmer.warm("/m")
     watch(world, "/m", "new")
     world.write("/brief", "brief")
     world.lookup("/brief", False)
     world.run(next(iter(world.running)))
     del world.files["/brief"]
-    world.engine.warm("/brief")
+    world.warmer.warm("/brief")
     assert world.settle()
-    assert len(world.collector.collect(at_once=True)["removed"]) == 1
+    assert len(world.collector.collect(is_command=True)["removed"]) == 1
     assert stored(world) == ["new", "old"]
 
 
@@ -206,7 +208,7 @@ def test_the_queue_is_fair_and_drops_what_nobody_wants():
         world.pass_time(0.01)
     world.lookup("/b", False), world.lookup("/gone", False)
     del world.files["/gone"]
-    world.engine.warm("/gone")
+    world.warmer.warm("/gone")
     assert world.scheduler.builds.queued == 17
     assert world.settle(999)
     assert [weights for _, weights in world.made_from.values()].index("/b") <= 2
@@ -227,7 +229,7 @@ def test_a_build_that_nobody_waits_for_waits_for_memory():
     world = World()
     world.memory = 10**8
     watch(world, "/a"), watch(world, "/b")
-    assert (world.compiles, "of memory" in world.scheduler.held()["/a"]) == (0, True)
+    assert (world.compiles, "of memory" in world.scheduler.obstacles()["/a"]) == (0, True)
     assert isinstance(world.lookup("/b"), Hit)
     world.memory = 10**9
     world.scheduler.tick()

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import ortcache
-from ortcache.daemon.deaths import judge
+from ortcache.daemon.crashes import judge
 from tests.support import systems
 from tests.support.awkward import parse
 from tests.support.graphs import observe, plain, rand, save

@@ -12,7 +12,7 @@ import pytest
 
 import ortcache
 from ortcache import host, paths
-from ortcache.daemon.deaths import judge
+from ortcache.daemon.crashes import judge
 from ortcache.host.windows import api, jobs, pipes, security, switchboard
 from tests.support.graphs import observe, plain
 from tests.support.harness import ORTCACHE, Client, app, cli, freeze, run, until

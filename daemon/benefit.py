@@ -1,0 +1,102 @@
+"""Is it worth building, copying or recording? Pure: sizes and times are arguments.
+
+An explicit request is always built. A default CPU session is built only once its plain load has
+proved slower than ``build.min_saving``, so that apps with many tiny models cause no work. The first
+lookup therefore answers ``UNMEASURED``, and the app reports how long its load took.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from ortcache import protocol
+from ortcache.compiler.plan import Plan
+from ortcache.config.units import format_size
+from ortcache.daemon.answers import Miss
+from ortcache.store.records import Subscription, Use
+
+UNMEASURED = Miss("building", "it is built if its plain load turns out to be slow", "unmeasured")
+
+# A file this close in size to a stored model may be a copy of it, perhaps with other metadata.
+NEAR_BYTES = 4096
+# A file that has shrunk by more than this factor is taken to hold a different kind of model.
+SHRINK_FACTOR = 4
+# A model passed as bytes needs disk space for its copy, the build's own copy, and the artifact.
+COPY_DISK_FACTOR = 3
+# A client looks up its copy within this time of writing it.
+UNCLAIMED_COPY_SECONDS = 60.0
+# A copy with no artifact stays this long, so that it is not written and refused at every start.
+UNBUILT_COPY_SECONDS = 86400.0
+
+
+def needs_measuring(
+    plan: Plan | None,
+    ask_id: str,
+    subscriptions: Mapping[str, Subscription],
+    *,
+    size: int | None,
+    min_saving: float,
+    vanished_sizes: Iterable[int] = (),
+) -> bool:
+    """True if nothing shows yet that an artifact would save enough. ``size`` is the file's.
+
+    ``vanished_sizes`` are those of slow models that were deleted before they could be hashed, as
+    when an app unpacks its model for each load. A file of such a size counts as slow too.
+    """
+    if not plan or plan.is_slow or plan.ask.recipe or not min_saving:
+        return False
+    for other_id, subscription in subscriptions.items():
+        is_same = other_id == ask_id or subscription.plan == plan.id
+        if is_same and not has_shrunk(subscription, size):
+            return False
+    return size is None or size not in vanished_sizes
+
+
+def has_shrunk(subscription: Subscription, size: int | None) -> bool:
+    """True if the file has shrunk so much that its load time must be measured again."""
+    return size is not None and size < subscription.implicit_size / SHRINK_FACTOR
+
+
+def is_too_quick(seconds: float | None, min_saving: float) -> bool:
+    """``seconds`` is the CPU time of a plain load, or None if the request was explicit."""
+    return seconds is not None and not protocol.pays(seconds, min_saving)
+
+
+def resembles_stored(size: int, stored: Iterable[Use], min_saving: float) -> bool:
+    """True if hashing a file of this size could lead to a hit that saves enough."""
+    return any(
+        abs(use.source_size - size) <= NEAR_BYTES and use.saving >= min_saving for use in stored
+    )
+
+
+def deserves_ready_record(
+    plan: Plan, subscription: Subscription, *, saving: float, min_saving: float
+) -> bool:
+    """Only Python's CPU sessions can get one: no file signature shows that a driver changed."""
+    if plan.description.accelerated or plan.ask.recipe or plan.runtime.library:
+        return False
+    return bool(subscription.asked) or saving >= min_saving
+
+
+def refuse_copy(
+    size: int, seconds: float | None, *, min_saving: float, is_invalid: bool, cap: int, spare: int
+) -> str | None:
+    """Return why a model passed as bytes gets no copy. ``spare`` is the usable disk space."""
+    if seconds is not None and is_too_quick(seconds, min_saving):
+        return protocol.too_quick(seconds, min_saving)
+    if is_invalid:
+        return "its bytes are no whole model, as when they refer to external data"
+    if 2 * size > cap:
+        return f"its {format_size(size)} and their artifact would exceed store.max_size"
+    if COPY_DISK_FACTOR * size > spare:
+        return f"the disk has no room above store.min_free for its {format_size(size)}"
+    return None
+
+
+def keeps_copy(
+    subscriptions: Iterable[Subscription], *, has_artifact: bool, written: float, now: float
+) -> bool:
+    """A copy stays while it has an artifact, or may still get one."""
+    if not (subscriptions := list(subscriptions)):
+        return now - written <= UNCLAIMED_COPY_SECONDS
+    return has_artifact or any(
+        not one.is_evicted and now - one.asked < UNBUILT_COPY_SECONDS for one in subscriptions
+    )
