@@ -15,7 +15,7 @@ import ortcache
 from ortcache import host
 from ortcache.daemon import server
 from tests.support import systems
-from tests.support.harness import ROOT, Client, cli, program, run
+from tests.support.harness import ROOT, Client, cli, program, run, until
 
 
 def exchange(client, line):
@@ -150,3 +150,35 @@ def test_the_node_client(cache, path):
 def cli_socket():
     cli("daemon", "start")
     return json.loads(cli("status", "--json").stdout)["daemon"]["socket"]
+
+
+@pytest.mark.parametrize("where", ["accepting", "answering with no thread"])
+def test_the_server_outlives_an_error(tmp_path, monkeypatch, where):
+    def ping(params, caller):
+        if params:
+            caller.afterwards.append(lambda: 1 / 0)
+        return "pong"
+
+    def fail(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    listening = server.Server(path := host.socket_path(str(tmp_path)), {"ping": ping})
+    listening.listen()
+    try:
+        with monkeypatch.context() as patch:
+            if where == "accepting":
+                patch.setattr(server.Server, "_start", fail)
+            else:
+                patch.setattr(threading.Thread, "start", fail)
+            with Client(path) as client:
+                client.sendall(request("ping", fail=True) + b"\n")
+                if where == "accepting":
+                    until(lambda: not listening.is_reachable())
+                    listening.listen()  # as the daemon's main thread then does
+                else:
+                    with contextlib.suppress(ConnectionError):
+                        list(client.lines())  # until the server hangs up
+        with Client(path) as client:
+            assert exchange(client, request("ping"))["result"] == "pong"
+    finally:
+        listening.close()

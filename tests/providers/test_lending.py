@@ -6,6 +6,7 @@ import os
 import pytest
 from onnx.helper import make_node as node
 
+from tests.support import systems
 from tests.support.graphs import model, rand, save, seeded, tensor, value
 from tests.support.harness import cli, cli_json, until
 from tests.support.providers import provider
@@ -146,3 +147,35 @@ def test_what_no_context_can_hold_is_compiled_once(cache, openvino, gate, path):
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Mul", ["h", "s"], ["y"])]
     openvino.hit(save(model(nodes, [tensor("w", rand(0))], [value("x"), value("s", ())]), path))
     assert len(gate.arrivals()) == before > 0
+
+
+# Makes the daemon's stat of anything in a folder called "hung" block while a file exists.
+HUNG_MOUNT = """
+import os, sys, time
+here, stat = os.path.dirname(__file__), os.stat
+
+def hanging(path, *args, **kwargs):
+    while os.sep + "hung" + os.sep in str(path) and os.access(here + "/hang", os.F_OK):
+        open(here + "/reached", "w").close()
+        time.sleep(0.05)
+    return stat(path, *args, **kwargs)
+
+if "ortcache.daemon" in sys.orig_argv:
+    os.stat = hanging
+"""
+
+
+@systems.unix("the daemon's stat is replaced")
+def test_a_loan_on_a_hung_mount_delays_no_other_app(cache, unserved, path, tmp_path):
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(HUNG_MOUNT)
+    cache.stop()
+    cli("daemon", "start", env={"PYTHONPATH": str(hooks)})
+    with unserved.living(save(seeded(1), tmp_path / "hung/model.onnx"), wait=False):
+        (hooks / "hang").touch()
+        try:
+            cache.status()  # which reviews the loans
+            until((hooks / "reached").exists)
+            until(lambda: "lent a cache folder" in unserved.session(path, wait=False)["reason"])
+        finally:
+            (hooks / "hang").unlink()
