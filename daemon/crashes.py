@@ -32,8 +32,7 @@ class CrashMonitor:
     timers: Timers
     markers: CrashMarkers
     open_process: Callable[[int], host.Process]
-    # By each app's token. The lock keeps a handle from being closed while it is read, and makes a
-    # lookup wait for the verdict on a marker that another thread has just removed.
+    # By each app's token. The lock keeps a handle from being closed while it is read.
     _processes: dict[int, host.Process] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -186,6 +186,10 @@ class Index:
             self.problem = None
             return True
 
+    def has_unsaved_rows(self, path: str) -> bool:
+        """Whether this model's rows may be missing from the file, as during a write."""
+        return path in self.models.dirty or path in self.demands.dirty or self._file_lock.locked()
+
     def start_anew(self) -> None:
         """Delete the file, so that none of its rows can return. The next write creates another."""
         with self._file_lock:

@@ -106,9 +106,12 @@ class LookupMethods:
             force=given.force,
             urgent=True,
         )
-        if finished(task, caller).error:
-            is_damaged = getattr(task.error, "kind", None) == "damaged"
-            return {"state": "failed", "reason": str(task.error), "damaged": is_damaged}
+        if error := finished(task, caller).error:
+            # The command then builds and pushes again, which is right after a removal too.
+            is_damaged = getattr(error, "kind", None) == "damaged"
+            was_removed = is_damaged and not task.damaged
+            reason = "its artifact was removed during the upload" if was_removed else str(error)
+            return {"state": "failed", "reason": reason, "damaged": is_damaged}
         return {"state": "hit", "reason": None, "sent_bytes": task.result}
 
     def export(self, params: Params, caller: Caller) -> Reply:
@@ -167,7 +170,7 @@ class LookupMethods:
         if not is_command:
             grace = HOLDER_GRACE_SECONDS if given.hold else GRACE_SECONDS
             self.collector.grant_grace(hit.artifact.key, grace)
-        if lookup.for_app and not lookup.missed:
+        if (lookup.for_app or given.hold) and not lookup.missed:
             caller.afterwards.append(partial(self.engine.served, lookup, hit))
             return
         # This reply says that a build is done. The daemon may be killed right after it, as at the
@@ -175,6 +178,7 @@ class LookupMethods:
         assert lookup.target
         self.engine.served(lookup, hit)
         has_new_record = self.records.flush_entry(lookup.path, lookup.target.ask.id)
-        has_waited = lookup.missed or (lookup.wait is True and not is_command)
-        if (has_new_record or has_waited) and not self.index.problem:
+        # The build that `run --wait` asks about may have ended just before it asked.
+        may_be_new = not is_command and self.index.has_unsaved_rows(lookup.path)
+        if (lookup.missed or has_new_record or may_be_new) and not self.index.problem:
             caller.with_heartbeat(self.index.flush)
