@@ -51,9 +51,9 @@ C_FLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --platform linux --exclude '/host/(windows|darwin)'
-	$(BIN)/mypy --platform darwin --exclude '/host/(windows|linux|inotify)' --cache-dir .mypy_cache/darwin
-	$(BIN)/mypy --platform win32 --exclude '/host/(posix|linux|inotify|darwin)' --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform linux --exclude '/_?host/(windows|darwin)'
+	$(BIN)/mypy --platform darwin --exclude '/_?host/(windows|linux|inotify)' --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --exclude '/_?host/(posix|linux|inotify|darwin)' --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 	$(CC) $(C_FLAGS) -O2 -shared -fPIC -o /dev/null native/*.c native/*/*.c
 	$(BIN)/clang-format --dry-run -Werror $(C_FILES)

@@ -89,7 +89,7 @@ def main() -> None:
         session = ortcache.session(job["path"], options, providers, wait=job.get("wait"))
         assert session.ortcache.state == job.get("state", "hit"), session.ortcache
     elif job.get("load_options"):
-        options = ortcache.options.from_load_options(job["load_options"], options)
+        options = ortcache._ort.options.from_load_options(job["load_options"], options)
         session = ort.InferenceSession(job["path"], options, providers)
     else:
         session = ort.InferenceSession(job["path"], options, providers)

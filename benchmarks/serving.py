@@ -17,13 +17,14 @@ import psutil
 
 import ortcache
 from benchmarks.common import in_turns, ms, quiet, real_models, scratch, target, timed
-from ortcache import connection, request
+from ortcache._common.protocol import frame
+from ortcache._ort import describing
+from ortcache._resolvers import connection
 from ortcache.cli import control
 from ortcache.compiler.ask import Ask, Runtime, interpreter
 from ortcache.compiler.plan import make_plan
 from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
-from ortcache.protocol import frame
 from ortcache.workers.process import Pool, WorkerGroup
 from tests.support.graphs import save, seeded
 from tests.support.harness import Cache, cli, until
@@ -46,7 +47,7 @@ class Line:
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(str(address))
         self.replies = self.socket.makefile("rb")
-        self.ask = request.describe(None, None, None, {})
+        self.ask = describing.describe(None, None, None, {})
 
     def trip(self, path: Path) -> float:
         started = time.perf_counter()
@@ -176,7 +177,7 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
     cli("watch", path.parent)
     cli("build", path)
     os.sync()
-    runtime = Runtime(**request.describe(None, None, None, {})["runtime"])
+    runtime = Runtime(**describing.describe(None, None, None, {})["runtime"])
     plan = make_plan(Ask(python=sys.executable), runtime, quantize=False)
 
     def after_a_write() -> float:

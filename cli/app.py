@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperArgument, TyperGroup, TyperOption
 
+from ortcache._common import VERSION
+from ortcache._common.protocol import printable
 from ortcache.cli import build, config, daemon, export, gc, inspect, run, status, stored, verify
 from ortcache.cli.output import complain
-from ortcache.protocol import VERSION, printable
 
 # Newer typers show Python's types in the help, such as <bool>, and have no setting for it.
 for _kind, _shown in (

@@ -10,11 +10,12 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ortcache import environment, host, paths
+from ortcache import host
+from ortcache._common import environment, paths
+from ortcache._common.protocol import OrtcacheError, printable
 from ortcache.cli import reach
 from ortcache.cli.output import short_path
 from ortcache.config.names import provider_name
-from ortcache.protocol import OrtcacheError, printable
 
 T = TypeVar("T")
 

@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from ortcache import connection, host, views
+from ortcache import host
+from ortcache._common.messages import LookupReply
+from ortcache._common.protocol import Unreachable
+from ortcache._resolvers import connection
+from ortcache._resolvers.daemon import call_about_model
 from ortcache.cli import arguments, preview
 from ortcache.cli.arguments import Folders, Json, Model, Options, Paths, Providers, Python, Recipe
 from ortcache.cli.output import badge, complain, emit, progress, remark, say, short_path, watched_as
 from ortcache.config.units import format_duration, format_size, plural
-from ortcache.protocol import Unreachable
 
 
 def watch(
@@ -138,7 +141,7 @@ def lookup(
     }
     try:
         with progress(short_path(params["path"])) if wait else contextlib.nullcontext() as report:
-            reply = views.call("peek", params, report)
+            reply = call_about_model("peek", params, report)
     except Unreachable as error:
         reply = {"state": "bypassed", "reason": str(error), "hint": error.hint}
     if as_json:
@@ -146,9 +149,9 @@ def lookup(
     elif reply["state"] != "hit":
         complain(f"{reply['state']}: {reply['reason']}", reply["hint"])
     elif sys.stdout.isatty():
-        say(reply["artifact"])
+        say(str(reply["artifact"]))
     else:
-        sys.stdout.buffer.write(host.for_pipe(reply["artifact"] + "\n", sys.stdout))
+        sys.stdout.buffer.write(host.for_pipe(f"{reply['artifact']}\n", sys.stdout))
     raise typer.Exit(reply["state"] != "hit")
 
 
@@ -164,7 +167,7 @@ def _call_for_each_model(
         with progress("reading") as report:
             for path in models:
                 report(short_path(path))
-                reply = views.call(method, {**params, "path": path, "retry": True})
+                reply = call_about_model(method, {**params, "path": path, "retry": True})
                 if reply.get("miss") != "reading":
                     retried.add(path)
     failures = 0
@@ -172,10 +175,10 @@ def _call_for_each_model(
         started = time.monotonic()
         with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
             waiting = {**params, "path": path, "wait": True, "retry": path not in retried}
-            reply = views.call(method, waiting, report)
+            reply = call_about_model(method, waiting, report)
             if reply.get("damaged"):  # the daemon has removed the artifact, and builds it again
                 remark(("repairing ", "yellow"), f"{short_path(path)}: {reply['reason']}")
-                reply = views.call(method, waiting, report)
+                reply = call_about_model(method, waiting, report)
         if reply["state"] != "hit":
             failures += 1
         if as_json:
@@ -188,7 +191,7 @@ def _call_for_each_model(
     raise typer.Exit(bool(failures))
 
 
-def _report(path: str, reply: dict[str, Any], seconds: float) -> None:
+def _report(path: str, reply: LookupReply, seconds: float) -> None:
     if reply["state"] != "hit":
         complain(f"{short_path(path)}: {reply['reason']}", reply.get("hint"))
     elif sent := reply.get("sent_bytes"):

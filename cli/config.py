@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ortcache import paths
+from ortcache._common import paths
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, say
 from ortcache.config import units

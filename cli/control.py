@@ -8,8 +8,16 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ortcache import connection, host, launch, paths
-from ortcache.protocol import HELLO, METHOD_NOT_FOUND, NotRunning, OrtcacheError, Unreachable
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import (
+    HELLO,
+    METHOD_NOT_FOUND,
+    NotRunning,
+    OrtcacheError,
+    Unreachable,
+)
+from ortcache._resolvers import connection, launch
 
 if TYPE_CHECKING:
     from ortcache.config.reading import LiveSettings

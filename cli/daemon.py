@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ortcache import connection, host
+from ortcache import host
+from ortcache._resolvers import connection
 from ortcache.cli import control
 from ortcache.cli.output import say
 

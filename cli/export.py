@@ -12,12 +12,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ortcache import bundle, connection, content, holds, views
+from ortcache._bookkeeping import holds
+from ortcache._common import bundle_format, content
+from ortcache._common.messages import LookupReply
+from ortcache._common.protocol import OrtcacheError, miss
+from ortcache._resolvers import connection
+from ortcache._resolvers.daemon import call_about_model
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Json, Options, Paths, Providers, Python, Recipe
 from ortcache.cli.output import complain, emit, progress, remark, say, served_for, short_path
 from ortcache.config.units import format_size
-from ortcache.protocol import OrtcacheError, miss
 
 if TYPE_CHECKING:
     from ortcache.store.bundles import Writer
@@ -51,7 +55,7 @@ def export(
     for path in models:
         if not os.path.isfile(path):
             raise OrtcacheError(f"{path} is no file")
-        if any((parent / bundle.MARKER).exists() for parent in Path(path).parents[:2]):
+        if any((parent / bundle_format.MARKER).exists() for parent in Path(path).parents[:2]):
             raise OrtcacheError(f"{path} is part of a bundle", "name the models themselves")
     with bundles.writing(root) as writer:
         for number, path in enumerate(models, 1):
@@ -98,7 +102,7 @@ def _export_with_repair(
     try:
         return _export(writer, path, request, digests, report)
     except DamagedFile as error:
-        return miss(str(error), "failed") | {"hint": error.hint}
+        return {**miss(str(error), "failed"), "hint": error.hint}
 
 
 def _export(
@@ -108,11 +112,11 @@ def _export(
 
     params = {"path": path, "ask": request, "wait": True, "remote_env": arguments.remote_env()}
     # Only the command's own request is strict, and only that one retries a build that failed.
-    reply = views.call("export", params | {"retry": "strict" in request}, report)
+    reply = call_about_model("export", params | {"retry": "strict" in request}, report)
     if reply["state"] != "hit":
-        return reply
+        return {**reply}
     artifact = bundles.Stored(
-        folder=Path(reply["folder"]), graph=reply["artifact"], places=reply["places"]
+        folder=Path(reply["folder"]), graph=str(reply["artifact"]), places=reply["places"]
     )
     try:
         with _protected_from_gc(reply):
@@ -122,20 +126,19 @@ def _export(
             report("copying")
             entry = writer.copy(wanted, artifact)
             # The same answer again proves that the model that was hashed is the one that was built.
-            if views.call("export", params, report).get("files") != reply["files"]:
+            if call_about_model("export", params, report).get("files") != reply["files"]:
                 raise content.Changed(path)
     except content.Changed:
-        return miss("it or its artifact changed during the export", "failed")
+        return {**miss("it or its artifact changed during the export", "failed")}
     writer.commit(entry)
     return {"state": "hit", "entry": entry}
 
 
 @contextlib.contextmanager
-def _protected_from_gc(hit: Reply) -> Iterator[None]:
+def _protected_from_gc(hit: LookupReply) -> Iterator[None]:
     """Hold the artifact as a session does. The hold lasts as long as its holder object lives."""
     holder = set[None]()
-    holds.join(hit["holds"])
-    holds.hold(hit["holds"], hit["folder"], holder)
+    holds.hold([(hit["holds"], hit["folder"])], holder)
     try:
         yield
     finally:

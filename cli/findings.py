@@ -10,7 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ortcache import bundle, defects, host, paths
+from ortcache import host
+from ortcache._common import VERSION, bundle_format, defects, paths
+from ortcache._common.protocol import OrtcacheError
+from ortcache._common.signature import signature
 from ortcache.cli import control, handover, reach
 from ortcache.compiler.ask import interpreter, parse
 from ortcache.config import reading
@@ -18,8 +21,6 @@ from ortcache.config.names import short_name
 from ortcache.config.settings import Settings
 from ortcache.config.units import format_size, plural
 from ortcache.daemon.watch.tree import Tree
-from ortcache.protocol import VERSION, OrtcacheError
-from ortcache.signature import signature
 from ortcache.store.index import Index
 from ortcache.store.paths import StorePaths
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup
@@ -35,7 +36,7 @@ class Finding:
 
 def examine(program: str | None = None) -> Iterator[Finding]:
     yield from _native(program)
-    yield from map(_bundle, bundle.folders())
+    yield from map(_bundle, bundle_format.folders())
     if foreign := control.foreign_store():
         yield Finding("permissions", "error", foreign, paths.NO_STORE_HINT)
         return
@@ -82,8 +83,8 @@ def _native(program: str | None) -> Iterator[Finding]:
 
 def _bundle(folder: str) -> Finding:
     try:
-        count = len(bundle.entry_names(folder))
-    except bundle.Unfit as error:
+        count = len(bundle_format.entry_names(folder))
+    except bundle_format.Unfit as error:
         remedy = f"correct {paths.BUNDLE}, or run `ortcache export` again"
         return Finding("bundle", "error", f"{folder}: {error}", remedy)
     text = f"{folder} has entries for {plural(count, 'request')}; `ortcache verify DIR` checks them"
@@ -222,14 +223,15 @@ def _count(entered: list[str], folder: str) -> bool:
 
 
 def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
-    known: dict[str, dict[str, Any]] = {sys.executable: {}}
-    known |= {recipe.python: {} for recipe in settings.recipes.values() if recipe.python}
+    # By interpreter and PYTHONPATH, with which the same interpreter may find another onnxruntime.
+    known: dict[tuple[str, str | None], dict[str, Any]] = {(sys.executable, None): {}}
+    known |= {(recipe.python, None): {} for recipe in settings.recipes.values() if recipe.python}
     # An app's environment may have been temporary, as under `uv run`. A watched folder's is needed.
     needed = {name for one in index.demands for name, want in one.wants.items() if want.watched}
     for stored in index.asks:
         if (named := stored.body.get("python")) and (stored.id in needed or os.path.exists(named)):
-            known[named] = stored.body
-    for python, ask in known.items():
+            known[named, stored.body.get("env", {}).get("PYTHONPATH")] = stored.body
+    for (python, _), ask in known.items():
         try:
             found = WorkerGroup(Pool(), urgent=True).probe(
                 interpreter(parse({**ask, "python": python}))

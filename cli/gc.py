@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ortcache import connection
+from ortcache._resolvers import connection
 from ortcache.cli.arguments import Json, checked
 from ortcache.cli.output import emit, say
 from ortcache.config import units

@@ -9,7 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
-from ortcache import guest, host, paths
+from ortcache import host
+from ortcache._common import VERSION, paths
+from ortcache._common.environment import is_disabled
 from ortcache.cli import preload
 
 TYPE_CHECKING = False
@@ -24,7 +26,7 @@ _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 def variables(native: bool = True) -> dict[str, str]:
     """The variables that put an app through the cache. An empty one is to be cleared."""
-    if guest.is_disabled():
+    if is_disabled():
         return {}
     found = {"PYTHONPATH": _python_path()}
     found |= {paths.DAEMON_PYTHON: sys.executable, paths.BYTES: os.environ.get(paths.BYTES) or "1"}
@@ -119,10 +121,11 @@ def _replace_first_release() -> None:
     try:
         root = paths.cache_dir()
         if os.path.exists(f"{root}/daemon.lock") and not os.path.exists(f"{root}/{paths.READY}"):
-            from ortcache import connection, protocol
+            from ortcache._common import protocol
+            from ortcache._resolvers import connection
 
             theirs = connection.call("hello", protocol.HELLO, start=False)["version"]
-            if protocol.release(theirs) < protocol.release(protocol.VERSION):
+            if protocol.release(theirs) < protocol.release(VERSION):
                 connection.call("hello", protocol.HELLO)
     except Exception:  # the app runs all the same
         return

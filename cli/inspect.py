@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from ortcache._common.protocol import OrtcacheError
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Json, Model
 from ortcache.cli.output import complain, emit, label, say, short_path
 from ortcache.config.units import format_size, plural
-from ortcache.protocol import OrtcacheError
 
 LINES_SHOWN = 8
 SHORT_HASH = 8

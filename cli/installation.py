@@ -9,10 +9,10 @@ import stat
 from pathlib import Path
 
 from ortcache import host
+from ortcache._common.protocol import OrtcacheError
 from ortcache.cli import control
 from ortcache.cli.output import say
 from ortcache.config import service
-from ortcache.protocol import OrtcacheError
 from ortcache.store.paths import write_atomically
 
 _NEW_FILE_MODE = 0o644

@@ -34,8 +34,8 @@ def main() -> None:
             handover.become(command, handover.environment())
 
     from ortcache import host
+    from ortcache._common.protocol import OrtcacheError
     from ortcache.cli.output import complain
-    from ortcache.protocol import OrtcacheError
 
     host.allow_long_paths()
     # Replace a closed stream. The command of `run` does not inherit the replacement.
@@ -72,7 +72,7 @@ def _explained(error: Exception) -> tuple[str, str | None]:
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"
     if hint == _DOCTOR:
-        from ortcache import paths
+        from ortcache._common import paths
 
         if foreign := paths.unusable(paths.cache_dir()):
             return foreign, paths.NO_STORE_HINT

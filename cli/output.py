@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from ortcache import host
-from ortcache.protocol import printable
+from ortcache._common.protocol import printable
 
 # A piece of a line: plain text, or text with a style, which is a colour, "bold" or "dim".
 Part = str | tuple[str, str]

@@ -16,7 +16,8 @@ from __future__ import annotations
 import os
 import stat
 
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
 
 NAME = "libortcache_preload.so"
 # The preloaded library looks for the other one beside itself.

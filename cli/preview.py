@@ -2,10 +2,10 @@
 
 import os
 
+from ortcache._common.protocol import OrtcacheError
 from ortcache.cli import control
 from ortcache.cli.output import badge, emit, say, short_path
 from ortcache.config.units import format_size, plural
-from ortcache.protocol import OrtcacheError
 
 
 def show(

@@ -14,13 +14,16 @@ from typing import IO, Annotated, Any
 
 import typer
 
-from ortcache import guest, host, paths, views
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.environment import is_disabled
+from ortcache._common.protocol import OrtcacheError
+from ortcache._resolvers.daemon import call_about_model
 from ortcache.cli import control, handover, reach, shells
 from ortcache.cli.arguments import Json, checked
 from ortcache.cli.output import badge, complain, emit, progress, remark, short_path
 from ortcache.config.names import choice
 from ortcache.config.units import format_duration, plural
-from ortcache.protocol import OrtcacheError
 
 Line = dict[str, Any]
 
@@ -50,7 +53,7 @@ def run(
     if not (summary or wait or require_hit):
         handover.become(command, env)
     # Without a daemon, a model that was only touched or copied would miss.
-    if (wait or (require_hit and not os.environ.get(paths.BUNDLE))) and not guest.is_disabled():
+    if (wait or (require_hit and not os.environ.get(paths.BUNDLE))) and not is_disabled():
         with contextlib.suppress(OrtcacheError):  # each session will give the reason
             control.start()
     with _report_file() as (report, name):
@@ -136,7 +139,7 @@ def _lines(report: bytes) -> list[Line]:
 
 def _unseen(program: str, python_only: bool) -> str:
     """The likely reason why no session was seen, as the rest of that sentence."""
-    if guest.is_disabled():
+    if is_disabled():
         return ": ORTCACHE_DISABLE is set"
     if python_only:
         return "; --python-only leaves native code alone"
@@ -166,7 +169,7 @@ def _await_builds(lines: list[Line]) -> None:
         name, params = short_path(line["path"]), {"path": line["path"], "ask": line["ask"]}
         try:
             with progress(name) as report:
-                reply = views.call("peek", params | {"wait": True}, report)
+                reply = call_about_model("peek", params | {"wait": True}, report)
         except OrtcacheError as error:
             reply = {"state": "failed", "reason": str(error)}
         if reply["state"] == "failed" and os.path.exists(line["path"]):

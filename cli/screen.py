@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ortcache import host
+from ortcache._common.protocol import printable
 from ortcache.cli import control
 from ortcache.cli.output import Part, badge, emit, label, line, short_path, watched_as
 from ortcache.config.units import format_duration, format_size, plural
-from ortcache.protocol import printable
 
 FOLDERS_SHOWN = 3
 MIN_MODELS_SHOWN = 2

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import ortcache
-from ortcache import paths
+from ortcache._common import paths
 from ortcache.cli import control
 from ortcache.config import reading
 from ortcache.model import tiny

@@ -10,7 +10,7 @@ import re
 import shlex
 import unicodedata
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 
 
 def sh_word(text: str) -> str:

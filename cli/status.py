@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ortcache import connection
+from ortcache._common.protocol import OrtcacheError
+from ortcache._resolvers import connection
 from ortcache.cli import arguments, control, screen
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, label, say, short_path
-from ortcache.protocol import OrtcacheError
 
 # `explain` lists at most this many sets of options for one requester.
 SETS_SHOWN = 3

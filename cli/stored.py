@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ortcache import connection, paths
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError
+from ortcache._resolvers import connection
 from ortcache.cli import arguments, control
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import emit, say, short_path
 from ortcache.config.units import format_duration, format_size, plural
-from ortcache.protocol import OrtcacheError
 
 Models = Annotated[
     list[str], typer.Argument(metavar="MODEL", help="Models, or folders that hold them.")

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ortcache import bundle, connection, content
+from ortcache._common import bundle_format, content
+from ortcache._common.protocol import OrtcacheError
+from ortcache._resolvers import connection
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Json
 from ortcache.cli.output import badge, emit, progress, say, served_for
 from ortcache.config.units import plural
-from ortcache.protocol import OrtcacheError
 
 _INTACT = ("all intact", "green")
 
@@ -56,9 +57,9 @@ def _verify_store(as_json: bool) -> None:
 
 def _verify_bundle(folder: str, python: str, as_json: bool) -> None:
     try:
-        if not (names := bundle.entry_names(folder)):
-            raise bundle.Unfit("it has no entry")
-    except bundle.Unfit as error:
+        if not (names := bundle_format.entry_names(folder)):
+            raise bundle_format.Unfit("it has no entry")
+    except bundle_format.Unfit as error:
         raise OrtcacheError(f"{folder}: {error}", "`ortcache export` writes a bundle") from error
     rows = _examine_entries(folder, names, python)
     rows.sort(key=lambda row: (row["name"], row["serves"]))
@@ -94,13 +95,13 @@ def _examine_entries(folder: str, names: list[str], python: str) -> list[dict[st
             report(f"entry {number:,} of {len(names):,}")
             row: dict[str, Any] = {"name": name, "serves": "", "artifact": None, "state": "damaged"}
             try:
-                entry = bundle.read_entry(folder, name)
+                entry = bundle_format.read_entry(folder, name)
                 row |= {"name": entry["name"], "serves": served_for(entry)}
                 row["artifact"] = os.path.normpath(f"{folder}/{entry['graph']}")
                 if not (reason := bundles.damage(folder, entry, digests)):
                     row["state"] = "miss"
                     reason = machine.mismatch(entry)
-            except bundle.Later as error:
+            except bundle_format.Later as error:
                 row["state"], reason = "miss", str(error)
             except OrtcacheError as error:
                 reason = str(error)

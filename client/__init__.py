@@ -1,8 +1,11 @@
 """ccache for ONNX Runtime: ``ortcache.session(path)`` is ``InferenceSession(path)``, sooner.
 
-Apps import this package, so it needs only the standard library, patches nothing by itself and
-imports onnxruntime no sooner than it must. It keeps clear of ``typing`` and ``dataclasses`` at
-run time, which would double the cost of importing it.
+Apps import this package, so it needs only the standard library, patches nothing by itself, and
+imports onnxruntime no sooner than it must. The names in ``__all__`` are its whole public API.
+
+Every app pays for this import, at about 0.1 ms for each module. So the client does not import
+``typing``, ``dataclasses`` or ``json`` at run time, and what a hit from the daemon does not need is
+imported when it is first used. ``docs/architecture.md`` describes the private packages.
 """
 
 from __future__ import annotations
@@ -13,39 +16,41 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
-    from ortcache.loading import lookup, session
-    from ortcache.patch import install
-    from ortcache.protocol import VERSION as __version__
-    from ortcache.result import Lookup
+    from ortcache._api import Lookup, install, lookup, session
+    from ortcache._common import VERSION as __version__
 
 __all__ = ["Lookup", "SessionOptions", "__version__", "install", "lookup", "session"]
 
 
-def _load() -> None:
+def _import_api() -> None:
     from time import perf_counter
 
     started = perf_counter()
-    from ortcache import loading, patch, protocol, result
+    from ortcache import _api, _common
 
-    loading.unpaid.append(perf_counter() - started)
-    globals().update(lookup=loading.lookup, session=loading.session, install=patch.install)
-    globals().update(Lookup=result.Lookup, __version__=protocol.VERSION)
+    _api.call.import_seconds = perf_counter() - started
+    globals().update(lookup=_api.lookup, session=_api.session, install=_api.install)
+    globals().update(Lookup=_api.Lookup, __version__=_common.VERSION)
 
 
 def __getattr__(name: str) -> object:
     if name == "SessionOptions":
-        from ortcache.options import recording_class
+        from ortcache._ort.options import recording_class
 
         return recording_class()
     if name in __all__:
-        _load()
+        _import_api()
         return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-# An app gets everything now, before it can patch the file system or drop its rights. The command
-# line needs little of it, and `ortcache run` has no time for the rest.
-_words = getattr(_sys, "argv", None)
-_COMMAND = ("/ortcache", "\\ortcache", "\\ortcache.exe")
-if not (_words and type(_words) is list and str(_words[0]).endswith(_COMMAND)):
-    _load()
+def _is_our_command() -> bool:
+    words = getattr(_sys, "argv", None)
+    names = ("/ortcache", "\\ortcache", "\\ortcache.exe")
+    return bool(words) and type(words) is list and str(words[0]).endswith(names)
+
+
+# An app gets the API now, before it can patch the file system or drop its rights. The command line
+# needs little of it, and `ortcache run` has no time for the rest.
+if not _is_our_command():
+    _import_api()

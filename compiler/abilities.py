@@ -10,7 +10,8 @@ absent if the test was inconclusive. If the list is empty, ``problem`` says why.
 from pathlib import Path
 from typing import Any
 
-from ortcache.compiler.kinds import BUILT_GRAPH, Kind, LoadOptions
+from ortcache._common.messages import LoadOptions
+from ortcache.compiler.kinds import BUILT_GRAPH, Kind
 from ortcache.compiler.sessions import Sessions
 from ortcache.store import artifacts
 from ortcache.store.artifacts import EP_CACHE

@@ -15,9 +15,9 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from ortcache._common.protocol import INVALID_PARAMS, OrtcacheError
 from ortcache.config.names import CPU
 from ortcache.config.settings import LEVELS, Settings, as_text
-from ortcache.protocol import INVALID_PARAMS, OrtcacheError
 from ortcache.workers.process import Interpreter
 
 # Prefixes of the provider options that hold an address in the app's memory.

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ortcache._common.signature import signature, unchanged
 from ortcache.compiler import timing
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.pipeline import UNSOUND, Pipeline
@@ -20,7 +21,6 @@ from ortcache.compiler.plan import Plan
 from ortcache.compiler.sharing import Access, Sharing
 from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_size
-from ortcache.signature import signature, unchanged
 from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
 from ortcache.store.disk import Disk

@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
+from ortcache._common.signature import signature
 from ortcache.compiler.ask import Ask, Provider, Runtime, interpreter, short_id
 from ortcache.compiler.provider_options import described
-from ortcache.signature import signature
 from ortcache.workers.process import PROBE_SECONDS, WorkerError, WorkerGroup, with_variables
 
 # A driver normally starts in a second or two. One that hangs must not block an app for long.

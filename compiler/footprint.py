@@ -5,7 +5,7 @@ model. ``size`` is always the result of ``source_bytes``, and ``room`` is the fr
 used.
 """
 
-from ortcache.signature import SIZE
+from ortcache._common.signature import SIZE
 from ortcache.store.records import Model
 
 # ``model/splitting.py`` would drop the prepacked weights of a larger model, so ORT is not asked to

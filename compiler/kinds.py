@@ -8,11 +8,11 @@ given those of a plain session, and add to them in place.
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ortcache import host
+from ortcache._common.messages import LoadOptions
+from ortcache._common.protocol import LEVEL
 from ortcache.compiler.providers import Description
-from ortcache.protocol import LEVEL
 from ortcache.store.artifacts import EP_CACHE
 from ortcache.store.records import Model
 
@@ -27,8 +27,6 @@ MIN_EXTERNAL_BYTES = 1024
 FIRST_WITH_SAVED_PREPACKING = (1, 21)
 # Before this release of ORT, planning buffer reuse takes time quadratic in the number of nodes.
 FIRST_WITH_FAST_PLANNER = (1, 32)
-
-LoadOptions = dict[str, Any]
 
 
 @dataclass(frozen=True)

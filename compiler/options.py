@@ -5,12 +5,10 @@ that only affects a running session is applied at load alone. An option that is 
 bypasses the cache, so that one from a later release of ORT is never dropped silently.
 """
 
-from ortcache import environment, host, surroundings
-from ortcache.compiler.ask import Ask, Runtime
-from ortcache.config.names import BUILT_IN
-from ortcache.protocol import CPU_PROVIDERS, LEVEL, OrtcacheError
-
-ENABLE_ALL = 99
+from ortcache import host
+from ortcache._common.facts import ENABLE_ALL
+from ortcache._common.protocol import LEVEL, OrtcacheError
+from ortcache.compiler.ask import Ask
 
 KEY_ATTRIBUTES = frozenset((LEVEL, "execution_order", "use_deterministic_compute"))
 LOAD_ATTRIBUTES = frozenset(
@@ -90,31 +88,3 @@ def shaping_attributes(ask: Ask) -> dict[str, bool | int | str]:
 
 def shaping_entries(ask: Ask) -> dict[str, str]:
     return {name: v for name, v in ask.config_entries.items() if name.startswith(KEY_ENTRIES)}
-
-
-def shaping_variables(ask: Ask, accelerated: bool, free: tuple[str, ...]) -> dict[str, str]:
-    """Return the variables for the key. ``free`` has more prefixes to leave out."""
-    return {
-        name: surroundings.portable_variable(value) if accelerated else value
-        for name, value in ask.env.items()
-        if not name.startswith(LOAD_VARIABLES + PATH_VARIABLES + free)
-        and (accelerated or name.startswith(GENERAL_VARIABLES))
-    }
-
-
-def free_for_cpu(runtime: Runtime) -> dict[str, list[str]]:
-    """Return what may differ between requests that one CPU artifact serves.
-
-    A name that ends in a star is a prefix.
-    """
-    other = (prefix for prefix in environment.PREFIXES if prefix not in GENERAL_VARIABLES)
-    return {
-        # The arena is an exception, because it changes the artifact's load options.
-        "session_options": sorted(LOAD_ATTRIBUTES - {"enable_cpu_mem_arena"}),
-        "config_entries": [f"{prefix}*" for prefix in LOAD_ENTRIES],
-        "env": [f"{prefix}*" for prefix in (*LOAD_VARIABLES, *PATH_VARIABLES, *other)],
-        "providers": [
-            *CPU_PROVIDERS,
-            *(name for name in BUILT_IN if name not in runtime.providers),
-        ],
-    }

@@ -25,15 +25,16 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
+from ortcache._common.messages import LoadOptions
+from ortcache._common.protocol import COMPATIBILITY
+from ortcache._common.signature import unchanged
 from ortcache.compiler import abilities, footprint, timing, toolchain
-from ortcache.compiler.kinds import BUILT_DATA, BUILT_GRAPH, DATA_FILE, Kind, LoadOptions
+from ortcache.compiler.kinds import BUILT_DATA, BUILT_GRAPH, DATA_FILE, Kind
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import Plan
 from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
 from ortcache.config.units import format_size, plural
-from ortcache.protocol import COMPATIBILITY
-from ortcache.signature import unchanged
 from ortcache.store import artifacts, kept
 from ortcache.store.artifacts import EP_CACHE, Manifest
 from ortcache.store.paths import StorePaths, move

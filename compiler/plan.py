@@ -13,25 +13,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from ortcache import defects
-from ortcache.compiler import legacy_keys, options, provider_options, providers, toolchain
+from ortcache._common import defects, facts
+from ortcache._common.messages import Conditions, LoadOptions, Rules
+from ortcache._common.protocol import LEVEL, OrtcacheError
+from ortcache.compiler import legacy_keys, options, provider_options, providers, rules, toolchain
 from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
-from ortcache.compiler.kinds import KINDS, Kind, Lead, LoadOptions
+from ortcache.compiler.kinds import KINDS, Kind, Lead
 from ortcache.compiler.legacy_keys import LegacyPlan
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.provider_options import described
 from ortcache.compiler.providers import Description
 from ortcache.config.names import BUILT_IN, CPU, SUFFIX, short_name
-from ortcache.protocol import LEVEL, OrtcacheError
 from ortcache.store.records import Document, Model
 
 # Raise this when artifacts are built differently, so that the old ones are no longer served.
 RECIPE_VERSION = 1
 
 _AZURE = "Azure" + SUFFIX
+# The facts that do not concern what a provider is able to do.
+_SESSION_FACTS = (
+    *("session.", "config.", "dimension.", "denotation.", "optimizer."),
+    *("recipe version", "quantize"),
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,10 @@ class Plan:
     # The kinds of artifact that this provider can have, best first.
     kinds: tuple[Kind, ...]
     quantize: bool
-    # Prefixes of further environment variables that are left out of the key.
-    free_variables: tuple[str, ...] = ()
-    # The providers whose device is identified in the key, so that its ordinal is left out.
-    known_devices: frozenset[str] = frozenset()
+    # Which facts of the request were left out of the id.
+    rules: Rules
+    # The id in release 0.2.0, if that differs. It counted variables such as CUDA_VERSION.
+    previous_id: str | None = None
     legacy: LegacyPlan | None = None
     # The result of ``abilities.py``, or None if it has not run yet, and its id in the index.
     abilities: dict[str, Any] | None = None
@@ -113,16 +120,22 @@ class Plan:
     def key(self, kind: Kind, model: Model) -> str:
         return _key(self.id, model, kind.key_suffix(model))
 
+    def previous_key(self, kind: Kind, model: Model) -> str | None:
+        """Return the key in release 0.2.0, if that differs."""
+        return self.previous_id and _key(self.previous_id, model, kind.key_suffix(model))
+
     def keys(self, model: Model) -> tuple[str, ...]:
         """Return the keys under which an artifact for this model may be stored, best first."""
-        if not self.description.accelerated:
+        if not (self.description.accelerated or self.previous_id):
             return (self.key(self.kinds[0], model),)
         return tuple(self.candidates(model))
 
     def candidates(self, model: Model) -> dict[str, Kind]:
-        """Map each possible key to its kind: the current keys, then those of release 0.1.0."""
+        """Map each possible key to its kind: the current keys, then those of earlier releases."""
         found = {self.key(kind, model): kind for kind in self.kinds}
         for kind in self.kinds:
+            if previous := self.previous_key(kind, model):
+                found[previous] = kind
             if self.legacy and kind.name in self.legacy.kinds:
                 suffix = ""
                 if kind.loads_source:
@@ -165,6 +178,18 @@ class Plan:
         )
         return dataclasses.replace(self, ask=ask)
 
+    def conditions(self, kind: Kind, model: Model) -> Conditions:
+        """Return what a client needs to tell that an artifact serves it, and to load it."""
+        is_random = "random" in model.traits
+        narrowed = rules.for_clients(self.rules, self.given, self.ask.env, is_random=is_random)
+        asked = msgspec.to_builtins(replace(self.ask, providers=self.given))
+        return {
+            "request": facts.published(facts.of_request(asked, narrowed)),
+            "toolchain": {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)},
+            "rules": narrowed,
+            "load_options": self.for_worker().load_options(kind, ""),
+        }
+
     def knowing(self, abilities: dict[str, Any] | None) -> "Plan":
         """Return the plan with this result of ``abilities.py``, and the defect that it implies."""
         names = [provider.name for provider in self.ask.providers]
@@ -195,16 +220,14 @@ def make_plan(
     translated = tuple(provider_options.with_variables(provider, ask.env) for provider in given)
     chosen = tuple(map(provider_options.without_own_cache, translated))
     ask, active = replace(ask, providers=chosen, runtime=runtime), _active(chosen)
-    hardware, known = toolchain.hardware(active, gpus)
-    free = tuple(filter(None, (described(provider).variables for provider in active)))
-    if all(provider.name in known or not described(provider).accelerated for provider in active):
-        free += options.DEVICE_VARIABLES
-    lead = _lead(ask, active, runtime, free)
-    provider_facts = _provider_facts(ask, active, known, free) | hardware
-    provider_facts |= toolchain.software(ask, runtime)
-    facts = _recipe_facts(ask) | provider_facts
+    hardware, identified = toolchain.hardware(active, gpus)
+    key_rules = rules.for_key(active, identified)
+    lead = _lead(ask, active, runtime, key_rules["free"])
+    others = {"recipe version": str(RECIPE_VERSION)} | hardware | toolchain.software(ask, runtime)
     if quantize:
-        facts["quantize"] = f"int8 with {toolchain.quantizer()}"
+        others["quantize"] = f"int8 with {toolchain.quantizer()}"
+    found = _request_facts(ask, key_rules) | others
+    previous = _request_facts(ask, rules.without(key_rules, rules.VERSION_VARIABLES)) | others
     kinds = tuple(KINDS[name](lead) for name in lead.description.kinds)
     legacy = None
     # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
@@ -212,8 +235,8 @@ def make_plan(
     if lead.description.accelerated and translated == given:
         legacy = legacy_keys.plan(ask, _active(given), lead.name, runtime, quantize)
     plan = Plan(
-        id=short_id(facts),
-        facts=facts,
+        id=short_id(found),
+        facts=found,
         label=short_name(lead.name) + (f" ({ask.recipe})" if ask.recipe else ""),
         ask=ask,
         given=given,
@@ -221,10 +244,10 @@ def make_plan(
         lead=lead,
         kinds=kinds,
         quantize=quantize,
-        free_variables=free,
-        known_devices=frozenset(known),
+        rules=key_rules,
+        previous_id=short_id(previous) if previous != found else None,
         legacy=legacy,
-        abilities_id=short_id(provider_facts),
+        abilities_id=short_id({k: v for k, v in found.items() if not k.startswith(_SESSION_FACTS)}),
     )
     if kinds[0].compiles:
         stored = probes(plan.abilities_id)
@@ -253,7 +276,7 @@ def _active(chosen: tuple[Provider, ...]) -> list[Provider]:
     return active
 
 
-def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: tuple[str, ...]) -> Lead:
+def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: list[str]) -> Lead:
     """Choose the provider that compiles, or else the first that is not the CPU, or the CPU."""
     compiling = [provider for provider in active if KINDS[described(provider).kinds[0]].compiles]
     if len(compiling) > 1:
@@ -261,7 +284,8 @@ def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: tuple[str, .
     if compiling:
         for name in ask.env:
             is_cache = "CACHE" in name or "EP_CONTEXT" in name
-            if name.startswith(("ORT_", "XLNX_")) and is_cache and not name.startswith(free):
+            is_free = (facts.VARIABLE + name).startswith(tuple(free))
+            if name.startswith(("ORT_", "XLNX_")) and is_cache and not is_free:
                 raise Bypass(f"{name} sets up the provider's own cache; unset it")
     lead = next(iter(compiling or [p for p in active if p.name != CPU] or active))
     description = described(lead)
@@ -298,32 +322,9 @@ def _usable(ask: Ask, runtime: Runtime) -> tuple[Provider, ...]:
     return tuple(usable.values()) or (Provider(CPU),)
 
 
-def _recipe_facts(ask: Ask) -> dict[str, str]:
-    tables: dict[str, dict[str, Any]] = {
-        "session": options.shaping_attributes(ask),
-        "config": options.shaping_entries(ask),
-        "dimension": ask.dimensions,
-        "denotation": ask.denotations,
-        "optimizer": dict.fromkeys(ask.disabled_optimizers, "disabled"),
-    }
-    return {"recipe version": str(RECIPE_VERSION), **_flat(tables)}
-
-
-def _provider_facts(
-    ask: Ask, active: list[Provider], known: set[str], free: tuple[str, ...]
-) -> dict[str, str]:
-    accelerated = any(described(provider).accelerated for provider in active)
-    tables = {short_name(p.name): provider_options.for_key(p, p.name in known) for p in active}
-    tables["variable"] = options.shaping_variables(ask, accelerated, free)
-    # ORT does not start every plugin that is only named, so it matters whether devices were chosen.
-    tables["devices"] = {
-        short_name(p.name): str(len(p.devices)) for p in active if p.devices and p.name != CPU
-    }
-    return {
-        "providers": ", ".join(short_name(provider.name) for provider in active),
-        **_flat(tables),
-    }
-
-
-def _flat(tables: dict[str, dict[str, Any]]) -> dict[str, str]:
-    return {f"{table}.{k}": str(v) for table, values in tables.items() for k, v in values.items()}
+def _request_facts(ask: Ask, key_rules: Rules) -> dict[str, str]:
+    if not key_rules["drivers"]:
+        # A caller in another language may send any variable, but only these matter to the CPU.
+        general = {k: v for k, v in ask.env.items() if k.startswith(options.GENERAL_VARIABLES)}
+        ask = replace(ask, env=general)
+    return facts.of_request(msgspec.to_builtins(ask), key_rules)

@@ -16,7 +16,7 @@ import re
 
 from msgspec.structs import replace
 
-from ortcache import surroundings
+from ortcache._common import toolchain_facts
 from ortcache.compiler import providers
 from ortcache.compiler.ask import POINTERS, Provider
 from ortcache.compiler.options import Bypass
@@ -96,19 +96,11 @@ def for_worker(provider: Provider) -> dict[str, str]:
     return {k: v for k, v in provider.options.items() if not k.startswith(prefixes)}
 
 
-def for_key(provider: Provider, is_device_known: bool) -> dict[str, str]:
-    return {
-        name: surroundings.portable_option(value)
-        for name, value in for_worker(provider).items()
-        if not (name == ORDINAL and is_device_known)
-    }
-
-
 def _refers_to_file_or_memory(name: str, value: str) -> bool:
     # OpenVINO takes a whole configuration as one option, as JSON or as the name of a file.
     if name == "load_config":
         return "CACHE_DIR" in value or not value.startswith("{")
-    if surroundings.is_library(value):
+    if toolchain_facts.is_library(value):
         # A relative path would mean another file to the worker, which starts in another folder.
         return bool(os.path.dirname(value)) and not os.path.isabs(value)
     if re.fullmatch(r"0x[\da-fA-F]+|[1-9]\d{0,19}", value):

@@ -13,9 +13,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
+from ortcache._common.messages import LoadOptions
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Runtime, interpreter, short_id
-from ortcache.compiler.kinds import LoadOptions
 from ortcache.compiler.plan import Plan
 from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
@@ -100,7 +100,7 @@ class Sessions:
                 raise
 
         try:
-            return host.patiently(attempt)
+            return host.retry_if_locked(attempt)
         except PermissionError as error:
             raise WorkerError(f"another program holds a file: {error}", "file") from error
 

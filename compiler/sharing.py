@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from ortcache import environment
+from ortcache._common import environment
 from ortcache.compiler.pipeline import UNSOUND, Pipeline
 from ortcache.config import reading
 from ortcache.config.settings import Remote

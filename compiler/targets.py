@@ -13,6 +13,9 @@ from typing import Any
 
 import msgspec
 
+from ortcache._common.messages import State
+from ortcache._common.protocol import OrtcacheError
+from ortcache._common.signature import Signature
 from ortcache.compiler import ask as asks
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Ask, Runtime
@@ -21,8 +24,6 @@ from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import Plan, make_plan
 from ortcache.config.reading import LiveSettings
 from ortcache.config.settings import Settings
-from ortcache.protocol import OrtcacheError
-from ortcache.signature import Signature
 from ortcache.store.records import Document, Model
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup
 
@@ -37,7 +38,7 @@ _TRANSIENT_ERRORS = ("killed", "memory", "cancelled")
 # A request as JSON.
 Body = dict[str, Any]
 # The state and the reason to answer with.
-Refusal = tuple[str, str]
+Refusal = tuple[State, str]
 # An interpreter's onnxruntime, with its ``toolchain.stamp``.
 Probed = tuple[Runtime, Signature | None]
 
@@ -113,7 +114,8 @@ class Targets:
             cache[_cache_key(body)] = target
             return target
         lasting, settings = asks.lasting(given), self._settings.reload()
-        plan = refusal = hint = runtime = stamp = probe = None
+        refusal: tuple[State, str] | None = None
+        plan = hint = runtime = stamp = probe = None
         lifetime = math.inf
         try:
             if given.recipe and self._settings.problem:

@@ -7,10 +7,10 @@ build is running.
 
 from typing import Any
 
+from ortcache._common.signature import unchanged
 from ortcache.compiler.ask import interpreter
 from ortcache.compiler.plan import Plan
 from ortcache.compiler.sessions import Sessions
-from ortcache.signature import unchanged
 from ortcache.store.records import Artifact, Model
 from ortcache.workers.process import WorkerError, WorkerGroup
 

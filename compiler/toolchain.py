@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from ortcache import facts, host, surroundings
+from ortcache import host
+from ortcache._common import facts, toolchain_facts
+from ortcache._common.signature import Signature, signature
 from ortcache.compiler.ask import Ask, Provider, Runtime
 from ortcache.compiler.provider_options import described
-from ortcache.signature import Signature, signature
 
 PREFIX = facts.TOOLCHAIN
 # Takes a driver's name, and returns the GPUs that the driver shows to the app.
@@ -32,7 +33,9 @@ def software(ask: Ask, runtime: Runtime) -> dict[str, str]:
     """Return the facts about onnxruntime, the CPU and the accelerators' libraries."""
     is_accelerated = any(described(provider).accelerated for provider in ask.providers)
     body = msgspec.to_builtins(replace(ask, runtime=runtime))
-    found = surroundings.software(body, cpu(), patterns(ask.providers) if is_accelerated else None)
+    found = toolchain_facts.software(
+        body, cpu(), patterns(ask.providers) if is_accelerated else None
+    )
     return {PREFIX + name: value for name, value in found.items()}
 
 
@@ -50,7 +53,9 @@ def hardware(providers: Iterable[Provider], gpus: Gpus) -> tuple[dict[str, str],
         if not description.accelerated:
             continue
         listed = gpus(description.driver) if description.driver else ()
-        device_facts, is_identified = surroundings.hardware(msgspec.to_builtins(provider), listed)
+        device_facts, is_identified = toolchain_facts.hardware(
+            msgspec.to_builtins(provider), listed
+        )
         found |= device_facts
         if is_identified:
             identified.add(provider.name)

@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from ortcache._common.protocol import one_line
 from ortcache.compiler.kinds import Kind
 from ortcache.compiler.sessions import Sessions
-from ortcache.protocol import one_line
 from ortcache.workers.process import Worker, WorkerError
 
 # The source gets this long for the required cases: at least REQUIRED_CASES, and one with each value

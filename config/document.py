@@ -12,7 +12,7 @@ import re
 import tomllib
 from typing import Any
 
-from ortcache import paths
+from ortcache._common import paths
 from ortcache.config.names import quoted
 from ortcache.config.units import MAX_NUMBER, format_size
 

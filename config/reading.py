@@ -13,7 +13,10 @@ from typing import Any, get_origin
 import msgspec
 from msgspec.structs import fields, replace
 
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError
+from ortcache._common.signature import signature
 from ortcache.config import document, units
 from ortcache.config.names import choice, provider_name, quoted, shortened, suggestion
 from ortcache.config.settings import (
@@ -25,8 +28,6 @@ from ortcache.config.settings import (
     Settings,
     Table,
 )
-from ortcache.protocol import OrtcacheError
-from ortcache.signature import signature
 
 REMOTE_SCHEMES = ("s3", "gs", "az", "file")
 _PARSERS = {units.Size: units.parse_size, units.Duration: units.parse_duration}

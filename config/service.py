@@ -13,8 +13,9 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from ortcache import host, paths
-from ortcache.protocol import OrtcacheError, one_line
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError, one_line
 
 LABEL = "dev.ortcache.daemon"
 RUN_KEY = "HKCU\\Software\\Microsoft\\Windows\\CurrentVersion\\Run"

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from ortcache._common.protocol import DEFAULT_MIN_SAVING, OrtcacheError
 from ortcache.config.names import alternatives, quoted
 from ortcache.config.units import MAX_NUMBER, Duration, Size
-from ortcache.protocol import DEFAULT_MIN_SAVING, OrtcacheError
 
 Scalar = str | int | float | bool
 # fnmatch takes quadratic time for some globs, so their length is limited.

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from ortcache import host
-from ortcache.protocol import OrtcacheError, printable
+from ortcache._common.protocol import OrtcacheError, printable
 
 READY = b"ready"
 

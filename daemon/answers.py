@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from ortcache._common.messages import State
+from ortcache._common.signature import Seen
 from ortcache.compiler.plan import Plan
-from ortcache.signature import Seen
 from ortcache.store.records import Artifact, Model
 
 
@@ -16,8 +17,7 @@ class Hit(NamedTuple):
 
 
 class Miss(NamedTuple):
-    # The state in the reply: building, bypassed or failed.
-    state: str
+    state: State
     reason: str
     # The name under which `status` counts it.
     kind: str

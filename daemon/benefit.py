@@ -7,7 +7,7 @@ lookup therefore answers ``UNMEASURED``, and the app reports how long its load t
 
 from collections.abc import Iterable, Mapping
 
-from ortcache import protocol
+from ortcache._common import protocol
 from ortcache.compiler.plan import Plan
 from ortcache.config.units import format_size
 from ortcache.daemon.answers import Miss
@@ -77,13 +77,11 @@ def deserves_ready_record(
 
 
 def refuse_copy(
-    size: int, seconds: float | None, *, min_saving: float, is_invalid: bool, cap: int, spare: int
+    size: int, seconds: float | None, *, min_saving: float, cap: int, spare: int
 ) -> str | None:
     """Return why a model passed as bytes gets no copy. ``spare`` is the usable disk space."""
     if seconds is not None and is_too_quick(seconds, min_saving):
         return protocol.too_quick(seconds, min_saving)
-    if is_invalid:
-        return "its bytes are no whole model, as when they refer to external data"
     if 2 * size > cap:
         return f"its {format_size(size)} and their artifact would exceed store.max_size"
     if COPY_DISK_FACTOR * size > spare:

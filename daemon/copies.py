@@ -4,6 +4,7 @@ The client writes the copy, and then looks it up like any other file.
 """
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -43,13 +44,16 @@ class Copies:
             size,
             seconds,
             min_saving=self.settings.current.build.min_saving,
-            is_invalid=size in self._view.memory.invalid_copy_sizes,
             cap=self.collector.cap(),
             spare=self.collector.spare(),
         )
         if not reason:
             self.disk.create_copies_folder()
         return reason
+
+    def invalid_names(self, size: int) -> list[str]:
+        """The names of recent copies of this size that were no whole model, and were deleted."""
+        return [name for name in self._view.memory.invalid_copies if name.startswith(f"{size}-")]
 
     def tick(self) -> None:
         if self.clock() >= self._next_sweep:
@@ -61,7 +65,7 @@ class Copies:
             subscriptions = self._view.subscriptions(path).values()
             has_artifact = any(self._view.artifact(one.keys) for one in subscriptions)
             if (model := self.tracker.current(path)) and model.problem:
-                self.state.copy_was_invalid(model.size or 0)
+                self.state.copy_was_invalid(os.path.basename(path))
             elif benefit.keeps_copy(
                 subscriptions, has_artifact=has_artifact, written=written, now=self._view.now()
             ):

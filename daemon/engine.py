@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ortcache import protocol
+from ortcache._common import protocol
+from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.sharing import Access
 from ortcache.compiler.targets import Body, Target, Targets
 from ortcache.config.reading import LiveSettings
@@ -25,7 +26,6 @@ from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
 from ortcache.daemon.waiting import Choice, Waiter
-from ortcache.signature import COARSE_TICK_SECONDS
 from ortcache.store.disk import Disk
 from ortcache.store.records import Model, Subscription
 from ortcache.workers.tasks import Task

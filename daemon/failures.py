@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
-from ortcache.protocol import VERSION
+from ortcache._common import VERSION
 from ortcache.store.records import Failure, Model
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0

@@ -14,9 +14,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ortcache import host
+from ortcache._common.messages import Loan
 from ortcache.compiler import footprint
 from ortcache.compiler.kinds import Kind
 from ortcache.compiler.plan import Plan
@@ -51,14 +52,19 @@ class Lending:
         self._view = self.state.view
         self._open = self._view.memory.open_loans
 
+    def key(self, plan: Plan, kind: Kind, model: Model) -> str:
+        """The key of the folders to lend. It is release 0.2.0's if that has left any."""
+        previous = plan.previous_key(kind, model)
+        return previous if previous and self._view.loans(previous) else plan.key(kind, model)
+
     def lend(
         self, plan: Plan, kind: Kind, model: Model, seed: Artifact | None = None
-    ) -> dict[str, Any] | None:
+    ) -> Loan | None:
         """Return the reply's ``loan``, or None if there is no room for a folder.
 
         A new folder starts as a copy of the largest one for this key, or else of ``seed``.
         """
-        key = plan.key(kind, model)
+        key = self.key(plan, kind, model)
         with contextlib.suppress(OSError):
             if not (loan := self._take_free(key) or self._create(key, plan, model, seed)):
                 return None

@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ortcache import host, paths, protocol
+from ortcache import host
+from ortcache._common import VERSION, paths, protocol
 from ortcache.compiler.builder import Builder
 from ortcache.compiler.sharing import Sharing
 from ortcache.compiler.targets import Targets
@@ -148,7 +149,7 @@ def serve(
         index.flush,
     )
     _guarded(partial(store.start_log.unlink, missing_ok=True))
-    log.info("ortcache %s started as process %d", protocol.VERSION, os.getpid())
+    log.info("ortcache %s started as process %d", VERSION, os.getpid())
     ready()
 
     cpu_seconds, was_working = 0.0, False

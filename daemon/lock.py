@@ -8,8 +8,10 @@ import os
 import time
 from pathlib import Path
 
-from ortcache import connection, host, launch, paths
-from ortcache.protocol import OrtcacheError
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError
+from ortcache._resolvers import connection, launch
 from ortcache.store.paths import write_atomically
 
 _POLL_SECONDS = 0.02
@@ -56,7 +58,7 @@ class DaemonLock:
         return launch.lock_holder(self._root)
 
     def _try_to_acquire(self) -> bool:
-        fd = host.patiently(host.open_file, str(self._path), os.O_RDWR | os.O_CREAT)
+        fd = host.retry_if_locked(host.open_file, str(self._path), os.O_RDWR | os.O_CREAT)
         try:
             is_locked = host.flock(fd)
         except OSError as error:

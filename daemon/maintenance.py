@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ortcache._common.protocol import OrtcacheError
 from ortcache.daemon.collector import Collector, removal_reply
 from ortcache.daemon.ready_records import ReadyRecords
 from ortcache.daemon.scheduler import Scheduler, SharedTask
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
-from ortcache.protocol import OrtcacheError
 from ortcache.store.disk import Disk
 from ortcache.store.eviction import Space
 from ortcache.store.index import Index

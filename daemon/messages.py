@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ortcache import host, paths, protocol
+from ortcache import host
+from ortcache._common import paths, protocol
+from ortcache._common.protocol import OrtcacheError
+from ortcache._common.signature import Signature
 from ortcache.compiler.ask import Message
 from ortcache.daemon.server import Caller
-from ortcache.protocol import OrtcacheError
-from ortcache.signature import Signature
 from ortcache.workers.tasks import Task
 
 Params = dict[str, Any]

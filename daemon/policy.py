@@ -7,7 +7,8 @@ functions apply only to lookups, and return the miss that ends one, or None to l
 from enum import Enum
 from typing import NamedTuple
 
-from ortcache import views
+from ortcache._common import protocol
+from ortcache._common.messages import State
 from ortcache.daemon.answers import Miss
 from ortcache.store.records import Artifact, Cause, Failure, Model, Subscription
 
@@ -41,7 +42,7 @@ class Step(NamedTuple):
     until: float = 0.0
 
 
-def _refuse(shown: str, reason: str, *, state: str, kind: str, until: float = 0.0) -> Step:
+def _refuse(shown: str, reason: str, *, state: State, kind: str, until: float = 0.0) -> Step:
     return Step(Action.REFUSE, shown, reason, Miss(state, reason, kind), until)
 
 
@@ -73,7 +74,7 @@ def next_step(
         if model.is_being_written:
             return _WRITING
         shown = "pending" if model.is_unfinished else "invalid"
-        state = "bypassed" if model.is_ort_format else "failed"
+        state: State = "bypassed" if model.is_ort_format else "failed"
         return _refuse(shown, model.problem, state=state, kind="invalid")
     if subscription.refusal:
         state, reason = subscription.refusal
@@ -105,7 +106,7 @@ def next_step(
 
 
 def refuse_configuration(
-    *, refusal: tuple[str, str] | None, hint: str | None, defect: str | None, is_explicit: bool
+    *, refusal: tuple[State, str] | None, hint: str | None, defect: str | None, is_explicit: bool
 ) -> Miss | None:
     """Refuse what no model could be served in. An explicit request overrides a known defect."""
     if refusal:
@@ -135,7 +136,7 @@ def give_up(*, is_stopping: bool, rounds: int, download_problem: str | None) -> 
 
 
 def sees_other_files(reason: str) -> Miss:
-    return Miss("bypassed", reason, kind=views.OTHER_FILES, hint=views.HINT)
+    return Miss("bypassed", reason, kind=protocol.OTHER_FILES, hint=protocol.OTHER_FILES_HINT)
 
 
 def task_failed(reason: str) -> Miss:

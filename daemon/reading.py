@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from ortcache import host
-from ortcache.signature import signature
+from ortcache._common.signature import signature
 from ortcache.store.paths import StorePaths
 from ortcache.store.records import Model
 from ortcache.workers.process import WorkerError

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ortcache import host
+from ortcache._common.signature import unchanged
 from ortcache.daemon import policy
 from ortcache.daemon.view import MISS_COUNTER, StateView
-from ortcache.signature import unchanged
 from ortcache.store.eviction import Space
 from ortcache.store.paths import StorePaths
 from ortcache.store.records import TRIED, UNTRIED, Artifact, Model, Subscription

@@ -8,8 +8,9 @@ check returns the reason for a miss, or None.
 from collections.abc import Iterable
 from typing import Any
 
-from ortcache import host, views
-from ortcache.signature import Seen, Signature, signature
+from ortcache import host
+from ortcache._common import protocol
+from ortcache._common.signature import Seen, Signature, signature
 
 # These lead to a different file in each process.
 _PER_PROCESS = ("/proc/self/", "/proc/thread-self/", "/dev/fd/", "/dev/stdin")
@@ -23,13 +24,13 @@ def check_request(
 ) -> str | None:
     """``foreign_pid`` is the caller's process, if it has another root and sent no signatures."""
     if path.startswith(_PER_PROCESS):
-        return views.mismatch(path)
+        return protocol.other_file(path)
     if foreign_pid is not None:
-        ours = ((name, signature(name)) for name in views.named_in(path, ask))
+        ours = ((name, signature(name)) for name in protocol.files_named_in(path, ask))
         return check_process(foreign_pid, ours)
     for name, theirs in (signatures or {}).items():
         if _device_and_inode(signature(name)) != _device_and_inode(theirs):
-            return views.mismatch(name)
+            return protocol.other_file(name)
     return None
 
 
@@ -40,7 +41,7 @@ def check_process(pid: int, files: Iterable[Seen]) -> str | None:
         except OSError:
             return "the app is in another container, and its client cannot check the files there"
         if _device_and_inode(ours) != theirs:
-            return views.mismatch(name)
+            return protocol.other_file(name)
     return None
 
 

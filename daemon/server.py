@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ortcache import host, protocol
-from ortcache.protocol import HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, OrtcacheError, frame
+from ortcache import host
+from ortcache._common import protocol
+from ortcache._common.protocol import HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, OrtcacheError, frame
 
 log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
+from ortcache._common.facts import describe_change
+from ortcache._common.signature import Signature
 from ortcache.compiler.targets import Target
 from ortcache.daemon import failures, policy
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.view import MISS_COUNTER, Memory, OpenLoan, StateView
-from ortcache.facts import describe_change
-from ortcache.signature import Signature
 from ortcache.store.index import Index, Rows
 from ortcache.store.records import Artifact, Cause, Demand, Document, Failure, Model, Subscription
 
@@ -195,9 +195,9 @@ class State:
             self._index.models.drop(path)
 
     @event
-    def copy_was_invalid(self, size: int) -> None:
-        sizes = [*self._memory.invalid_copy_sizes, size]
-        self._memory.invalid_copy_sizes = sizes[-MAX_INVALID_COPIES:]
+    def copy_was_invalid(self, name: str) -> None:
+        names = [*self._memory.invalid_copies, name]
+        self._memory.invalid_copies = names[-MAX_INVALID_COPIES:]
 
     def _link(self, model: Model) -> None:
         for _, signature in model.files[:1]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ortcache._common.signature import SIZE, Seen
 from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
-from ortcache.signature import SIZE, Seen
 from ortcache.store.disk import Disk
 from ortcache.store.records import Model
 

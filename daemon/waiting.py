@@ -8,8 +8,8 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.daemon.answers import Miss
-from ortcache.signature import COARSE_TICK_SECONDS
 
 # Even a caller that does not wait for builds waits this long for hashing, a check or a restamp.
 # Each of those is far cheaper than a build, and may end in a hit.

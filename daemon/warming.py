@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
+from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.ask import builder
 from ortcache.compiler.targets import REFUSAL_SECONDS, Body, Target, Targets
 from ortcache.config.reading import LiveSettings
@@ -22,7 +23,6 @@ from ortcache.daemon.scheduler import Scheduler, SharedTask
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
-from ortcache.signature import COARSE_TICK_SECONDS
 from ortcache.store.disk import Disk
 from ortcache.store.records import Artifact, Model
 

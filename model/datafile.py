@@ -71,7 +71,7 @@ def arrange(
             # ORT does not always report a write that failed.
             raise ModelError(f"{target.name} was not written in full")
         elif _may_be_shape(tensor) and len(spans := list(spans_of(entry))) == 1:
-            with host.patiently(lambda: saved.open("rb")) as data:
+            with host.retry_if_locked(lambda: saved.open("rb")) as data:
                 offset, length = spans[0]
                 data.seek(offset)
                 _inline(tensor, data.read(length))
@@ -96,7 +96,7 @@ def arrange(
     for entry in entries:
         repoint(entry, target.name, lambda span: moved.get(span, span[0]))
     if saved.exists():
-        host.patiently(saved.replace, target)
+        host.retry_if_locked(saved.replace, target)
     return bool(large or moved)
 
 

@@ -4,7 +4,7 @@ The class tells the daemon whether to try again later. The message is shown to t
 file's name, which is why it starts with "it".
 """
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 
 
 class ModelError(OrtcacheError):

@@ -70,7 +70,7 @@ def first_equal(file: Path, spans: list[Span]) -> dict[Span, Span]:
 
 
 def open_for_update(file: Path) -> BinaryIO:
-    return host.patiently(lambda: file.open("r+b"))
+    return host.retry_if_locked(lambda: file.open("r+b"))
 
 
 def aligned_offsets(spans: list[Span]) -> dict[Span, int]:

@@ -16,15 +16,10 @@ import stat
 import time
 from collections.abc import Callable
 
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.signature import COARSE_TICK_SECONDS, SIZE, Seen, signature, unchanged
 from ortcache.model.errors import ModelError, Unfinished, Writing
-from ortcache.signature import (
-    COARSE_TICK_SECONDS,
-    SIZE,
-    Seen,
-    signature,
-    unchanged,
-)
 
 # A model with one data file for each tensor has thousands of them, and macOS allows 256 open files
 # by default.
@@ -101,7 +96,7 @@ def when_free(open_it: Callable[[], File]) -> File:
         except Writing as error:
             raise PermissionError(str(error)) from error
 
-    return host.patiently(attempt)
+    return host.retry_if_locked(attempt)
 
 
 class Files:

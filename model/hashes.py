@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ortcache._common.signature import Signature, unchanged
 from ortcache.model import metadata, wire
 from ortcache.model.errors import ModelError, Unfinished, malformed
 from ortcache.model.files import CHANGED, File, Files
@@ -21,7 +22,6 @@ from ortcache.model.ranges import Range, digest_ranges
 from ortcache.model.repair import IR_WITH_CONSTANTS
 from ortcache.model.scope import ONNX_DOMAINS, ModelContext, Scope
 from ortcache.model.tensors import Constant, TensorReader
-from ortcache.signature import Signature, unchanged
 
 # The digests of ranges that were read before, by their file's signature, offset and length.
 Memo = dict[tuple[Signature, int, int], bytes]

@@ -6,9 +6,9 @@ metadata, such as an export date, gets a copy of the artifact's graph with that 
 
 from typing import Any
 
+from ortcache._common.protocol import COMPATIBILITY
 from ortcache.model.graph_hash import digest, text
 from ortcache.model.proto import pb
-from ortcache.protocol import COMPATIBILITY
 
 # What ORT shows for a model that has no version.
 NO_VERSION = 2**63 - 1

@@ -89,7 +89,7 @@ def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[st
     _move_data(saved, dict(zip(parts, starts, strict=True)))
     names = _name_files(parts, files, naming)
     for part, name in zip(parts, names, strict=True):
-        host.patiently(part.replace, saved.with_name(name))
+        host.retry_if_locked(part.replace, saved.with_name(name))
     number_of = {group[0]: number for number, file in enumerate(files) for group in file}
     for tensor, spans in zip(tensors, tensor_spans, strict=True):
         number = number_of[original[spans[0]]]
@@ -122,7 +122,7 @@ def _name_files(parts: list[Path], files: list[list[Group]], naming: Naming) -> 
         (tensor, *prepacked), *other_tensors = files[index]
         if prepacked and not other_tensors:
             files[index] = [[tensor]]
-            host.patiently(os.truncate, parts[index], tensor[1])
+            host.retry_if_locked(os.truncate, parts[index], tensor[1])
             names[index] = naming.name_of(parts[index])
     return names
 
@@ -169,12 +169,12 @@ def _move_data(saved: Path, files: dict[Path, dict[Span, int]]) -> None:
         ((offset, length),) = targets
         if offset == 0:
             # A single tensor at the start of the file needs no copy.
-            with host.patiently(io.FileIO, saved, "r+") as data:
+            with host.retry_if_locked(io.FileIO, saved, "r+") as data:
                 data.truncate(length)
-            host.patiently(saved.replace, *files)
+            host.retry_if_locked(saved.replace, *files)
             return
     block = memoryview(bytearray(BLOCK_BYTES))
-    with host.patiently(io.FileIO, saved, "r+") as data:
+    with host.retry_if_locked(io.FileIO, saved, "r+") as data:
         for (offset, length), destinations in sorted(targets.items(), reverse=True):
             for step in reversed(range(0, length, STEP_BYTES)):
                 for file, start in destinations:
@@ -185,4 +185,4 @@ def _move_data(saved: Path, files: dict[Path, dict[Span, int]]) -> None:
                         while count := data.readinto(block[:left]):
                             left -= out.write(block[:count])
                 data.truncate(offset + step)
-    host.patiently(saved.unlink)
+    host.retry_if_locked(saved.unlink)

@@ -19,8 +19,10 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from ortcache import holds, host, paths
-from ortcache.signature import Signature, signature
+from ortcache import host
+from ortcache._bookkeeping import holds
+from ortcache._common import paths
+from ortcache._common.signature import Signature, signature
 from ortcache.store import litter
 from ortcache.store.paths import StorePaths, sync, write_atomically
 from ortcache.store.records import EP_CACHE as EP_CACHE
@@ -66,7 +68,7 @@ def signatures(folder: Path) -> dict[str, Signature | None]:
 
 def blocks(path: Path) -> Iterator[memoryview]:
     buffer = memoryview(bytearray(_BLOCK_BYTES))
-    with host.patiently(lambda: path.open("rb", buffering=0)) as file:
+    with host.retry_if_locked(lambda: path.open("rb", buffering=0)) as file:
         while count := file.readinto(buffer):
             yield buffer[:count]
 
@@ -129,7 +131,9 @@ def check(files: dict[str, StoredFile]) -> dict[str, StoredFile | None]:
 
 def read_manifest(folder: Path) -> Manifest | None:
     try:
-        return msgspec.convert(json.loads(host.patiently((folder / MANIFEST).read_bytes)), Manifest)
+        return msgspec.convert(
+            json.loads(host.retry_if_locked((folder / MANIFEST).read_bytes)), Manifest
+        )
     except (OSError, ValueError, msgspec.ValidationError):
         return None
 
@@ -173,7 +177,7 @@ def stage(staged: Path, places: dict[str, str]) -> None:
     """Copy an artifact's files. Links would not do: ORT refuses a branch's data that has two."""
     for name, place in places.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
-        host.patiently(shutil.copyfile, place, staged / name)
+        host.retry_if_locked(shutil.copyfile, place, staged / name)
 
 
 def remove(store: StorePaths, folder: Path) -> None:
@@ -195,4 +199,4 @@ def delete(doomed: Iterable[Path]) -> None:
             raise PermissionError(errno.EACCES, f"{path} cannot be deleted")
 
     for path in doomed:
-        host.patiently(attempt, path)
+        host.retry_if_locked(attempt, path)

@@ -26,11 +26,12 @@ from typing import Any
 
 import xxhash
 
-from ortcache import bundle, content, host
-from ortcache.bundle import ENTRIES, MARKER, Unfit
+from ortcache import host
+from ortcache._common import bundle_format, content
+from ortcache._common.bundle_format import ENTRIES, MARKER, Unfit
+from ortcache._common.protocol import OrtcacheError
 from ortcache.model.external_data import Span
 from ortcache.model.reproducible import canonical
-from ortcache.protocol import OrtcacheError
 from ortcache.store import artifacts, integrity
 from ortcache.store.integrity import DamagedFile
 from ortcache.store.paths import move, sync
@@ -71,10 +72,10 @@ def source(paths: list[str], digests: content.Digests) -> list[Json]:
 def damage(folder: str, entry: Json, digests: content.Digests) -> str | None:
     """Return what is wrong with an entry's files, or None if they are as the entry describes."""
     try:
-        bundle.check_sizes(folder, entry)
-        bundle.check_digests(folder, entry["files"], digests)
+        bundle_format.check_sizes(folder, entry)
+        bundle_format.check_digests(folder, entry["files"], digests)
         for name in entry["files"]:
-            if not bundle.is_beside(f"{folder}/{name}", f"{folder}/{entry['graph']}"):
+            if not bundle_format.is_beside(f"{folder}/{name}", f"{folder}/{entry['graph']}"):
                 raise Unfit(f"its file {name} is a link to elsewhere, which ORT does not follow")
     except (OrtcacheError, OSError) as error:
         return str(error)
@@ -122,8 +123,8 @@ class Writer:
         # The tensors that were deleted because an earlier export had copied them damaged.
         self._deleted_tensors: set[str] = set()
         try:
-            bundle.entry_names(str(root))
-        except bundle.Later as error:
+            bundle_format.entry_names(str(root))
+        except bundle_format.Later as error:
             raise OrtcacheError(f"{root} cannot be added to: {error}", _USAGE_HINT) from error
         except Unfit:
             self._write_marker()
@@ -153,7 +154,7 @@ class Writer:
     def commit(self, entry: Json) -> None:
         """Write the entry, and remove those that are damaged or that it supersedes."""
         text = _json_text(entry)
-        name = bundle.entry_name(_model_size(entry), text)
+        name = bundle_format.entry_name(_model_size(entry), text)
         others = dict(self._entries(model_size=_model_size(entry)))
         others.pop(name, None)
         self._sync()
@@ -163,7 +164,7 @@ class Writer:
         for old_name, old in others.items():
             is_replaced = old and _serve_same_requests(old, entry)
             if not old or is_replaced or _has_outdated_recipe(old, entry):
-                host.patiently((self._root / ENTRIES / old_name).unlink, True)
+                host.retry_if_locked((self._root / ENTRIES / old_name).unlink, True)
             if old and is_replaced:
                 self._delete_replaced_files(old, entry)
 
@@ -192,14 +193,14 @@ class Writer:
             raise OrtcacheError(text, _USAGE_HINT)
         with contextlib.suppress(PermissionError):  # a volume may belong to root
             root.chmod(stat.S_IMODE(root.stat().st_mode) | 0o755)
-        self._put(MARKER, _from_bytes(_json_text({"format": bundle.FORMAT})))
+        self._put(MARKER, _from_bytes(_json_text({"format": bundle_format.FORMAT})))
 
     def _entries(self, model_size: int | None = None) -> Iterator[tuple[str, Json | None]]:
         """Yield each entry of this format with its file name, or None for one that is damaged."""
-        for name in bundle.entry_names(str(self._root), model_size):
+        for name in bundle_format.entry_names(str(self._root), model_size):
             try:
-                yield name, bundle.read_entry(str(self._root), name)
-            except bundle.Later:
+                yield name, bundle_format.read_entry(str(self._root), name)
+            except bundle_format.Later:
                 continue
             except Unfit:
                 yield name, None
@@ -215,12 +216,12 @@ class Writer:
         self._deleted_tensors |= damaged
         unused = set(old["files"]).difference(*(entry["files"] for entry in entries))
         # An entry that cannot be read, such as one of a later format, may name any file.
-        if len(entries) < len(bundle.entry_names(str(self._root))):
+        if len(entries) < len(bundle_format.entry_names(str(self._root))):
             unused = set()
         for name in damaged | unused:
             path = self._root / name
             with contextlib.suppress(OSError):  # Windows refuses while an app has it mapped
-                if bundle.is_beside(str(path), str(self._root / MARKER)):
+                if bundle_format.is_beside(str(path), str(self._root / MARKER)):
                     path.unlink()
                     if path.parent != self._root:
                         path.parent.rmdir()  # succeeds after the folder's last file
@@ -260,7 +261,7 @@ class Writer:
             return
         temporary, target = self._root / _PARTIAL, self._root / name
         _make_folder(target.parent)
-        host.patiently(temporary.unlink, True)
+        host.retry_if_locked(temporary.unlink, True)
         with temporary.open("xb") as out:
 
             def written() -> Iterator[bytes]:
@@ -349,7 +350,11 @@ def _lay_out(artifact: _Checked, wanted: Json) -> tuple[Json, dict[str, _File]]:
         folder = _from_bytes(_json_text(listing)).id + "/"
     files = {folder + name: file for name, file in files.items()}
     described = {name: file.description for name, file in files.items()}
-    entry = wanted | {"format": bundle.FORMAT, "graph": f"{folder}{stem}.onnx", "files": described}
+    entry = wanted | {
+        "format": bundle_format.FORMAT,
+        "graph": f"{folder}{stem}.onnx",
+        "files": described,
+    }
     return entry, files
 
 

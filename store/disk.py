@@ -13,8 +13,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ortcache import holds, host
-from ortcache.signature import SIZE, Seen, signature
+from ortcache import host
+from ortcache._bookkeeping import holds
+from ortcache._common.signature import SIZE, Seen, signature
 from ortcache.store import artifacts, kept, litter, pins, tensors
 from ortcache.store.artifacts import Manifest
 from ortcache.store.folders import retain_files

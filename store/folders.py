@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ortcache.signature import COARSE_TICK_SECONDS, signature
+from ortcache._common.signature import COARSE_TICK_SECONDS, signature
 from ortcache.store import litter
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 from ortcache.store import artifacts
 from ortcache.store.records import StoredFile
 

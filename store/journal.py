@@ -1,6 +1,6 @@
 """Reading what apps have noted for a daemon that they had no connection to.
 
-``client/outcome.py`` writes it: a notification of the protocol on each line.
+``client/_resolvers/daemon.py`` writes it: a notification of the protocol on each line.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from ortcache.signature import SIZE, Seen, unchanged
+from ortcache._common.signature import SIZE, Seen, unchanged
 from ortcache.store import artifacts, kept
 from ortcache.store.paths import StorePaths, move
 from ortcache.store.records import EP_CACHE, Artifact

@@ -8,6 +8,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from ortcache._bookkeeping import crash_markers
 from ortcache.store import artifacts
 from ortcache.store.folders import Listing
 from ortcache.store.paths import StorePaths
@@ -20,8 +21,8 @@ class Marker(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Marker | None":
-        key, _, token = name.rpartition(".")[0].partition(".")
-        return cls(name, key, int(token)) if token.isdecimal() else None
+        parts = crash_markers.parse(name)
+        return cls(name, *parts) if parts else None
 
 
 class CrashMarkers:

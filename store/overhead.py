@@ -5,7 +5,7 @@ import os
 import time
 
 from ortcache import host
-from ortcache.signature import signature
+from ortcache._common.signature import signature
 from ortcache.store.paths import StorePaths
 
 # A folder that keeps changing is measured again with at most this share of a core.

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import xxhash
 
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError
 from ortcache.model.version import HASH_VERSION
-from ortcache.protocol import OrtcacheError
 from ortcache.store import litter
 from ortcache.store.records import TENSOR, FolderName, is_graph_file
 
@@ -94,8 +95,8 @@ class StorePaths:
 
     def create(self) -> None:
         is_empty = self.check()
-        for folder in (host.real_path(str(self.root)), *host.socket_parts(self.socket)[:1]):
-            _make_private(Path(folder))
+        for name in (host.real_path(str(self.root)), *host.socket_parts(self.socket)[:1]):
+            _make_private(Path(name))
         # Backup tools skip a tagged folder, so one with somebody else's files is never tagged.
         if is_empty:
             (self.root / "CACHEDIR.TAG").write_text(_TAG)
@@ -142,7 +143,7 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 def move(source: Path, target: str | Path) -> Path:
     """A file takes the place of any that is there."""
-    return host.patiently(source.replace, target)
+    return host.retry_if_locked(source.replace, target)
 
 
 def sync(path: str | Path) -> None:

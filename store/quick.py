@@ -11,7 +11,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from ortcache import host, ready
+from ortcache import host
+from ortcache._common import paths
 from ortcache.store.paths import StorePaths, write_atomically
 
 MAX_NOTES = 256
@@ -22,7 +23,7 @@ def note(store: StorePaths, asked: list[tuple[str, dict[str, Any]]]) -> None:
         for path, ask in [one for one in asked if os.path.isfile(one[0])][-MAX_NOTES:]:
             store.quick.mkdir(exist_ok=True)
             text = json.dumps([host.real_path(path), ask], sort_keys=True)
-            write_atomically(store.quick / ready.digest(text), text.encode(), durable=False)
+            write_atomically(store.quick / paths.name_for(text), text.encode(), durable=False)
         newest_first = sorted(store.quick.iterdir(), key=lambda file: -file.stat().st_mtime)
         for file in newest_first[MAX_NOTES:]:
             file.unlink()

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
+from ortcache._common.messages import State
+from ortcache._common.signature import SIZE, Seen, Signature
 from ortcache.model.version import HASH_VERSION
-from ortcache.signature import SIZE, Seen, Signature
 
 # An artifact that has passed its checks holds one of these files, with a sentence on its trial.
 # One that release 0.1.0 stored has neither.
@@ -137,7 +138,7 @@ class Subscription(Struct, frozen=True, gc=False, omit_defaults=True):
     asked: float = 0.0
     watched: bool = False
     # The state and the reason, if this configuration cannot be served.
-    refusal: tuple[str, str] | None = None
+    refusal: tuple[State, str] | None = None
     # Why there is no artifact, or why there was none before the last build.
     cause: Cause = Cause("new", "it had not been built before")
     # The keys of the file's previous content. They are spared, so that reverting it is a hit.

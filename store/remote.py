@@ -24,9 +24,10 @@ import xxhash
 from msgspec.structs import replace
 from obstore.store import LocalStore
 
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._common.protocol import OrtcacheError, one_line
 from ortcache.config.settings import Remote
-from ortcache.protocol import OrtcacheError, one_line
 from ortcache.store import artifacts, bucket, integrity
 from ortcache.store.artifacts import Manifest
 from ortcache.store.integrity import DamagedFile
@@ -141,7 +142,7 @@ class SharedCache:
                     sources.insert(0, _blocks_if_readable(pool / name))
                 for chunks in sources:
                     digests = _Digests()
-                    with host.patiently((folder / name).open, "wb") as file:
+                    with host.retry_if_locked((folder / name).open, "wb") as file:
                         for chunk in chunks:
                             file.write(chunk)
                             digests.update(chunk)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ortcache import host
-from ortcache.signature import Signature, signature
+from ortcache._common.signature import Signature, signature
 from ortcache.store import litter
 from ortcache.store.artifacts import checksum
 from ortcache.store.paths import StorePaths, move
@@ -45,7 +45,7 @@ class Pool:
         self._join(folder, names)
         for name in names:
             if self.vouches(name) or not self._make_way(name):
-                host.patiently((staged / name).unlink)
+                host.retry_if_locked((staged / name).unlink)
             else:
                 move(staged / name, self._store.tensors / name)
                 self._known[name] = signature(self._store.tensors / name)

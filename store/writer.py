@@ -11,7 +11,7 @@ import msgspec
 from sqlalchemy import Connection, NullPool, bindparam, create_engine, select
 from sqlalchemy.exc import DBAPIError
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 from ortcache.store import checksums, reader, schema
 from ortcache.store.records import OLDER_REVISIONS, REVISION, Event, Model
 

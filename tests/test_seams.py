@@ -8,7 +8,17 @@ from tests.support.harness import ROOT
 
 SOURCE = [
     file
-    for folder in ("cli", "client", "compiler", "config", "daemon", "model", "store", "workers")
+    for folder in (
+        "cli",
+        "client",
+        "compiler",
+        "config",
+        "daemon",
+        "host",
+        "model",
+        "store",
+        "workers",
+    )
     for file in sorted((ROOT / folder).rglob("*.py"))
     if "build" not in file.relative_to(ROOT).parts[:-1]
 ]
@@ -16,7 +26,7 @@ RULES = {
     "what differs by system is behind host": (
         r"sys\.platform|AF_UNIX|os\.(uname|get\w?uid|fork|setsid|kill|exec|\w+priority|sched_|pread"
         r"|fsync|sysconf|register_at_fork|posix_spawn|O_NONBLOCK|open\()|st_(ctime|uid|blocks)",
-        ("client/host/",),
+        ("client/_host/", "host/"),
     ),
     "one module changes the index": (
         r"index\.(\w+\.(put|drop|dirty|rows\[)|count\(|record\()",
@@ -28,7 +38,8 @@ RULES = {
     ),
     "only the pure decisions make a miss": (
         r"\bMiss\(",
-        tuple(f"daemon/{name}.py" for name in ("answers", "policy", "benefit", "waiting")),
+        # The client has a class of its own by that name.
+        ("client/", *(f"daemon/{n}.py" for n in ("answers", "policy", "benefit", "waiting"))),
     ),
     "one function decides": (r"\bStep\(", ("daemon/policy.py",)),
 }

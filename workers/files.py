@@ -16,11 +16,11 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from ortcache import host
+from ortcache._common.protocol import OrtcacheError
 from ortcache.model import branch_matmul, datafile, metadata, repair, splitting, tiny, wire
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files, when_free
 from ortcache.model.proto import pb
-from ortcache.protocol import OrtcacheError
 from ortcache.store import artifacts
 from ortcache.store.paths import write_atomically
 from ortcache.store.records import StoredFile
@@ -46,7 +46,7 @@ def stamp(
     With ``tune``, the graph is also changed to load faster.
     With ``pool``, the folder of the stored tensors, each large tensor gets a file of its own.
     """
-    model = pb.ModelProto.FromString(host.patiently(Path(graph).read_bytes))
+    model = pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
     with Files(source) as files:
         try:
             described = metadata.take(wire.scan(when_free(files.model)).model)
@@ -67,7 +67,7 @@ def stamp(
 
 
 def pin_outputs(graph: str, names: list[str]) -> None:
-    model = pb.ModelProto.FromString(host.patiently(Path(graph).read_bytes))
+    model = pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
     repair.pin_outputs(model, names)
     write_atomically(Path(graph), model.SerializeToString(), durable=False)
 

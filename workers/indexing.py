@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from ortcache._common.signature import Signature
 from ortcache.model.comparison import compare
 from ortcache.model.errors import ModelError, OrtFormat, Unfinished, Writing
 from ortcache.model.files import Files
 from ortcache.model.hashes import Analysis, analyze
 from ortcache.model.outline import Outline, outline
-from ortcache.signature import Signature
 from ortcache.store.paths import write_atomically
 from ortcache.store.records import Model
 

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ortcache import environment, host
+from ortcache import host
+from ortcache._common import environment
+from ortcache._common.protocol import OrtcacheError, one_line
 from ortcache.config.units import format_duration
-from ortcache.protocol import OrtcacheError, one_line
 
 # Long enough to serve a burst of files with one start, short enough to look idle soon.
 IDLE_SECONDS = 3.0

@@ -127,7 +127,7 @@ def create_session(ort: Any, job: dict[str, Any], chosen: dict[str, list[Any]]) 
 class Tasks:
     def __init__(self, host: Any) -> None:
         self.ort, self.stamp = import_runtime(host)
-        self.host, self.devices = host, from_client("plugins")
+        self.host, self.devices = host, from_client("_ort.plugins")
         self.trial = load(importlib.util.spec_from_file_location("trial", f"{HERE}/trial.py"))
         self.session: Any = None
         self.has_libraries = False

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 from ortcache.store.records import Document
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup, failure_of
 

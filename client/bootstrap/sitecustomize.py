@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 OLDEST_PYTHON = (3, 10)
 HERE = os.path.dirname(__file__)
 # What the client imports, beyond what onnxruntime has.
-NEEDED = ("json", "weakref", "ctypes" if os.name == "nt" else "fcntl")
+NEEDED = ("_json", "_socket", "ctypes" if os.name == "nt" else "fcntl")
+# As in the client's ``environment``.
+NO = ("", "0", "false", "no", "off")
 
 
 class _Finder:
@@ -104,7 +106,7 @@ def _run_the_apps_own():
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != HERE]
-    _disabled = os.environ.get("ORTCACHE_DISABLE", "").lower() not in ("", "0", "false", "no")
+    _disabled = os.environ.get("ORTCACHE_DISABLE", "").strip().lower() not in NO
     if sys.version_info >= OLDEST_PYTHON and not _disabled:
         sys.meta_path.insert(0, _Finder())
         # A .pth file may have imported it already.

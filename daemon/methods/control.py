@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from ortcache import host, protocol
+from ortcache import host
+from ortcache._common import VERSION, protocol
+from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import builder, lasting, parse, short_id
 from ortcache.compiler.sharing import Sharing
 from ortcache.config.reading import LiveSettings
@@ -21,7 +23,6 @@ from ortcache.daemon.state import MAX_REPAIRS, State
 from ortcache.daemon.tracker import Tracker
 from ortcache.daemon.watch import watchlist
 from ortcache.daemon.watch.watcher import Watcher
-from ortcache.protocol import OrtcacheError
 from ortcache.store import quick
 from ortcache.store.disk import Disk
 
@@ -54,13 +55,13 @@ class ControlMethods:
     def hello(self, params: Params, caller: Caller) -> Reply:
         if params.get("protocol") != protocol.PROTOCOL:
             raise OrtcacheError(
-                f"the daemon ({protocol.VERSION}) speaks protocol {protocol.PROTOCOL}, "
+                f"the daemon ({VERSION}) speaks protocol {protocol.PROTOCOL}, "
                 f"and the client {params.get('protocol')}; upgrade the older of the two",
                 code=protocol.PROTOCOL_MISMATCH,
             )
         if isinstance(token := params.get("token"), int):
             self.crashes.follow(token, caller.pid)
-        return {"protocol": protocol.PROTOCOL, "version": protocol.VERSION, "pid": os.getpid()}
+        return {"protocol": protocol.PROTOCOL, "version": VERSION, "pid": os.getpid()}
 
     def status(self, params: Params, caller: Caller) -> Reply:
         limit, index = parse(params, Status).limit, self._view.index
@@ -83,7 +84,7 @@ class ControlMethods:
                 "running": True,
                 "pid": os.getpid(),
                 "socket": self._store.socket,
-                "version": protocol.VERSION,
+                "version": VERSION,
                 "started": self.started,
                 "settings": self.settings.file,
                 "problems": problems,

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from ortcache import protocol
+from ortcache._common import protocol
+from ortcache._common.messages import KeepReply, LookupReply
+from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import interpreter, parse
 from ortcache.compiler.sharing import Sharing
 from ortcache.compiler.targets import Body, Target, Targets
@@ -16,13 +18,12 @@ from ortcache.daemon.collector import GRACE_SECONDS, HOLDER_GRACE_SECONDS, Colle
 from ortcache.daemon.copies import Copies
 from ortcache.daemon.crashes import CrashMonitor
 from ortcache.daemon.engine import Engine, Lookup, Wait
-from ortcache.daemon.messages import Command, Keep, OfModel, Params, Reply, checked_path, finished
+from ortcache.daemon.messages import Command, Keep, OfModel, Params, checked_path, finished
 from ortcache.daemon.methods.replies import Replies
 from ortcache.daemon.ready_records import ReadyRecords
 from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.server import Caller
 from ortcache.daemon.state import State
-from ortcache.protocol import OrtcacheError
 from ortcache.store.index import Index
 from ortcache.store.paths import StorePaths
 from ortcache.workers.process import Pool, WorkerGroup
@@ -48,7 +49,7 @@ class LookupMethods:
     pool: Pool
     stopping: threading.Event
 
-    def lookup(self, params: Params, caller: Caller) -> Reply:
+    def lookup(self, params: Params, caller: Caller) -> LookupReply:
         given: OfModel = parse(params, OfModel)
         lookup = Lookup(
             path=checked_path(given.path),
@@ -65,18 +66,21 @@ class LookupMethods:
             self.state.count_lookup(found.kind)
         return self.replies.reply(lookup, found, given, caller)
 
-    def peek(self, params: Params, caller: Caller) -> Reply:
+    def peek(self, params: Params, caller: Caller) -> LookupReply:
         """A lookup that is not counted."""
         given: OfModel = parse(params, OfModel)
         lookup = Lookup(path=checked_path(given.path), ask=given.ask, wait=given.wait)
         return self.replies.reply(lookup, self._resolve(lookup, given, caller), given, caller)
 
-    def keep(self, params: Params, caller: Caller) -> Reply:
+    def keep(self, params: Params, caller: Caller) -> KeepReply:
         given: Keep = parse(params, Keep)
         target = self.targets.known(given.ask) or self._make_target(given.ask, caller)
-        return {"reason": self.copies.refusal(target, size=given.size, seconds=given.seconds)}
+        return {
+            "reason": self.copies.refusal(target, size=given.size, seconds=given.seconds),
+            "invalid": self.copies.invalid_names(given.size),
+        }
 
-    def build(self, params: Params, caller: Caller, may_compile: bool = True) -> Reply:
+    def build(self, params: Params, caller: Caller, may_compile: bool = True) -> LookupReply:
         lookup, given = self._command(params, needs_remote=not may_compile)
         lookup.may_compile = may_compile
         found = self._resolve(lookup, given, caller)
@@ -85,10 +89,10 @@ class LookupMethods:
             finished(timing, caller)
         return self.replies.reply(lookup, found, given, caller)
 
-    def pull(self, params: Params, caller: Caller) -> Reply:
+    def pull(self, params: Params, caller: Caller) -> LookupReply:
         return self.build(params, caller, may_compile=False)
 
-    def push(self, params: Params, caller: Caller) -> Reply:
+    def push(self, params: Params, caller: Caller) -> LookupReply:
         lookup, given = self._command(params, needs_remote=True)
         if self.store.is_copy(lookup.path):
             return protocol.miss("a model that an app passed as bytes is never shared")
@@ -114,7 +118,7 @@ class LookupMethods:
             return {"state": "failed", "reason": reason, "damaged": is_damaged}
         return {"state": "hit", "reason": None, "sent_bytes": task.result}
 
-    def export(self, params: Params, caller: Caller) -> Reply:
+    def export(self, params: Params, caller: Caller) -> LookupReply:
         lookup, given = self._command(params, needs_remote=False)
         return self.replies.for_export(lookup, self._resolve(lookup, given, caller), given, caller)
 

@@ -9,7 +9,9 @@ import threading
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ortcache import protocol, views
+from ortcache._common import protocol
+from ortcache._common.protocol import OrtcacheError
+from ortcache._common.signature import SIZE
 from ortcache.compiler.ask import parse
 from ortcache.compiler.targets import Body, Targets
 from ortcache.daemon import same_files
@@ -21,8 +23,6 @@ from ortcache.daemon.methods.loans import LoanReviews
 from ortcache.daemon.server import Caller, is_text
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
-from ortcache.protocol import OrtcacheError
-from ortcache.signature import SIZE
 from ortcache.store import journal
 from ortcache.store.paths import StorePaths
 from ortcache.store.records import LoanKey
@@ -95,7 +95,7 @@ class Notifications:
         # A temporary file may be gone by now, which is no sign of another container.
         signatures = {name: seen for name, seen in given.sees.items() if os.path.exists(name)}
         if same_files.check_request(path, ask, signatures, foreign_pid=None):
-            return views.OTHER_FILES
+            return protocol.OTHER_FILES
         target = self.targets.known(ask) or self.targets.make(ask, None)
         size = seen[SIZE] if (seen := given.sees.get(path)) else 0
         return self.engine.source_loaded(path, target, given.seconds, size)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from ortcache import protocol
+from ortcache._common import protocol
+from ortcache._common.messages import Confirmation, LookupReply
 from ortcache.compiler import portable
 from ortcache.compiler.ask import short_id
 from ortcache.compiler.plan import Plan
@@ -12,7 +13,7 @@ from ortcache.daemon import benefit, report
 from ortcache.daemon.answers import Hit, Miss
 from ortcache.daemon.engine import Lookup
 from ortcache.daemon.lending import Lending
-from ortcache.daemon.messages import Command, OfModel, Reply
+from ortcache.daemon.messages import Command, OfModel
 from ortcache.daemon.methods.loans import LoanReviews
 from ortcache.daemon.server import Caller
 from ortcache.daemon.tracker import Tracker
@@ -38,7 +39,9 @@ class Replies:
         self._store = self.disk.paths
         self._holds, self._marks = str(self._store.holds), str(self._store.marks)
 
-    def reply(self, lookup: Lookup, found: Hit | Miss, given: OfModel, caller: Caller) -> Reply:
+    def reply(
+        self, lookup: Lookup, found: Hit | Miss, given: OfModel, caller: Caller
+    ) -> LookupReply:
         reply = (
             self._hit(lookup, found, given) if isinstance(found, Hit) else self._miss(lookup, found)
         )
@@ -51,7 +54,7 @@ class Replies:
 
     def for_export(
         self, lookup: Lookup, found: Hit | Miss, given: OfModel, caller: Caller
-    ) -> Reply:
+    ) -> LookupReply:
         reply = self.reply(lookup, found, given, caller)
         if isinstance(found, Miss):
             return reply
@@ -66,20 +69,21 @@ class Replies:
             "places": self.disk.places(artifact, data),
         }
 
-    def _miss(self, lookup: Lookup, miss: Miss) -> Reply:
+    def _miss(self, lookup: Lookup, miss: Miss) -> LookupReply:
         reply = protocol.miss(miss.reason, miss.state)
         reply |= {"hint": miss.hint, "miss": lookup.missed or miss.kind}
         if miss is benefit.UNMEASURED:
             reply["min_saving"] = float(self.settings.current.build.min_saving)
         return reply
 
-    def _hit(self, lookup: Lookup, hit: Hit, given: OfModel) -> Reply:
+    def _hit(self, lookup: Lookup, hit: Hit, given: OfModel) -> LookupReply:
         plan, model, artifact, files = hit
         folder, kind = self.disk.folder(artifact), plan.kind_of(artifact.key, model)
-        reply: Reply = {
+        load_options = plan.load_options(kind, folder)
+        reply: LookupReply = {
             "state": "hit",
             "artifact": self._store.place(artifact.folder, graph_file(model.metadata)),
-            "load_options": plan.load_options(kind, folder),
+            "load_options": load_options,
             "reason": None,
             "key": artifact.key,
             "folder": folder,
@@ -92,13 +96,13 @@ class Replies:
             # ORT reads the source itself, so the client checks these again after its load.
             names = artifacts.listing(self._store.artifacts / artifact.folder)
             source = short_id([artifact.folder, model.files])
-            confirm = {"source": source, "folder": short_id(names)}
+            confirm: Confirmation = {"source": source, "folder": short_id(names)}
             reply |= {"artifact": model.path, "confirm": confirm}
         elif plan.description.accelerated and "compatibility" not in model.traits:
             reply["added_metadata"] = protocol.COMPATIBILITY
         if plan.description.kept_for_runs:
             kept.touch(timing_cache := self._store.kept / plan.kept_id)
-            plan.lead.keep_in(reply["load_options"], str(timing_cache))
+            plan.lead.keep_in(load_options, str(timing_cache))
         if given.sees is not None:
             reply |= {"files": files, "holds": self._holds, "marks": self._marks}
         if isinstance(given, Command):
@@ -106,7 +110,7 @@ class Replies:
         return reply
 
     def _add_for_accelerator(
-        self, reply: Reply, lookup: Lookup, plan: Plan, found: Hit | Miss, caller: Caller
+        self, reply: LookupReply, lookup: Lookup, plan: Plan, found: Hit | Miss, caller: Caller
     ) -> None:
         if isinstance(found, Miss) and plan.abilities is None:
             # The build that it waited for may have found out what the provider can do.
@@ -125,7 +129,7 @@ class Replies:
         kind = plan.folder_kind
         if not (kind and model and lookup.target and lookup.target.keys(model)[0]):
             return
-        self.loan_reviews.wait(caller, plan.key(kind, model))
+        self.loan_reviews.wait(caller, self.lending.key(plan, kind, model))
         if loan := caller.with_heartbeat(partial(self.lending.lend, plan, kind, model, seed)):
             reply["loan"] = loan
             if reply["reason"]:

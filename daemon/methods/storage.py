@@ -8,6 +8,7 @@ from functools import partial
 from typing import ClassVar
 
 from ortcache import host
+from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import parse
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import report
@@ -21,7 +22,6 @@ from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.server import Caller
 from ortcache.daemon.view import StateView
 from ortcache.daemon.warming import Warmer
-from ortcache.protocol import OrtcacheError
 from ortcache.store import quick
 from ortcache.store.paths import StorePaths
 

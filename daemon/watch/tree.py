@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ortcache import bundle
+from ortcache._common import bundle_format
 from ortcache.config.settings import Watch
 
 # .no_exist is where a Hugging Face cache notes absent files, as empty ones under their names.
@@ -24,7 +24,7 @@ SKIPPED_NAMES = frozenset(
     )
 )
 # A folder that holds one of these is a Python environment, a store or a bundle.
-MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "artifacts-v1", bundle.MARKER))
+MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "artifacts-v1", bundle_format.MARKER))
 # macOS's resource forks, and the samples in an environment that is searched by its own name.
 _NEVER = ("._*", "**/site-packages/onnx/backend", "**/site-packages/onnxruntime")
 

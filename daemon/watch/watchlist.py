@@ -5,11 +5,11 @@ import threading
 from typing import Any
 
 from ortcache import host
+from ortcache._common.protocol import OrtcacheError
 from ortcache.config.names import short_name
 from ortcache.config.reading import LiveSettings
 from ortcache.config.settings import Settings
 from ortcache.daemon.watch.tree import Tree
-from ortcache.protocol import OrtcacheError
 from ortcache.store import watched
 from ortcache.store.paths import StorePaths
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ortcache
-from ortcache import bundle
+from ortcache._common import bundle_format
 from ortcache.config.settings import Remote
 from ortcache.store import bundles, integrity, remote
 from tests.support import systems
@@ -112,7 +112,7 @@ def seal_in_damage(folder, name):
         entry["files"] |= {new: described[new] for new in (tensor, entry["graph"])}
         text = json.dumps(entry).encode()
         file.write_bytes(text)
-        file.rename(file.with_name(bundle.entry_name(entry["source"][0]["size"], text)))
+        file.rename(file.with_name(bundle_format.entry_name(entry["source"][0]["size"], text)))
 
 
 def test_exporting_again_repairs_damage_that_a_bundle_vouches_for(cache, models, tmp_path):
@@ -168,7 +168,7 @@ def test_damage_after_the_check_does_not_reach_a_bundle(stored, tmp_path, monkey
     wanted = stored["entry"] | {"name": "model.onnx", "source": [{"size": 1}]}
     with pytest.raises(integrity.DamagedFile), bundles.writing(str(tmp_path / "b")) as writer:
         writer.copy(wanted, artifact)
-    assert list(contents(tmp_path / "b")) == [bundle.MARKER]
+    assert list(contents(tmp_path / "b")) == [bundle_format.MARKER]
 
 
 @pytest.mark.parametrize("part_bytes", [1000, 1 << 20], ids=["in parts", "at once"])

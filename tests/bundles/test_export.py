@@ -217,8 +217,8 @@ def test_a_bundle_of_an_earlier_release_opens(folder):
     (entry,) = (json.loads(file.read_text()) for file in folder.glob("bundle/entries/*"))
     cpu, build = (entry["toolchain"][f"toolchain.{name}"] for name in ("cpu", "build"))
     there = f"""import ortcache, onnxruntime
-ortcache.host.cpu_features = lambda: {cpu!r}
-ortcache.binding.native().get_build_info = lambda: {build!r}
+ortcache._host.cpu_features = lambda: {cpu!r}
+ortcache._ort.native().get_build_info = lambda: {build!r}
 """
     found = session_under(
         tool("older"), folder / "model.onnx", env=alone(folder / "bundle"), prelude=there

@@ -12,8 +12,9 @@ import pytest
 from onnx.helper import make_node as node
 
 import ortcache
-from ortcache import bundle as bundles
-from ortcache import content, host
+from ortcache import host
+from ortcache._common import bundle_format as bundles
+from ortcache._common import content
 from ortcache.cli.output import short_path
 from tests.support import systems
 from tests.support.graphs import (
@@ -136,7 +137,7 @@ def test_the_toolchain_is_named(export, path, monkeypatch):
 def test_a_seed_counts_for_random_operators_only(export, path, models, monkeypatch):
     random = save(model([node("RandomNormalLike", ["x"], ["y"])]), models / "random.onnx")
     export(models)
-    monkeypatch.setattr(ortcache.request, "seeded", True)
+    monkeypatch.setattr(ortcache._ort.describing, "is_seeded", True)
     assert reason(path) is None
     assert "seeded" in ortcache.lookup(random).reason
 

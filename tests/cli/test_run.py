@@ -97,7 +97,7 @@ def test_a_plain_run_imports_next_to_nothing(cache):
 
     added = imported(ORTCACHE, "run", "--", "true") - imported("-c", "import re, warnings")
     assert {name for name in added if not name.startswith("ortcache")} <= {"__future__", "_socket"}
-    assert "ortcache.protocol" not in added
+    assert "ortcache._common.protocol" not in added
 
 
 @systems.shell

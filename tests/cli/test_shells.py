@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from ortcache._common.protocol import OrtcacheError
 from ortcache.cli.shells import SETTERS
-from ortcache.protocol import OrtcacheError
 from tests.support import systems
 from tests.support.harness import ORTCACHE, cli, run
 

@@ -3,11 +3,13 @@
 import os
 import sys
 
+import onnx
 import onnxruntime as ort
 import pytest
+from google.protobuf.message import DecodeError
 
 import ortcache
-from ortcache import copies
+from ortcache._resolvers import copies, launch
 from tests.support.graphs import external, layers, observe, plain, save, seeded, slow
 from tests.support.harness import cli, cli_json, until
 
@@ -47,13 +49,61 @@ def test_only_a_slow_model_gets_a_copy(cache, stored):
     assert state(slow(0)) == "hit"
 
 
-def test_one_other_bit_is_another_model(cache, stored):
-    for number in range(copies.MAX_ALIKE + 1):
-        weights = (made := seeded(0)).graph.initializer[0]
-        weights.raw_data = bytes([number]) + weights.raw_data[1:]
-        expected = "hit" if number < copies.MAX_ALIKE else "bypassed"
-        assert state(made, wait=True) == expected
+def test_any_number_of_models_that_differ_in_one_byte_hit(cache, stored):
+    for _ in range(2):
+        for number in range(10):
+            weights = (made := seeded(0)).graph.initializer[0]
+            weights.raw_data = bytes([number]) + weights.raw_data[1:]
+            assert state(made, wait=True) == "hit"
     assert len({file.name.rpartition("-")[0] for file in stored()}) == 1
+    assert (len(stored()), cache.counter("builds")) == (10, 10)
+
+
+@pytest.mark.parametrize("place", [0, 300_000, -1])
+def test_copies_are_compared_to_their_ends(cache, stored, place):
+    (folder := cache.root / "bytes-v1").mkdir(parents=True)
+    model = bytes(700_001)
+    for number in range(1, 4):
+        (other := bytearray(model))[place] = number
+        (folder / f"{copies._stem(model)}{number}.onnx").write_bytes(other)
+    assert copies.find(str(cache.root), model) is None
+    (same := folder / f"{copies._stem(model)}9.onnx").write_bytes(model)
+    assert copies.find(str(cache.root), model)[0] == str(same)
+
+
+def test_invalid_bytes_say_nothing_of_others_with_their_size_and_sample(cache, stored):
+    good = seeded(0).SerializeToString()
+    bad = next(
+        changed
+        for at in range(1, 20)
+        if not is_model(changed := good[:at] + b"\xff" + good[at + 1 :])
+    )
+    assert copies._stem(bad) == copies._stem(good)
+    assert ortcache.lookup(bad, wait=True).state == "failed"
+    until(lambda: cli("gc") and not stored())
+    assert ("no whole model" in ortcache.lookup(bad).reason, stored()) == (True, [])
+    assert state(seeded(0), wait=True) == "hit"
+
+
+def is_model(data):
+    try:
+        onnx.load_from_string(data)
+    except DecodeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("wait", [None, False])
+@pytest.mark.parametrize("settings", [None, "build.min_saving = 1e-3"])
+def test_a_cpu_session_does_not_wait_for_the_daemon(cache, stored, monkeypatch, wait, settings):
+    started = []
+    monkeypatch.setattr(launch, "start_daemon", lambda *_: started.append("waited"))
+    monkeypatch.setattr(launch, "start_unwaited", lambda *_: started.append("unwaited"))
+    if settings:
+        cache.configure(settings)
+    # With settings that only the daemon can read, nothing is stored until it runs.
+    expected = ("bypassed", 0) if settings else ("building", 1)
+    assert ((state(slow(0), wait=wait), len(stored())), started) == (expected, ["unwaited"])
 
 
 def test_a_damaged_copy_is_not_believed(cache, stored):

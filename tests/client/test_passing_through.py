@@ -39,21 +39,21 @@ def test_the_settings_are_wrong(cache, path):
 
 def test_an_artifact_that_does_not_load(cache, path, monkeypatch):
     ortcache.lookup(path, wait=True)
-    call = ortcache.views.call
+    call = ortcache._resolvers.daemon.call_about_model
 
     def answer_and_then_lose_it(*arguments, **how):
-        monkeypatch.setattr(ortcache.views, "call", call)
+        monkeypatch.setattr(ortcache._resolvers.daemon, "call_about_model", call)
         reply = call(*arguments, **how)
         next(cache.folders()[0].glob("*.onnx")).unlink()
         return reply
 
-    monkeypatch.setattr(ortcache.views, "call", answer_and_then_lose_it)
+    monkeypatch.setattr(ortcache._resolvers.daemon, "call_about_model", answer_and_then_lose_it)
     check(path, "the artifact did not load")
 
 
 def test_another_system(path):
     code = """import json, sys, onnxruntime, ortcache
-ortcache.host.SUPPORTED = False
+ortcache._host.SUPPORTED = False
 print(json.dumps(ortcache.session(sys.argv[1]).ortcache.reason))"""
     assert "Linux, macOS and Windows only" in app(sys.executable, code, path)
 
@@ -66,7 +66,7 @@ before = set(sys.modules)
 import ortcache
 print(json.dumps(sorted(set(sys.modules) - before)))"""
     added = {name.partition(".")[0] for name in app(sys.executable, code)}
-    assert added <= {"ortcache", "__future__", "weakref", "_weakrefset", "atexit"}
+    assert added <= {"ortcache", "__future__", "atexit"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import ortcache
-from ortcache import launch, streak
+from ortcache._resolvers import launch
 from tests.support.graphs import layers, observe, plain, save, seeded, slow
 from tests.support.harness import cli, cli_json, until
 
@@ -21,7 +21,7 @@ def starts(monkeypatch):
 
     def waited(root, listens, wait):
         seen.append("waited")
-        raise ortcache.protocol.Unreachable("it is not started in this test")
+        raise ortcache._common.protocol.Unreachable("it is not started in this test")
 
     monkeypatch.setattr(launch, "start_daemon", waited)
     monkeypatch.setattr(launch, "start_unwaited", lambda *_: seen.append("unwaited"))
@@ -86,7 +86,9 @@ def test_anything_that_differs_is_a_miss_that_does_not_wait(cache, models, start
         before = path.stat()
         os.utime(save(layers(1), path), ns=(before.st_atime_ns, before.st_mtime_ns))
     elif what == "cpu":
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"cpu": "another"}))
+        changed = json.loads(record.read_text())
+        changed["entries"][0]["toolchain"]["toolchain.cpu"] = "another"
+        record.write_text(json.dumps(changed))
     else:
         glob = {"tensor": "tensors-v1/*.tensor", "graph": "tensors-v1/*.onnx", "record": "ready*/*"}
         (file := next(cache.root.glob(glob[what]))).chmod(0o600)
@@ -153,16 +155,20 @@ def test_a_default_session_has_nothing_read_or_built_that_would_not_pay(cache, m
     cache.await_build(paths[3], 3)
 
 
-def test_a_loop_over_tiny_models_stops_asking_but_misses_no_hit(cache, models, monkeypatch):
+def test_a_loop_over_tiny_models_builds_nothing_and_misses_no_hit(cache, models):
     cli("build", built := save(seeded(0), models / "built.onnx"))
-    until(lambda: list(cache.root.glob("ready-v1/*.json")))
-    asked, call = [], ortcache.views.call
-    monkeypatch.setattr(streak, "SECONDS", 600)
-    monkeypatch.setattr(ortcache.views, "call", lambda *a, **k: asked.append(a) or call(*a, **k))
     for seed in range(1, 21):
         assert ortcache.session(save(seeded(seed), models / f"{seed}.onnx")).ortcache.reason
-    assert (len(asked), cache.status()["miss_reasons"]) == (streak.LENGTH, {"small": 20})
+    assert (cache.status()["miss_reasons"], cache.counter("builds")) == ({"small": 20}, 1)
     assert ortcache.session(built).ortcache.state == "hit"
+
+
+@pytest.mark.parametrize("written", ["9e-3", "0.000_9", "'1 ms'"])
+def test_only_the_daemon_reads_min_saving(cache, models, written):
+    cache.configure(f"build = {{ min_saving = {written} }}")
+    path = save(slow(0), models / "m.onnx")
+    assert ortcache.session(path).ortcache.state == "building"
+    cache.await_build(path, 1)
 
 
 def test_a_copy_of_a_slow_model_hits_at_once(cache, models):
@@ -172,8 +178,9 @@ def test_a_copy_of_a_slow_model_hits_at_once(cache, models):
 
 def test_what_the_client_passes_by_is_counted_and_starts_no_daemon(cache, path):
     code = "import sys, onnxruntime as o; o.InferenceSession(open(sys.argv[1], 'rb').read())"
+    off = {"ORTCACHE_BYTES": "0"}
     for count in (1, 2):
-        cli("run", "--", sys.executable, "-c", code, path)
+        cli("run", "--", sys.executable, "-c", code, path, env=off)
         status = cli_json("status")
         assert (status["miss_reasons"], status["daemon"]["running"]) == (
             {"bypassed": count},

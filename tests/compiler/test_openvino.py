@@ -114,12 +114,12 @@ def test_a_source_that_changes_between_the_answer_and_the_load(cache, openvino, 
     """Beside the old content's folder, the provider would give the old results."""
     check_hit(openvino(save(with_scalar_input(0), path)))
     newer = save(with_scalar_input(1), path.with_name("newer.bin"))
-    swap = f"""import os, ortcache.views as c
-call = c.call
-def swapping(*arguments):
-    c.call = call
-    return call(*arguments), os.replace({str(newer)!r}, {str(path)!r})
-c.call = lambda *arguments: swapping(*arguments)[0]
+    swap = f"""import os, ortcache._resolvers.daemon as c
+call = c.call_about_model
+def swapping(*arguments, **how):
+    c.call_about_model = call
+    return call(*arguments, **how), os.replace({str(newer)!r}, {str(path)!r})
+c.call_about_model = lambda *arguments, **how: swapping(*arguments, **how)[0]
 """
     found = session_under(tool("openvino"), path, [[EP, {"device_type": "CPU"}]], prelude=swap)
     assert "changed meanwhile" in found["reason"]

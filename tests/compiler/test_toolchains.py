@@ -56,7 +56,7 @@ def test_an_upgrade_is_a_miss_with_that_reason(cache, path, tmp_path):
 
 
 def test_a_worker_with_another_toolchain_publishes_nothing(cache, path):
-    ask = ortcache.request.describe(None, None, None, {})
+    ask = ortcache._ort.describing.describe(None, None, None, {})
     ask["runtime"]["version"] = "1.0.0"
     reply = cache.call("lookup", path=str(path), ask=ask, wait=True)
     assert (reply["state"], "restart the app" in reply["reason"]) == ("failed", True)

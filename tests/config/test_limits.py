@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ortcache
-from ortcache import bundle, paths
+from ortcache._common import bundle_format, paths
 from ortcache.config import document, reading, units
 from ortcache.config.settings import Settings
 from tests.support import systems
@@ -133,7 +133,7 @@ def test_apps_are_served_with_and_without_a_daemon(cache, path, file, make, caus
     assert cause in cache.status()["daemon"]["problems"][0]
     assert cause in cli("config", code=1).stderr
     cache.stop()
-    bundle.settings_digest()
+    bundle_format.settings_digest()
     other = path.with_name("other.onnx")
     other.write_bytes(path.read_bytes())
     run(sys.executable, "-c", "import sys, ortcache; ortcache.session(sys.argv[1])", other)

@@ -11,8 +11,8 @@ import stat
 
 import pytest
 
+from ortcache._common.protocol import OrtcacheError
 from ortcache.config import service
-from ortcache.protocol import OrtcacheError
 from tests.support import systems
 from tests.support.harness import cli, program, run
 
@@ -97,7 +97,7 @@ def test_the_script_for_windows():
 @pytest.mark.parametrize(
     ("describe", "char"),
     [(service.systemd, "\udcff"), *((service.launchd, char) for char in "\udcff\r\x1b\uffff")],
-    ids=ascii,
+    ids=lambda value: getattr(value, "__name__", ascii(value)),
 )
 def test_a_character_that_the_format_cannot_hold_is_refused(describe, char):
     for command, value in ((f"/{char}", "/"), ("/", f"/{char}")):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.daemon import benefit, policy, waiting
 from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.waiting import Choice, Waiter
-from ortcache.signature import COARSE_TICK_SECONDS
 from ortcache.store.records import Model, Subscription, Use
 
 INF = math.inf
@@ -130,13 +130,12 @@ def test_deserves_ready_record(plan, asked, saving, expected):
         (None, {}, None),
         (1, {}, None),
         (0.001, {}, "min_saving"),
-        (1, {"is_invalid": True}, "no whole model"),
         (1, {"cap": 199}, "max_size"),
         (1, {"spare": 299}, "min_free"),
     ],
 )
 def test_refuse_copy(seconds, facts, reason):
-    facts = {"min_saving": 0.02, "is_invalid": False, "cap": 200, "spare": 300} | facts
+    facts = {"min_saving": 0.02, "cap": 200, "spare": 300} | facts
     found = benefit.refuse_copy(100, seconds, **facts)
     assert found is None if reason is None else reason in found
 

@@ -120,7 +120,7 @@ def test_the_client_checks_the_mode(cache, path):
 def test_the_client_checks_the_peer(cache, path, monkeypatch):
     cli("daemon", "start")
     with monkeypatch.context() as patch:
-        patch.setattr(host, "peer_uid", lambda channel: "another")
+        patch.setattr(ortcache._host, "peer_uid", lambda channel: "another")
         assert "served by another user" in ortcache.lookup(path).reason
 
 

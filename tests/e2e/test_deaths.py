@@ -34,7 +34,7 @@ if how == "later run":
 elif how == "forked" and (child := os.fork()):
     os._exit(os.waitpid(child, 0)[1] != number)
 elif how == "with the daemon":
-    daemon = ortcache.connection.call("status")["daemon"]["pid"]
+    daemon = ortcache._resolvers.connection.call("status")["daemon"]["pid"]
 
 def end():
     before = time.process_time()

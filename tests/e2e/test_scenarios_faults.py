@@ -13,13 +13,15 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import connection, protocol
+from ortcache._common import VERSION
+from ortcache._resolvers import connection
 from tests.support import systems
 from tests.support.graphs import layers, model, node, observe, plain, save, seeded, tensor
 from tests.support.harness import ORTCACHE, Cache, app, cli, cli_json, freeze, missing, run, until
 
 ASK = """import sys, json
-from ortcache import connection, environment
+from ortcache._resolvers import connection
+from ortcache._common import environment
 ask = {"env": environment.current()}
 reply = connection.call("lookup", {"path": sys.argv[1], "ask": ask, "wait": True})
 print(json.dumps([reply["state"], connection.call("status")["daemon"]["pid"]]))"""
@@ -67,8 +69,8 @@ def test_thirty_two_apps_start_one_daemon(cache, path, leftover):
 
 @contextlib.contextmanager
 def daemon_of(cache, **constants):
-    lines = "".join(f"p.{name} = {value!r}; " for name, value in constants.items())
-    code = f"import ortcache.protocol as p, runpy; {lines}"
+    lines = "".join(f"c.{name} = c.protocol.{name} = {v!r}; " for name, v in constants.items())
+    code = f"import ortcache._common as c, runpy; {lines}"
     code += "runpy.run_module('ortcache.daemon', run_name='__main__')"
     with subprocess.Popen([sys.executable, "-c", code, "--foreground"]) as process:
         try:
@@ -82,7 +84,7 @@ def test_an_older_daemon_is_replaced(cache, path):
     with daemon_of(cache, VERSION="0.0.1") as old:
         assert answers(crowd(4, path)) == {("hit", cache.pid())}
         assert old.wait(30) == 0
-    assert cache.status()["daemon"]["version"] == protocol.VERSION
+    assert cache.status()["daemon"]["version"] == VERSION
 
 
 def test_a_daemon_of_another_protocol_is_explained(cache, path):
@@ -333,7 +335,7 @@ def test_parts_of_the_store_are_deleted_under_the_daemon(cache, path):
 
 
 def test_a_vanished_interpreter_spoils_the_key_for_nobody(cache, path):
-    ask = ortcache.request.describe(None, None, None, {}) | {"python": "/gone/python"}
+    ask = ortcache._ort.describing.describe(None, None, None, {}) | {"python": "/gone/python"}
     assert "cannot be run" in cache.call("lookup", path=str(path), ask=ask, wait=True)["reason"]
     until(lambda: ortcache.lookup(path, wait=True).state == "hit")
 

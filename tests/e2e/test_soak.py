@@ -61,7 +61,7 @@ class Slot:
         how = rng.choice(("in place", "mtime restored", "mmap", "rename", "symlink", "truncate"))
         self.written.append(number)
         # On Windows an app's own plain load keeps writers out for a moment.
-        host.patiently(self._write, target, data, how)
+        host.retry_if_locked(self._write, target, data, how)
         self.finished += 1
 
     def _write(self, target, data, how):
@@ -130,8 +130,10 @@ def test_soak(cache, models, tmp_path):
 
     def collect(rng):
         while not stop.wait(pace * rng.uniform(2, 6)):
-            with contextlib.suppress(ortcache.protocol.Unreachable):
-                ortcache.connection.call("gc", {"max_size": rng.choice((0, 80_000, 400_000))})
+            with contextlib.suppress(ortcache._common.protocol.Unreachable):
+                ortcache._resolvers.connection.call(
+                    "gc", {"max_size": rng.choice((0, 80_000, 400_000))}
+                )
 
     def kill(rng):
         while not stop.wait(pace * rng.uniform(0.3, 2.5)):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ortcache
-from ortcache import protocol
+from ortcache._common import VERSION
 from tests.support import systems
 from tests.support.apps import session_under
 from tests.support.awkward import feeds_for, folded_in_a_branch, odd_sized_weights
@@ -42,7 +42,7 @@ def test_what_crashed_apps_is_mended_and_what_failed_is_built(cache, models):
     old("build", failed, "--python", python_of("1.24"), code=1)
     assert set(compare("1.24", [crashing, failed]).values()) == {"equal"}
     status = cache.status()
-    assert (status["daemon"]["version"], status["counters"]["builds"]) == (protocol.VERSION, 2)
+    assert (status["daemon"]["version"], status["counters"]["builds"]) == (VERSION, 2)
     assert (len(cache.folders()), cli_json("verify")["damaged"]) == (2, [])
 
 
@@ -104,6 +104,6 @@ def test_the_old_client_is_served(cache, path, command):
     old("daemon", "start") if command else cli("daemon", "start")
     code = "import sys, ortcache; print(ortcache.session(sys.argv[1], wait=True).ortcache.state)"
     assert run(*command, tool("ortcache-0.1.0"), "-c", code, path).stdout == "hit\n"
-    assert cli_json("status")["daemon"]["version"] == protocol.VERSION
+    assert cli_json("status")["daemon"]["version"] == VERSION
     assert session_under(sys.executable, path)["state"] == "hit"
     assert observe(ortcache.session(save(seeded(0), path))) == plain(path)

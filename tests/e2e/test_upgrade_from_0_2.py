@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import protocol
+from ortcache._common import VERSION
 from tests.support import native, systems
 from tests.support.apps import session_under
 from tests.support.graphs import external, layers, observe, plain, save, seeded
@@ -81,7 +81,7 @@ def test_its_store_opens_whole_without_a_build(cache, family, tmp_path, monkeypa
         assert str(assert_new_client_hits(path, wait=True)) == artifact
     assert_new_client_hits(as_bytes.read_bytes(), wait=True)
     status = cache.status()
-    assert (status["daemon"]["version"], status["counters"]["builds"]) == (protocol.VERSION, 4)
+    assert (status["daemon"]["version"], status["counters"]["builds"]) == (VERSION, 4)
     assert [folder["path"] for folder in status["watched"]] == [str(watched.parent)]
     assert (cache.folders(), stored_tensors(cache)) == (folders, tensors)
     assert sorted(cache.root.glob("bytes-v1/*")) == copies
@@ -107,7 +107,7 @@ def test_its_running_daemon_is_replaced(cache, path, replaced_by):
         cli("daemon", "start")
     else:
         assert_new_client_hits(path, wait=True)
-    assert old_cli_json("status")["daemon"]["version"] == protocol.VERSION
+    assert old_cli_json("status")["daemon"]["version"] == VERSION
     until(lambda: old_daemon not in cache.processes())
     assert str(assert_new_client_hits(path, wait=True)) == artifact
     assert cache.counter("builds") == 1
@@ -145,7 +145,7 @@ def test_its_client_hits_from_a_new_daemon(cache, path, models, monkeypatch):
     monkeypatch.setenv("ORTCACHE_BYTES", "1")
     assert app(tool(OLD), LOAD_BYTES, save(seeded(1), models / "bytes.onnx")) == "hit"
     status = cache.status()
-    assert (status["daemon"]["version"], cache.pid()) == (protocol.VERSION, daemon)
+    assert (status["daemon"]["version"], cache.pid()) == (VERSION, daemon)
     assert status["counters"]["builds"] == 3
 
 
@@ -176,4 +176,4 @@ def test_its_c_library_hits_from_a_new_daemon(cache, path, tmp_path):
     hits = cache.counter("hits")
     assert run(program, path, env=variables).stdout == expected
     until(lambda: cache.counter("hits") == hits + 1)
-    assert (cache.status()["daemon"]["version"], cache.pid()) == (protocol.VERSION, daemon)
+    assert (cache.status()["daemon"]["version"], cache.pid()) == (VERSION, daemon)

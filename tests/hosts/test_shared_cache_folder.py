@@ -13,7 +13,9 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import host, launch, paths
+from ortcache import _host
+from ortcache._common import paths
+from ortcache._resolvers import launch
 from tests.support.graphs import observe, plain
 from tests.support.harness import ORTCACHE, cli, cli_json, freeze, missing, program, run, until
 
@@ -39,7 +41,7 @@ def stopped(cache):
 def test_an_app_starts_nothing_and_waits_for_nothing(stopped, path, monkeypatch, wait):
     started, pauses = [], []
     for name in ("run_briefly", "run_unwaited"):
-        monkeypatch.setattr(host, name, lambda *arguments: started.append(arguments))
+        monkeypatch.setattr(_host, name, lambda *arguments: started.append(arguments))
     monkeypatch.setattr(launch, "sleep", pauses.append)
     with locked_elsewhere(stopped, 4242):
         session = ortcache.session(path, wait=wait)

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import ortcache
-from ortcache import connection, launch
+from ortcache._resolvers import connection, launch
 from tests.support.harness import cli, until
 
 # Holds the daemon at the import of its main module, with the lock taken, while "closed" exists.
@@ -48,10 +48,10 @@ def test_an_explicit_wait_outlasts_a_slow_answer(cache, path, customize, monkeyp
     closed.touch()
     silences, is_running = [], connection._is_running
 
-    def release_after_a_silence(root):
-        silences.append(root)
+    def release_after_a_silence():
+        silences.append(True)
         closed.unlink(missing_ok=True)
-        return is_running(root)
+        return is_running()
 
     monkeypatch.setattr(connection, "_is_running", release_after_a_silence)
     try:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ortcache import paths
+from ortcache._common import paths
 from tests.support import native
 from tests.support.graphs import external, layers, save
 from tests.support.harness import ORTCACHE, ROOT, cli, cli_json, run, until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortcache import paths
+from ortcache._common import paths
 from tests.support import native
 from tests.support.harness import ROOT, cli, program, run
 from tests.support.native import SHARED, compile_c, compile_text, library, served, states

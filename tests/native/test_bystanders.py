@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from ortcache import paths
+from ortcache._common import paths
 from ortcache.cli import preload
 from tests.support import native
 from tests.support.harness import ORTCACHE, cli, cli_json, program, run

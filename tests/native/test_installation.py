@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import ortcache
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
 from ortcache.cli import preload
 from tests.support import native
 from tests.support.harness import ROOT, cli, program, run

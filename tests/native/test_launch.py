@@ -9,7 +9,8 @@ import sys
 import psutil
 import pytest
 
-from ortcache import launch, paths
+from ortcache._common import paths
+from ortcache._resolvers import launch
 from tests.support.graphs import save, slow
 from tests.support.harness import ORTCACHE, ROOT, cli, freeze, run, until
 from tests.support.native import compile_c, compile_text, library

@@ -16,7 +16,7 @@ import pytest
 from onnx.helper import make_node as node
 
 import ortcache
-from ortcache import environment
+from ortcache._common import environment
 from ortcache.cli import preload
 from ortcache.workers import c_api
 from tests.support import native

@@ -50,15 +50,15 @@ def observe(session):
 
 
 def swap_after_the_answer(newer, path):
-    from ortcache import views
+    from ortcache._resolvers import daemon
 
-    def call(*arguments, real=views.call, **how):
-        views.call = real
+    def call(*arguments, real=daemon.call_about_model, **how):
+        daemon.call_about_model = real
         reply = real(*arguments, **how)
         os.replace(newer, path)
         return reply
 
-    views.call = call
+    daemon.call_about_model = call
 
 
 for step in job["steps"]:

@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
 
-from ortcache.protocol import OrtcacheError
+from ortcache._common.protocol import OrtcacheError
 from ortcache.store import schema, writer
 from ortcache.store.index import Index
 from ortcache.store.records import REVISION, TABLES, Model

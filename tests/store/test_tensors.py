@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import ortcache
+from ortcache._common.signature import signature
 from ortcache.model import external_data, splitting
-from ortcache.signature import signature
 from ortcache.store import artifacts
 from tests.support.apps import session_under
 from tests.support.graphs import (

@@ -13,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ortcache import connection, host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._resolvers import connection
 from ortcache.cli import control
 from ortcache.daemon.lock import DaemonLock
 from tests.support.systems import WINDOWS, WINE, WINE_NOISE

@@ -11,7 +11,7 @@ import pytest
 
 import ortcache
 from ortcache import host
-from ortcache.host.windows import files as reading
+from ortcache._host.windows import files as reading
 from ortcache.model.files import Files
 from tests.support.graphs import external, layers, observe, plain, save, seeded
 from tests.support.harness import cli, cli_json, until

@@ -6,7 +6,8 @@ import winreg
 import pytest
 
 import ortcache
-from ortcache import environment, host, surroundings
+from ortcache import host
+from ortcache._common import environment, toolchain_facts
 from tests.support.systems import WINE
 
 NPUS = "{f01a9d53-3ff6-48d2-9f97-c8a7004be10c}"
@@ -14,8 +15,8 @@ CONTROL = "SYSTEM\\CurrentControlSet\\"
 
 
 def test_the_cpu_and_the_kind_of_onnxruntime():
-    ask = ortcache.request.describe(None, None, None, {})
-    found = surroundings.software(ask, host.cpu_features(), None)
+    ask = ortcache._ort.describing.describe(None, None, None, {})
+    found = toolchain_facts.software(ask, host.cpu_features(), None)
     machine, *flags, model = found["cpu"].split()
     assert (machine, bool({"sse2", "asimd"} & set(flags))) == (found["machine"], True)
     assert model.count("-") == 3
@@ -24,8 +25,8 @@ def test_the_cpu_and_the_kind_of_onnxruntime():
 def test_the_first_dll_of_each_name_on_the_apps_path(tmp_path, monkeypatch):
     def found(*folders):
         monkeypatch.setenv("PATH", os.pathsep.join(str(tmp_path / name) for name in folders))
-        ask = ortcache.request.describe(None, None, None, {})
-        return surroundings.software(ask, "", ["sdk*.dll", "libsdk.so*"])
+        ask = ortcache._ort.describing.describe(None, None, None, {})
+        return toolchain_facts.software(ask, "", ["sdk*.dll", "libsdk.so*"])
 
     for name, release in (("a", b"1"), ("copy", b"1"), ("b", b"2")):
         (tmp_path / name).mkdir()
@@ -35,7 +36,7 @@ def test_the_first_dll_of_each_name_on_the_apps_path(tmp_path, monkeypatch):
 
 
 def test_a_dll_that_the_app_has_loaded_comes_first(monkeypatch):
-    monkeypatch.setattr("ortcache.host.windows.machine._SDKS", ("onnxruntime_pybind11_state.pyd",))
+    monkeypatch.setattr("ortcache._host.windows.machine._SDKS", ("onnxruntime_pybind11_state.pyd",))
     assert environment.current()["PATH"].split(os.pathsep)[0].endswith("onnxruntime\\capi")
 
 

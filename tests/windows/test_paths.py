@@ -102,7 +102,7 @@ def test_spellings(written, meant):
 def test_the_state_and_a_drive_that_is_not_there(monkeypatch, path):
     monkeypatch.delenv("ORTCACHE_DIR")
     monkeypatch.setenv("LOCALAPPDATA", "Q:\\Local")
-    assert ortcache.paths.cache_dir() == "Q:\\Local\\ortcache"
+    assert ortcache._common.paths.cache_dir() == "Q:\\Local\\ortcache"
     assert "there is no Q:\\" in ortcache.session(path, wait=True).ortcache.reason
 
 

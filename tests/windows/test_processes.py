@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import host, paths
+from ortcache import host
+from ortcache._common import paths
+from ortcache._host.windows import api, jobs, pipes, security, switchboard
 from ortcache.daemon.crashes import judge
-from ortcache.host.windows import api, jobs, pipes, security, switchboard
 from tests.support.graphs import observe, plain
 from tests.support.harness import ORTCACHE, Client, app, cli, freeze, run, until
 from tests.support.systems import WINE
@@ -78,7 +79,7 @@ def test_a_frozen_daemon_costs_one_deadline_also_with_no_instance_left(cache, pa
 
 def test_the_daemon_outlives_its_app_and_its_workers_do_not_outlive_it(cache, path, gate):
     code = """import os, sys, ortcache
-from ortcache.host.windows import api, jobs
+from ortcache._host.windows import api, jobs
 job = jobs.create(jobs.KILL_ON_CLOSE | 0x800)  # as a terminal's, it may be left on request
 api.kernel.AssignProcessToJobObject(job, api.kernel.GetCurrentProcess())
 ortcache.lookup(sys.argv[1])"""
@@ -92,7 +93,10 @@ kernel.FreeConsole(), kernel.AttachConsole({daemon.pid})
 print(ctypes.windll.user32.IsWindowVisible(kernel.GetConsoleWindow()))"""
     assert app(sys.executable, window) == 0
     cache.call(
-        "lookup", path=str(path), ask=ortcache.request.describe(None, None, None, {}), wait=0.1
+        "lookup",
+        path=str(path),
+        ask=ortcache._ort.describing.describe(None, None, None, {}),
+        wait=0.1,
     )
     assert worker.nice() == jobs.NORMAL
     worker.suspend()
@@ -144,7 +148,7 @@ def test_what_an_exit_code_means(code, kind):
 def test_an_app_that_crashes_on_an_artifact_is_spared_it(cache, path):
     cli("build", path)
     code = """import os, sys, ortcache
-ortcache.creation.Creation.load_artifact = lambda *_: os._exit(-1073741819)
+ortcache._ort.loader.Loader._load = lambda *_: os._exit(-1073741819)
 ortcache.session(sys.argv[1])"""
     run(sys.executable, "-c", code, path, code=0xC0000005)
     assert "an app was ended by an access violation" in ortcache.lookup(path).reason

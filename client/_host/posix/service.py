@@ -1,0 +1,112 @@
+"""Turning this process into a daemon.
+
+Any app may start the daemon, which then serves all others. So it must not keep that app's terminal,
+descriptors, signal handling, priority or resource limits.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+
+from ortcache._host.posix.calls import optional
+from ortcache._host.posix.files import soft_limit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "CPU time"}
+_LOWEST_LIMITS = {"NOFILE": 128, "FSIZE": 1 << 20, "CPU": 600}
+_STACK_BYTES = 8 << 20
+
+
+def detach(arguments: list[str]) -> tuple[bool, int]:
+    """Fork a process with no terminal. Return whether this is that process, and an end of a pipe.
+
+    The new process gets the writing end, and its parent the reading end. ``arguments`` are for
+    Windows, which cannot fork and starts Python again with them.
+    """
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        return False, reader
+    os.close(reader)
+    with optional():
+        os.setsid()
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    return True, writer
+
+
+def become_service(shed: bool) -> None:
+    """Undo what the app that started us has set up for itself. Call it before any thread starts.
+
+    With ``shed``, also close its files, and reset its priority and soft limits. Hard limits stay.
+    """
+    import signal
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.alarm(0)
+    _raise_descriptor_limit()
+    if shed:
+        os.closerange(3, 1 << 16)
+        _set_soft_limit("STACK", _STACK_BYTES)
+        _thread.stack_size(_STACK_BYTES)  # the C library has read the old limit already
+        with optional():
+            os.setpriority(os.PRIO_PROCESS, 0, 0)
+        for name in (*_LIMITS, "NPROC"):
+            _set_soft_limit(name, None)
+
+
+def _raise_descriptor_limit() -> None:
+    """Try ever higher limits: macOS refuses too many, and only root may exceed the hard limit."""
+    with optional():
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in sorted(n for n in (hard, 4096, 16384) if soft < n <= 16384):
+            new_hard = hard if hard == resource.RLIM_INFINITY else max(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, new_hard))
+
+
+def _set_soft_limit(name: str, value: int | None) -> None:
+    """With None, raise it to the hard limit."""
+    with optional():
+        import resource
+
+        which = getattr(resource, f"RLIMIT_{name}")
+        hard = resource.getrlimit(which)[1]
+        resource.setrlimit(which, (hard if value is None else value, hard))
+
+
+def inherited() -> tuple[list[str], list[str]]:
+    """Describe what still holds this process back: its resource limits, and anything else."""
+    limits = [words for name, words in _LIMITS.items() if soft_limit(name) != float("inf")]
+    other = []
+    with optional():
+        if (niceness := os.getpriority(os.PRIO_PROCESS, 0)) > 0:
+            other.append(f"the niceness of {niceness}")
+    for name, what in (("NOFILE", "open files"), ("NPROC", "processes")):
+        if (most := soft_limit(name)) < 1024:
+            other.append(f"the limit of {most} {what}")
+    return limits, other
+
+
+def is_crippled() -> bool:
+    """Whether this process's limits are too low to serve any app."""
+    return any(soft_limit(name) < least for name, least in _LOWEST_LIMITS.items())
+
+
+def stop_signals() -> Callable[[], object]:
+    """Return a function that waits for a signal to stop. A handler that locked could deadlock."""
+    import signal
+
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    return lambda: os.read(heard, 1)

@@ -1,0 +1,147 @@
+"""The daemon's end of the pipe.
+
+One thread has a connect or a read of one byte pending on each instance. All of them signal one
+event, since a wait takes at most 64.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator
+from ctypes import byref
+
+from ortcache._host.windows import api, pipes, security, service
+from ortcache._host.windows.api import kernel
+from ortcache._host.windows.pipes import Channel
+
+# So many apps can connect before the thread has had its turn.
+_LISTENING = 8
+_CONNECTED = 535
+
+
+class _Pending:
+    def __init__(self, channel: Channel, event: int, is_new: bool) -> None:
+        self.channel, self.is_new, self.has_failed = channel, is_new, False
+        self._byte, self._operation = ctypes.create_string_buffer(1), api.Overlapped(event=event)
+
+    def connect(self) -> "_Pending":
+        return self._begun(kernel.ConnectNamedPipe(self.channel.handle, byref(self._operation)))
+
+    def read(self) -> "_Pending":
+        return self._begun(
+            kernel.ReadFile(self.channel.handle, self._byte, 1, None, byref(self._operation))
+        )
+
+    def _begun(self, result: int) -> "_Pending":
+        if not result and (code := api.last_error()) != api.IO_PENDING:
+            self._operation.status, self.has_failed = 0, code != _CONNECTED
+        return self
+
+    def has_ended(self) -> bool:
+        return not self._operation.is_pending()
+
+    def has_worked(self) -> bool:
+        return not (self.has_failed or self._operation.status)
+
+    def byte(self) -> bytes:
+        return self._byte.raw[: self._operation.count]
+
+
+class Switchboard:
+    def __init__(self, path: str, admits: Callable[[Channel], bool]) -> None:
+        self._path, self._admits, self._is_open = path, admits, False
+        self._done, self._woken = (api.checked(kernel.CreateEventW(None, 0, 0, None)) for _ in "ab")
+        # For ``ready``: each instance, and whether it has yet to be connected.
+        self._handed: queue.SimpleQueue[tuple[Channel, bool]] = queue.SimpleQueue()
+        self._listening: list[_Pending] = []
+        self._quiet: list[_Pending] = []
+        # Until they have ended, the system may write to these.
+        self._closed: list[_Pending] = []
+
+    def listen(self) -> None:
+        """It need not be the first instance: an app may still hold its end of an earlier one."""
+        first = Channel(pipes.create(self._path), is_server=True)
+        if security.pipe_owner(first.handle) != security.user_id():
+            first.close()
+            raise PermissionError(errno.EACCES, "another user has taken this pipe", self._path)
+        self._handed.put((first, True))
+        self._is_open = True
+        kernel.SetEvent(self._woken)
+
+    def is_reachable(self) -> bool:
+        return self._is_open
+
+    def close(self) -> None:
+        self._is_open = False
+        kernel.SetEvent(self._woken)
+
+    def park(self, connection: Channel) -> None:
+        self._handed.put((connection, False))
+        kernel.SetEvent(self._woken)
+
+    def ready(self, most: int) -> Iterator[Channel]:
+        events = (api.WORD * 2)(self._done, self._woken)
+        while True:
+            is_short = not self._begin()
+            while len(self._quiet) > most:
+                self._drop(self._quiet.pop(0))
+            # Beginning an operation resets the event, so only a look that finds none may wait.
+            connected, heard = _take_ended(self._listening), _take_ended(self._quiet)
+            _take_ended(self._closed)
+            for one in connected:
+                if one.has_worked():
+                    self._quiet.append(_Pending(one.channel, self._done, is_new=True).read())
+                else:
+                    one.channel.close()
+            for one in heard:
+                if one.has_worked() and (not one.is_new or self._accepts(one.channel)):
+                    one.channel.unread += one.byte()
+                    yield one.channel
+                else:
+                    one.channel.close()
+            if not (connected or heard):
+                kernel.WaitForMultipleObjects(2, events, 0, 10 if is_short else api.INFINITE)
+
+    def _begin(self) -> bool:
+        """Return False if the system is short of something."""
+        while not self._handed.empty():
+            channel, is_new = self._handed.get()
+            one = _Pending(channel, self._done, is_new)
+            self._listening.append(one.connect()) if is_new else self._quiet.append(one.read())
+        while self._listening and not self._is_open:
+            self._drop(self._listening.pop())
+        try:
+            while self._is_open and len(self._listening) < _LISTENING:
+                channel = Channel(pipes.create(self._path), is_server=True)
+                self._listening.append(_Pending(channel, self._done, is_new=True).connect())
+        except (OSError, MemoryError):
+            time.sleep(0.01)
+            return False
+        return True
+
+    def _accepts(self, channel: Channel) -> bool:
+        with contextlib.suppress(OSError):
+            if not self._admits(channel):
+                return False
+            if security.client_identity(channel.handle)[1] >= security.own_identity()[1]:
+                return True
+            # A request names a program to run, which must not get an administrator's rights by
+            # that. So this daemon makes way for one that the app starts.
+            self.close()
+            service.ask_to_stop(os.getpid())
+        return False
+
+    def _drop(self, one: _Pending) -> None:
+        kernel.CancelIoEx(one.channel.handle, None)
+        one.channel.close()
+        self._closed.append(one)
+
+
+def _take_ended(pending: list[_Pending]) -> list[_Pending]:
+    ended = [one for one in pending if one.has_ended()]
+    for one in ended:
+        pending.remove(one)
+    return ended

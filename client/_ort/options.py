@@ -1,0 +1,133 @@
+"""Reading and copying ``SessionOptions``.
+
+ORT cannot read back what was passed to their methods, and each such call may change what must be
+built. So calls are recorded as they are made, and an object with no record cannot be cached.
+"""
+
+from __future__ import annotations
+
+import functools
+from _weakref import ref
+
+from ortcache import _ort
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+    from ortcache._common.messages import LoadOptions
+
+    Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+# The calls on each object, with a weak reference to it. By id, since a subclass may be unhashable.
+_histories: dict[int, tuple[list[Call], object]] = {}
+
+
+def history(options: Any) -> list[Call] | None:
+    """The calls made on the object, or None if nobody was recording."""
+    return [] if options is None else _histories.get(id(options), (None,))[0]
+
+
+def inherit(twin: Any, original: Any) -> None:
+    """Give ORT's own copy of an object the same history. With None, start an empty one."""
+    if (calls := history(original)) is not None:
+        number, forget = id(twin), _histories.pop
+        _histories[number] = (list(calls), ref(twin, lambda _: forget(number, None)))
+
+
+def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """A recording wrapper for each method that may change the object, known to us or not."""
+    for name, member in list(vars(base).items()):
+        changes = name == "__init__" or not name.startswith(("_", "get_", "has_"))
+        if changes and callable(member) and not hasattr(member, "records"):
+            yield name, _recording(name, getattr(base, name))
+
+
+def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def record(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls = history(self)
+        count = len(calls or ())
+        result = method(self, *args, **kwargs)
+        if name == "__init__":
+            inherit(self, None)
+        elif calls is not None and len(calls) == count:
+            # The app may go on to change a list or a dict that it has passed.
+            kept = tuple(one.copy() if type(one) in (list, dict) else one for one in args)
+            calls.append((name, kept, kwargs))
+        return result
+
+    record.records = True  # type: ignore[attr-defined]
+    return record
+
+
+def _orts_class() -> Any:
+    import onnxruntime
+
+    return (_ort.native() or onnxruntime).SessionOptions
+
+
+@functools.cache
+def recording_class() -> type:
+    members = {
+        "__module__": "ortcache",
+        "__doc__": "ORT's SessionOptions, which remembers the calls that ORT cannot read back.",
+        **dict(recording_methods(_orts_class())),
+    }
+    return type("SessionOptions", (_orts_class(),), members)
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    fresh = _fresh()
+    members = vars(_orts_class()).items()
+    return {name: getattr(fresh, name) for name, member in members if isinstance(member, property)}
+
+
+def _fresh() -> Any:
+    """New options with ORT's own defaults, also if somebody has wrapped the constructor."""
+    return _ort.python_layer().C.get_default_session_options()
+
+
+def attributes(options: Any) -> dict[str, bool | int | str]:
+    """The attributes that differ from their defaults, with enums as numbers."""
+    if options is None:
+        return {}
+    values = {name: getattr(options, name) for name in _defaults()}
+    return {
+        name: value if isinstance(value, (bool, str)) else int(value)
+        for name, value in values.items()
+        if value != _defaults()[name]
+    }
+
+
+def _with_attributes(options: Any, values: dict[str, Any]) -> Any:
+    for name, value in values.items():
+        setattr(options, name, type(getattr(options, name))(value))
+    return options
+
+
+def copy(options: Any) -> Any:
+    """A separate object with the same values; ORT's own cannot be copied."""
+    twin = _with_attributes(recording_class()(), _defaults() | attributes(options))
+    for name, args, kwargs in history(options) or ():
+        if (name, args, kwargs) not in (history(twin) or ()):
+            getattr(twin, name)(*args, **kwargs)
+    return twin
+
+
+def from_load_options(load_options: LoadOptions, callers: Any) -> Any:
+    """The object that the daemon describes, on the devices that the caller chose, if any."""
+    options = _with_attributes(_fresh(), load_options["session_options"])
+    for key, value in load_options["config_entries"].items():
+        options.add_session_config_entry(key, value)
+    for name, size in load_options["dimensions"].items():
+        options.add_free_dimension_override_by_name(name, size)
+    for name, size in load_options["denotations"].items():
+        options.add_free_dimension_override_by_denotation(name, size)
+    chosen = dict(zip(load_options["providers"], load_options["provider_options"], strict=True))
+    for name, args, _ in history(callers) or ():
+        if name == "add_provider_for_devices":
+            options.add_provider_for_devices(args[0], chosen[args[0][0].ep_name])
+    return options
