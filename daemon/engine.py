@@ -209,7 +209,7 @@ class Engine:
 
     def _check_configuration(self, lookup: Lookup, target: Target) -> Miss | None:
         plan = target.plan
-        if plan and lookup.will_load and plan.competes:
+        if plan and lookup.will_load and plan.description.accelerated and plan.competes:
             self.admission.expect_on_device(lookup.path)
         miss = policy.refuse_configuration(
             refusal=target.refusal,
@@ -277,10 +277,7 @@ class Engine:
         if not (artifact and target.plan):
             return None
         files, is_intact = self.disk.needed(artifact, model.metadata)
-        step = self._view.next_step(
-            model, target.ask.id, subscription, artifact, is_intact=is_intact
-        )
-        if step is not policy.HIT:
+        if not (is_intact and self._view.is_hit(model, subscription, artifact)):
             return None
         return Hit(target.plan, model, artifact, [*model.files, *files])
 

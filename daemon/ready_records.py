@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ortcache.config.reading import LiveSettings
-from ortcache.daemon import benefit, policy
+from ortcache.daemon import benefit
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.record_files import RecordFiles
 from ortcache.daemon.state import State
@@ -91,7 +91,7 @@ class ReadyRecords:
             return False
         if view.artifact(subscription.keys) is not hit.artifact:
             return False
-        if view.next_step(hit.model, ask_id, subscription, hit.artifact) is not policy.HIT:
+        if not view.is_hit(hit.model, subscription, hit.artifact):
             return False
         return benefit.deserves_ready_record(
             hit.plan,

@@ -192,7 +192,7 @@ class StateView:
     # Failures, and the next step
 
     def quarantine(self, artifact: Artifact | None) -> Failure | None:
-        if not artifact:
+        if not (artifact and self.index.failures.rows):
             return None
         return self._first_in_force([FailureKey.of("artifact", artifact.key)])
 
@@ -215,29 +215,33 @@ class StateView:
         may_undo_eviction: bool = False,
     ) -> policy.Step:
         """Call ``policy.next_step`` with the failures that are in force."""
-        has_failures = bool(self.index.failures.rows)
-        is_suspect = artifact is not None and artifact.key in self.memory.suspect_keys
-        quarantine = self.quarantine(artifact) if has_failures else None
-
-        def decide(failure: Failure | None) -> policy.Step:
-            return policy.next_step(
-                model,
-                subscription,
-                artifact,
-                quarantine=quarantine,
-                failure=failure,
-                is_building=is_building,
-                is_intact=is_intact,
-                is_suspect=is_suspect,
-                may_undo_eviction=may_undo_eviction,
+        failure = None
+        if model and self.index.failures.rows:
+            failure = self._first_in_force(
+                self.build_failure_keys(model, ask_id, subscription.keys)
             )
+        return policy.next_step(
+            model,
+            subscription,
+            artifact,
+            quarantine=self.quarantine(artifact),
+            failure=failure,
+            is_building=is_building,
+            is_intact=is_intact,
+            is_suspect=artifact is not None and artifact.key in self.memory.suspect_keys,
+            may_undo_eviction=may_undo_eviction,
+        )
 
-        # A failed build cannot prevent a hit, so a hit does not pay for looking one up.
-        step = decide(None)
-        if step is policy.HIT or not (model and has_failures):
-            return step
-        keys = self.build_failure_keys(model, ask_id, subscription.keys)
-        return decide(self._first_in_force(keys))
+    def is_hit(self, model: Model, subscription: Subscription, artifact: Artifact) -> bool:
+        """Faster than ``next_step``, since failed builds cannot prevent a hit and are skipped."""
+        step = policy.next_step(
+            model,
+            subscription,
+            artifact,
+            quarantine=self.quarantine(artifact),
+            is_suspect=artifact.key in self.memory.suspect_keys,
+        )
+        return step is policy.HIT
 
     def _first_in_force(self, keys: Iterable[FailureKey]) -> Failure | None:
         for key in keys:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ortcache.compiler.ask import builder
 from ortcache.compiler.targets import REFUSAL_SECONDS, Body, Target, Targets
 from ortcache.config.reading import LiveSettings
-from ortcache.daemon import benefit, policy
+from ortcache.daemon import benefit
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.builds import Priority
 from ortcache.daemon.policy import Action
@@ -220,7 +220,7 @@ class Warmer:
                 self.timers.add(path, REFUSAL_SECONDS)
             return None
         artifact = view.artifact(subscription.keys)
-        if view.next_step(model, ask_id, subscription, artifact) is policy.HIT:
+        if artifact and view.is_hit(model, subscription, artifact):
             return artifact
         with self.state.lock:
             # Read again, since gc or `rm` may have run meanwhile.

@@ -4,6 +4,7 @@ A row's first field is its key, and its fields are its table's columns. Their na
 stored format, so some are older than the terms that the code uses now.
 """
 
+import functools
 import os
 from sys import intern
 from typing import Any, Literal, NamedTuple
@@ -43,10 +44,11 @@ class FolderName(NamedTuple):
     def new(cls, key: str, *, is_pooled: bool = False) -> "FolderName":
         return cls(key, is_pooled, os.urandom(4).hex())
 
-    @classmethod
-    def parse(cls, name: str) -> "FolderName":
+    @staticmethod
+    @functools.lru_cache(maxsize=256)  # every hit parses its artifact's
+    def parse(name: str) -> "FolderName":
         key, _, end = name.rpartition("-")
-        return cls(key, end.startswith("t"), end.removeprefix("t"))
+        return FolderName(key, end.startswith("t"), end.removeprefix("t"))
 
     def __str__(self) -> str:
         return f"{self.key}-t{self.random}" if self.is_pooled else f"{self.key}-{self.random}"
