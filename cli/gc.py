@@ -1,4 +1,4 @@
-"""`gc`."""
+"""The `gc` command. It parses the limits and prints the result; the daemon does the collecting."""
 
 from typing import Annotated
 
@@ -31,13 +31,11 @@ def gc(
 
     Example: ortcache gc --max-size 5G --older-than 30d
     """
-    params = {
-        "max_size": None if max_size is None else checked(units.parse_size, max_size, "--max-size"),
-        "older_than": None
-        if older_than is None
-        else checked(units.parse_duration, older_than, "--older-than"),
-        "dry_run": dry_run,
-    }
+    params: dict[str, object] = {"max_size": None, "older_than": None, "dry_run": dry_run}
+    if max_size is not None:
+        params["max_size"] = checked(units.parse_size, max_size, "--max-size")
+    if older_than is not None:
+        params["older_than"] = checked(units.parse_duration, older_than, "--older-than")
     found = connection.call("gc", params)
     if as_json:
         emit(found)
@@ -46,9 +44,5 @@ def gc(
     verb = "would remove" if dry_run else "removed"
     say(f"{verb} {removed}, leaving {format_size(found['bytes'])}")
     if found["spared"]:
-        say(
-            (
-                f"spared {plural(found['spared'], 'artifact')} in use, pinned or just handed out",
-                "dim",
-            )
-        )
+        spared = plural(found["spared"], "artifact")
+        say((f"spared {spared} in use, pinned or just handed out", "dim"))

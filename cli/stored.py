@@ -1,4 +1,4 @@
-"""`ls`, `rm`, `pin`, `unpin` and `clear`."""
+"""The commands that list and remove what is stored: `ls`, `rm`, `pin`, `unpin` and `clear`."""
 
 import sys
 import time
@@ -25,7 +25,7 @@ def ls(as_json: Json = False) -> None:
     """
     if not (rows := control.listing()) and (foreign := control.foreign_store()):
         raise OrtcacheError(foreign, paths.NO_STORE_HINT)
-    has_several = len({row["onnxruntime"] for row in rows} - {None}) > 1
+    has_several_releases = len({row["onnxruntime"] for row in rows} - {None}) > 1
     if as_json:
         for row in rows:
             emit(row)
@@ -37,10 +37,7 @@ def ls(as_json: Json = False) -> None:
     for row in rows:
         saves = row["load_seconds"] and max(0, row["plain_seconds"] - row["load_seconds"])
         cells = (format_size(row["bytes"]), format_size(row["own_bytes"]))
-        notes = [row["recipe"] if row["recipe"] != "CPU" else "", row["options"]]
-        notes += [row["onnxruntime"]] * has_several
-        notes += ["a lent folder"] * bool(row.get("lent"))
-        notes += ["pinned"] * row["pinned"] + ["superseded"] * (not row["current"])
+        notes = _notes(row, show_release=has_several_releases)
         say(
             *(f"{cell:>7}  " for cell in (*cells, format_duration(saves) if saves else "-")),
             f"{row['hits']:>5,}  {_ago(row['last_used']):>8}  ",
@@ -55,8 +52,9 @@ def rm(models: Models, as_json: Json = False) -> None:
     Example: ortcache rm old.onnx
     """
     found = connection.call("rm", _paths(models))
-    for path in () if as_json else found["paths"]:
-        say(("forgot ", "green"), short_path(path))
+    if not as_json:
+        for path in found["paths"]:
+            say(("forgot ", "green"), short_path(path))
     _report_removal(found, as_json)
 
 
@@ -94,6 +92,19 @@ def clear(
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise OrtcacheError("nothing was removed")
     _report_removal(connection.call("clear"), as_json)
+
+
+def _notes(row: dict[str, Any], *, show_release: bool) -> list[str]:
+    notes = [row["options"]] if row["recipe"] == "CPU" else [row["recipe"], row["options"]]
+    if show_release:
+        notes.append(row["onnxruntime"])
+    if row.get("lent"):
+        notes.append("a lent folder")
+    if row["pinned"]:
+        notes.append("pinned")
+    if not row["current"]:
+        notes.append("superseded")
+    return notes
 
 
 def _paths(models: list[str], loosely: bool = False) -> dict[str, list[str]]:

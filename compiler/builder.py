@@ -108,7 +108,7 @@ class Builder:
         It stays where it is unless it had to be repaired. Raises a WorkerError of the kind
         "damaged" if it is unusable.
         """
-        self.disk.pool.doubt()
+        self.disk.forget_recent_checks()
         stored = self.verify(task, stored, everything=stored.is_checked)
         # Only one graph file is tested. The one for this model's metadata sorts last, if it exists.
         graphs = sorted(filter(is_graph_file, stored.files), key=graph_file(model.metadata).__eq__)
@@ -142,7 +142,7 @@ class Builder:
         to_check = {}
         for name, path in self.disk.places(artifact, files).items():
             file = files[name]
-            if name in shared and (seen := pool.vouches(name, fresh=everything)):
+            if name in shared and (seen := pool.verified_signature(name, fresh=everything)):
                 files[name] = replace(file, signature=seen)
             elif everything or not file.signature or signature(path) != file.signature:
                 to_check[path] = name
@@ -154,7 +154,7 @@ class Builder:
                 damaged.append(name)
                 # If gc has removed this artifact meanwhile, the tensor is missing and not damaged.
                 if name in shared and Path(self.disk.folder(artifact)).exists():
-                    folders |= pool.condemn(name)
+                    folders |= pool.delete_damaged(name)
             else:
                 files[name] = msgspec.convert(reply[path], StoredFile)
                 if name in shared:
@@ -207,7 +207,7 @@ class Builder:
             return self.sharing.upload(task, access, self.disk.folder(artifact), places, force)
         except WorkerError as error:
             if error.kind == "damaged":  # find the other artifacts that share the damaged file
-                self.disk.pool.doubt()
+                self.disk.forget_recent_checks()
                 self.verify(task, artifact, everything=True)
             raise
 

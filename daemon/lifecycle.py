@@ -84,7 +84,7 @@ def serve(
     )
     core, stopping = Core(outside), threading.Event()
     state, scheduler, warming = core.state, core.scheduler, _Warming(core.warmer, core.timers)
-    for text in folders.mend():
+    for text in folders.repair():
         state.store_repaired(text)
     core.maintenance.start()
     watcher = Watcher(

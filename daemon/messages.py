@@ -1,4 +1,7 @@
-"""The parameters of the protocol's methods."""
+"""The parameters of the protocol's methods, as types that reject unknown and invalid values.
+
+``docs/protocol.md`` says what each field means. Their names never change.
+"""
 
 import math
 from typing import Annotated, Any
@@ -39,13 +42,14 @@ class Loaded(Message, frozen=True):
     key: str
     saved: float = 0.0
     error: str | None = None
-    # It came from a record, so no lookup has counted it.
+    # The hit came from a ready record, so no lookup has counted it.
     alone: bool = False
 
 
 class Missed(Message, frozen=True):
     path: str | None = None
-    # What the client has decided; or a request to judge; or the seconds alone, if they are too few.
+    # The client sends one of: the reason for its own bypass; the configuration, signatures and load
+    # time, for the daemon to judge; or only the load time, if that was below build.min_saving.
     reason: str | None = None
     ask: dict[str, Any] | None = None
     sees: dict[str, Signature | None] = {}
@@ -87,5 +91,6 @@ def checked_path(given: str) -> str:
 
 
 def finished(task: Task, caller: Caller) -> Task:
+    """Wait for the task, with heartbeats to the caller."""
     caller.wait(task.done, math.inf, lambda: task.doing)
     return task

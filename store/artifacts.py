@@ -1,4 +1,4 @@
-"""Artifact folders: staged, sealed, renamed into place, and renamed away again.
+"""The folders of artifacts. Each is staged, sealed, renamed into place, and later renamed away.
 
 Each folder describes itself in a manifest, so the index can be rebuilt from the disk. Its files
 never change. Only graph files for other metadata come and go, each by one rename.
@@ -28,7 +28,7 @@ from ortcache.store.records import TENSOR, Artifact, StoredFile
 
 MANIFEST = "manifest.json"
 _BLOCK_BYTES = 256 << 10
-# So that one commit of the file system's journal serves several files.
+# Syncing in parallel lets one commit of the file system's journal serve several files.
 _SYNCS_AT_ONCE = 8
 
 
@@ -45,7 +45,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 @contextmanager
 def staging(store: StorePaths) -> Iterator[Path]:
-    """A scratch folder on the store's file system. A crash leaves it to the next start."""
+    """A scratch folder on the store's file system. After a crash, the next start deletes it."""
     store.staging.mkdir(exist_ok=True)
     (folder := store.staging / os.urandom(4).hex()).mkdir(mode=0o700)
     try:
@@ -79,13 +79,13 @@ def checksum(path: Path) -> str:
 
 
 def flush_ahead(folder: Path) -> None:
-    """Start on the writing that ``seal`` must wait for, unless that would keep ORT out."""
+    """Start the syncs that ``seal`` will wait for, unless open files would lock ORT out."""
     if not host.LOCKS_OPEN_FILES:
         _in_background(lambda: list(map(sync, (folder / name for name in listing(folder)))))
 
 
 def delete_ahead(folder: Path) -> None:
-    """Freeing a large copy takes a while, and the end of the staging would wait for that."""
+    """Delete in the background, since freeing a large copy would delay the end of the build."""
     _in_background(lambda: litter.try_to_delete(folder))
 
 
@@ -103,7 +103,7 @@ def tensor_name(path: Path) -> str:
 
 
 def seal(folder: Path, known: dict[str, str] | None = None) -> dict[str, StoredFile]:
-    """Make staged files read-only and durable, and take the checksums not yet known."""
+    """Make staged files read-only and durable, and compute the checksums that are not known."""
     files, names = {}, listing(folder)
     with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
         synced = pool.map(sync, [folder / name for name in names])
@@ -117,7 +117,7 @@ def seal(folder: Path, known: dict[str, str] | None = None) -> dict[str, StoredF
 
 
 def check(files: dict[str, StoredFile]) -> dict[str, StoredFile | None]:
-    """By its path, each file with its present signature if its checksum is right, else None."""
+    """Return, by path, each file with its present signature, or None if its checksum is wrong."""
     checked: dict[str, StoredFile | None] = dict.fromkeys(files)
     for name, file in files.items():
         path, before = Path(name), signature(name)
@@ -143,17 +143,25 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def described(folder: str, manifest: Manifest, used: float) -> Artifact:
-    m = manifest
-    return Artifact(m.key, folder, m.kind, m.label, m.files, m.plain_seconds, used)
+    """The index's row for the artifact in this folder."""
+    return Artifact(
+        key=manifest.key,
+        folder=folder,
+        kind=manifest.kind,
+        label=manifest.label,
+        files=manifest.files,
+        plain_seconds=manifest.plain_seconds,
+        used=used,
+    )
 
 
 def is_held(store: StorePaths, folder: Path) -> bool:
-    """Release 0.1.0's client, and those in other languages, lock the folder itself."""
+    """Whether a session uses it. Release 0.1.0's client and third-party ones lock the folder."""
     return is_locked(store, holds.byte_of(folder.name)) or paths.is_locked(str(folder))
 
 
 def is_locked(store: StorePaths, byte: int) -> bool:
-    """Whether an app has this byte of the file of holds."""
+    """Whether an app has locked this byte of the file of holds."""
     try:
         with open(store.holds, "rb", 0, opener=host.open_file) as file:
             return host.is_byte_locked(file.fileno(), byte)
@@ -170,25 +178,27 @@ def is_being_written(path: str) -> bool:
 
 
 def stage(staged: Path, places: dict[str, str]) -> None:
-    """Copy an artifact's files. Links would not do: ORT refuses a branch's data that has two."""
+    """Copy an artifact's files. ORT would refuse a branch's data behind a hard link."""
     for name, place in places.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
         host.patiently(shutil.copyfile, place, staged / name)
 
 
 def remove(store: StorePaths, folder: Path) -> None:
-    """Gone in one step, so that no half artifact is left. Live sessions keep their mappings."""
+    """Rename it first, so that no partial artifact is left. Live sessions keep their mappings."""
     doomed = store.staging / f"removed-{folder.name}"
     try:
         folder.rename(doomed)
     except OSError:
-        # A full disk refuses even that, and Windows does while a file in it is open.
-        litter.try_to_delete((doomed := folder) / MANIFEST)
+        # A full disk refuses a rename, and so does Windows while a file in the folder is open.
+        # Without its manifest, what remains is never taken for an artifact.
+        litter.try_to_delete(folder / MANIFEST)
+        doomed = folder
     litter.discard([doomed])
 
 
 def delete(doomed: Iterable[Path]) -> None:
-    """What no session has. Raises OSError if it stays."""
+    """Delete files that no session uses. Raises OSError if one cannot be deleted."""
 
     def attempt(path: Path) -> None:
         if not litter.try_to_delete(path):

@@ -96,7 +96,7 @@ class Disk:
 
     def forget_recent_checks(self) -> None:
         """Have the next full check read every shared tensor again."""
-        self.pool.doubt()
+        self.pool.forget_recent_checks()
 
     # Holds
 
@@ -163,7 +163,7 @@ class Disk:
         if time.monotonic() >= self._next_retry:
             self._next_retry = time.monotonic() + _RETRY_DELETES_SECONDS
             litter.retry()
-            self.pool.tidy()
+            self.pool.retry_deletes()
 
     # The files beside the artifacts
 

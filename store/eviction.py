@@ -1,4 +1,7 @@
-"""How much artifacts take together, and which of them must go to make that less. No I/O."""
+"""The space that artifacts take together, and which to evict to get below a limit. No I/O.
+
+Artifacts share tensors, so their sizes cannot simply be added, and evicting one may free little.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
@@ -7,7 +10,7 @@ from ortcache.store.records import Artifact
 
 
 class Space:
-    """The bytes of some artifacts, with each shared tensor once."""
+    """The size of a set of artifacts, counting each shared tensor once."""
 
     def __init__(self, artifacts: Iterable[Artifact] = ()) -> None:
         self.bytes = 0
@@ -16,7 +19,7 @@ class Space:
             self.add(artifact)
 
     def add(self, artifact: Artifact) -> None:
-        self.bytes += self._beyond(artifact, 0)
+        self.bytes += self._unshared(artifact, own_uses=0)
         self._users.update(artifact.tensors().keys())
 
     def remove(self, artifact: Artifact) -> None:
@@ -25,39 +28,41 @@ class Space:
 
     def own(self, artifact: Artifact) -> int:
         """What removing it would free."""
-        return self._beyond(artifact, 1)
+        return self._unshared(artifact, own_uses=1)
 
     def share(self, artifact: Artifact) -> float:
-        """With each tensor divided among those that have it."""
+        """Its size, with each shared tensor divided among the artifacts that use it."""
         shared = artifact.tensors().items()
         return artifact.size - sum(file.size * (1 - 1 / self._users[name]) for name, file in shared)
 
-    def _beyond(self, artifact: Artifact, users: int) -> int:
+    def _unshared(self, artifact: Artifact, own_uses: int) -> int:
         shared = artifact.tensors().items()
-        return artifact.size - sum(file.size for name, file in shared if self._users[name] > users)
+        return artifact.size - sum(
+            file.size for name, file in shared if self._users[name] > own_uses
+        )
 
 
 def choose(
-    order: list[Artifact], doomed: Container[str], most: int, may_go: Callable[[Artifact], bool]
+    order: list[Artifact], doomed: Container[str], limit: int, may_go: Callable[[Artifact], bool]
 ) -> tuple[list[Artifact], list[Artifact]]:
-    """Return those to remove so that ``most`` bytes are left, and those spared on the way.
+    """Return the artifacts to evict to get down to ``limit`` bytes, and those that were spared.
 
-    ``order`` has the least worth first. The keys that are ``doomed`` go whatever the size.
+    ``order`` starts with the least valuable. The ``doomed`` keys are evicted in any case.
     """
     space, taken, spared = Space(order), [], []
     for artifact in sorted(order, key=lambda artifact: artifact.key not in doomed):
-        if space.bytes <= most and artifact.key not in doomed:
+        if space.bytes <= limit and artifact.key not in doomed:
             break
         if may_go(artifact):
             taken.append(artifact)
             space.remove(artifact)
         else:
             spared.append(artifact)
-    # One that is small, or shares most of its bytes, may have made no difference.
+    # Put back any whose eviction made no difference, as when it is small or shares its bytes.
     needed = []
     for artifact in reversed(taken):
         space.add(artifact)
-        if space.bytes > most or artifact.key in doomed:
+        if space.bytes > limit or artifact.key in doomed:
             space.remove(artifact)
             needed.append(artifact)
     return needed[::-1], spared

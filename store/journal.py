@@ -1,6 +1,6 @@
-"""Reading what apps have noted for a daemon that they had no connection to.
+"""Reads the journal, in which apps leave their reports while they cannot reach a daemon.
 
-``client/outcome.py`` writes it: a notification of the protocol on each line.
+Each line is one notification of the protocol. A line that was cut short is skipped.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Message = tuple[str, dict[str, Any]]
 
 def read(store: StorePaths, remove: bool = False) -> list[Message]:
     try:
-        # A request names an interpreter to run.
+        # A report names an interpreter to run, so no other user may have written it.
         is_ours = host.is_private(str(store.journal))
         with open(store.journal, "rb", opener=host.open_file) as file:
             if remove:

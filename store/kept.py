@@ -1,7 +1,7 @@
-"""Providers' caches that hold no weights, such as TensorRT's timings: a folder for each toolchain.
+"""Timing caches: providers' caches that hold no weights, such as TensorRT's kernel timings.
 
-A provider rewrites its files in place. So each build and each lent folder works on a copy, whose
-files then replace the kept ones whole.
+Each toolchain has one folder, which serves all models. A provider rewrites its files in place, so
+each build and each lent folder works on a copy, whose files then replace the shared ones whole.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ UNUSED_SECONDS = 90 * 86400
 
 
 def touch(kept: Path) -> None:
-    """Also the folder above, by whose time the overhead is measured again."""
+    """Mark the cache as used. Touching its parent too has the store's size measured again."""
     with contextlib.suppress(OSError):
         kept.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in (kept, kept.parent):
@@ -25,7 +25,7 @@ def touch(kept: Path) -> None:
 
 
 def copy_out(sources: Iterable[Path], pattern: str, private: Path) -> None:
-    """From the first of these folders that has such files."""
+    """Copy the matching files of the first of these folders that has any."""
     private.mkdir(exist_ok=True)
     with contextlib.suppress(OSError):
         files = next(filter(None, (list(source.glob(pattern)) for source in sources)), [])
@@ -33,7 +33,7 @@ def copy_out(sources: Iterable[Path], pattern: str, private: Path) -> None:
 
 
 def take_back(private: Path, kept: Path) -> None:
-    """Such a cache only grows, so a smaller file is cut short, or lacks what another has added."""
+    """Store the files that grew. A smaller one was cut short, or lacks what another build added."""
     with contextlib.suppress(OSError):
         for file in private.iterdir():
             old = kept / file.name
@@ -43,6 +43,7 @@ def take_back(private: Path, kept: Path) -> None:
 
 
 def drop(root: Path, unused_for: float = UNUSED_SECONDS) -> None:
+    """Delete the caches that have not been used for so many seconds."""
     with contextlib.suppress(OSError):
         before = time.time() - unused_for
         for one in [one for one in root.iterdir() if one.stat().st_mtime <= before]:

@@ -1,4 +1,8 @@
-"""Deleting what may be in use. Windows refuses that for a mapped file, so it is tried again."""
+"""Deferred deletes, for files that may be in use.
+
+Windows refuses to delete a file that a session has mapped. Such paths are remembered, and the
+daemon tries them again every few seconds.
+"""
 
 import contextlib
 import os
@@ -8,11 +12,11 @@ from pathlib import Path
 
 from ortcache import host
 
-_left: set[Path] = set()
+_deferred: set[Path] = set()
 
 
 def try_to_delete(path: Path) -> bool:
-    """A file or a folder. Return whether it is gone."""
+    """Delete a file or a folder, and return whether it is gone."""
     with contextlib.suppress(OSError):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
@@ -23,7 +27,10 @@ def try_to_delete(path: Path) -> bool:
 
 
 def free_name(path: Path) -> bool:
-    """Return whether its name can be used again. On Windows a deleted file keeps it while open."""
+    """Delete a file so that its name can be reused at once, and return whether that worked.
+
+    On Windows a deleted file keeps its name while it is open, so it is renamed first.
+    """
     if not host.LOCKS_OPEN_FILES:
         return try_to_delete(path)
     try:
@@ -34,9 +41,9 @@ def free_name(path: Path) -> bool:
 
 
 def discard(paths: Iterable[Path]) -> None:
-    """Only for names that are never used again."""
-    _left.update([path for path in list(paths) if not try_to_delete(path)])
+    """Delete now or later. The names must never be reused, or a retry could hit a new file."""
+    _deferred.update([path for path in list(paths) if not try_to_delete(path)])
 
 
 def retry() -> None:
-    _left.difference_update([path for path in list(_left) if try_to_delete(path)])
+    _deferred.difference_update([path for path in list(_deferred) if try_to_delete(path)])

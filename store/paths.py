@@ -1,4 +1,8 @@
-"""The files under ``ORTCACHE_DIR``. Each format has its version in its name."""
+"""The paths under ``ORTCACHE_DIR``, creating that folder safely, and writing files atomically.
+
+Each format has its version in its name, so that releases with different formats can share a store.
+``docs/architecture.md`` says what each file holds.
+"""
 
 import os
 import stat
@@ -26,6 +30,7 @@ class StorePaths:
         self.artifacts = self.root / "artifacts-v1"
         self.tensors = self.root / "tensors-v1"
         self._artifacts, self._tensors = f"{self.artifacts}{os.sep}", f"{self.tensors}{os.sep}"
+        # Providers' timing caches, and the requests that were too quick to build.
         self.kept = self.root / "kept-v1"
         self.quick = self.root / "quick-v1"
         self.copies = self.root / paths.COPIES
@@ -34,11 +39,11 @@ class StorePaths:
         self.start_log = self.root / paths.START_LOG
         self.outlines = self.root / f"outlines-v{HASH_VERSION}"
         self.staging = self.root / "staging-v1"
-        # Not in the index, since they cannot be worked out again.
+        # These are not in the index, because they cannot be rebuilt if it is lost.
         self.watched = self.root / "watched-v1.json"
         self.spare_watched = self.root / "spare-watched-v1.json"
         self.pins = self.root / "pins-v1.json"
-        # Apps lock bytes of this for the artifacts that they use, and mark their first runs here.
+        # Apps lock a byte of the first for each artifact in use, and put crash markers in the next.
         self.holds = self.root / "holds-v1"
         self.marks = self.root / "first-runs-v1"
         self.lock = self.root / paths.LOCK
@@ -46,7 +51,7 @@ class StorePaths:
         self.socket = paths.socket_path(str(self.root))
 
     def place(self, folder: str, name: str) -> str:
-        """Where a file of the artifact with this folder lies. ORT wants a graph beside its data."""
+        """The path of a file of the artifact with this folder, which may be in the pool."""
         if FolderName.parse(folder).is_pooled:
             if name.endswith(TENSOR):
                 return f"{self._tensors}{name}"
@@ -54,8 +59,12 @@ class StorePaths:
                 return f"{self._tensors}{folder}-{name}"
         return self._artifacts + f"{folder}/{name}".replace("/", os.sep)
 
+    def graph_owner(self, name: str) -> str:
+        """The folder of the artifact that a graph in the pool belongs to. It undoes ``place``."""
+        return name.partition("-model-")[0]
+
     def is_copy(self, model: str) -> bool:
-        """Of a model that an app passed as bytes."""
+        """Whether this is the store's copy of a model that an app passed as bytes."""
         return model.startswith(f"{self.copies}{os.sep}")
 
     def check(self) -> bool:
@@ -64,7 +73,7 @@ class StorePaths:
         A folder with somebody else's files is used only if it is private.
         """
         tag, root = self.root / "CACHEDIR.TAG", Path(host.real_path(str(self.root)))
-        # In this order, since another daemon that is just starting writes its tag first.
+        # Look at the folders before the tag: a daemon that is starting writes its tag first.
         taken = [folder for folder in self._folders() if folder.exists()]
         is_tagged = tag.is_file() and b"ortcache" in tag.read_bytes()
         if taken and not (tag.exists() or self.lock.exists() or self.index.exists()):
@@ -141,7 +150,7 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def move(source: Path, target: str | Path) -> Path:
-    """A file takes the place of any that is there."""
+    """Rename, replacing any file that is there."""
     return host.patiently(source.replace, target)
 
 

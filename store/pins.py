@@ -1,4 +1,7 @@
-"""The models whose artifacts gc spares, each with its keys, so that a pin outlasts the index."""
+"""The file of pinned models, whose artifacts gc spares.
+
+It lists each model's keys too, so that a pin still protects them after the index was lost.
+"""
 
 import json
 

@@ -1,7 +1,7 @@
-"""How apps under `run --wait` have asked for models that were too quick to build, or were
-served by a bundle.
+"""Unbuilt requests: the configurations in which apps loaded models that the index does not know.
 
-The index has no row for those, and `export` is to cover them all the same.
+A model has no row if it was too quick to be worth building, or if a bundle served it. `export` must
+cover it anyway, so `run --wait` leaves a small file here for each such request.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ def note(store: StorePaths, asked: list[tuple[str, dict[str, Any]]]) -> None:
 
 def asks(store: StorePaths, path: str, since: float) -> list[dict[str, Any]]:
     real = host.real_path(path)
-    return [ask for _, of, ask in _notes(store, since) if of == real]
+    return [ask for _, model, ask in _notes(store, since) if model == real]
 
 
 def forget(store: StorePaths, paths: Container[str] | None) -> None:
-    """Those of these real paths, or all."""
+    """Delete the notes for these real paths, or all notes."""
     for file, path, _ in _notes(store, 0):
         if paths is None or path in paths:
             file.unlink(missing_ok=True)

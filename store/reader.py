@@ -1,7 +1,7 @@
-"""Reading the index.
+"""Reads the index from SQLite.
 
-This side uses the standard library's sqlite3. Importing SQLAlchemy takes longer than all the
-rest of `ortcache status`, or of a daemon's start, and an app may be waiting for that start.
+Unlike the writer, it uses the standard library's sqlite3. Importing SQLAlchemy takes longer than
+all the rest of `ortcache status`, or of a daemon's start, and an app may be waiting for that start.
 """
 
 import json
@@ -17,10 +17,10 @@ import msgspec
 
 from ortcache.store.records import OLDER_REVISIONS, REVISION, TABLES, Event
 
-# Everything in the index can be worked out again, so nobody waits long for it.
+# Everything in the index can be rebuilt, so nobody waits long for it.
 BUSY_SECONDS = 1.0
 
-# Python keeps the memory that it once needed, so rows are decoded a few at a time.
+# Python rarely returns memory to the system, so rows are decoded a few at a time.
 _BATCH = 200
 
 Row = TypeVar("Row", bound=msgspec.Struct)
@@ -31,7 +31,7 @@ class Damaged(Exception):
 
 
 class Busy(Exception):
-    """The index is locked, or the disk refuses."""
+    """The index is locked, or the disk is full or failing. That may pass."""
 
 
 class OtherRevision(Exception):
@@ -50,9 +50,9 @@ def read_events(file: Path, model: str) -> list[Event]:
 
 
 def classify(error: sqlite3.Error) -> Damaged | Busy:
-    passing = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "PROTOCOL")
+    transient = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "PROTOCOL")
     name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
-    return Busy(error) if name.startswith(passing) else Damaged(error)
+    return Busy(error) if name.startswith(transient) else Damaged(error)
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def _revision(db: sqlite3.Connection) -> object:
 
 
 def _rows(db: sqlite3.Connection, kind: type[Row], source: str, *values: object) -> list[Row]:
-    """Column by column, which is several times as fast as row by row."""
+    """Decodes column by column, which is several times as fast as row by row."""
     stored = {row[1]: row[2] for row in db.execute(f"PRAGMA table_info({source.split()[0]})")}
     if not stored and _revision(db) != REVISION:
         return []
@@ -101,7 +101,7 @@ def _decoded(stored_as: str, kind: Any, column: tuple[Any, ...]) -> Any:
         together = f"[{','.join(column)}]"
         try:
             return msgspec.json.decode(together, type=list[kind])
-        except (ValueError, msgspec.DecodeError):  # it knows no lone surrogates
+        except (ValueError, msgspec.DecodeError):  # msgspec rejects lone surrogates
             return msgspec.convert(json.loads(together), list[kind])
     convert: Any = {"BOOLEAN": bool, "TEXT": sys.intern}.get(stored_as)
     return msgspec.convert(list(map(convert, column)) if convert else column, list[kind])

@@ -1,7 +1,8 @@
-"""The pool: each large tensor once, named by its checksum, for all the artifacts that have it.
+"""The pool of shared tensors: each large tensor is stored once, named by its checksum.
 
-Their graphs lie in the pool too, since ORT reads data only from beside a graph, and refuses a
-branch's data that has a second link. So sharing a file never touches it, or its signature.
+The graphs that use them are in the pool's folder too. ORT reads data only from beside a graph, and
+hard links are no way out, because it refuses a branch's data that has a second link. As a result,
+sharing a file never touches it, so its signature stays valid for the artifacts that have it.
 """
 
 import os
@@ -18,76 +19,79 @@ from ortcache.store.artifacts import checksum
 from ortcache.store.paths import StorePaths, move
 from ortcache.store.records import TENSOR, Artifact
 
-# How long the lack of any event stands for a stat. None comes through a link from outside.
+# While the folder reports no event, a successful check is reused for this long. It is not reused
+# for ever, because a write through a hard link outside the folder causes no event.
 QUIET_SECONDS = 1.0
 
 
 class Pool:
     def __init__(self, store: StorePaths) -> None:
         self._store = store
-        # Held while files enter or leave.
+        # Held while files enter or leave the pool.
         self.lock = threading.RLock()
-        self._names: dict[str, Collection[str]] = {}
+        # The tensors of each artifact's folder, and the number of artifacts that use each tensor.
+        self._tensors_of: dict[str, Collection[str]] = {}
         self._users = Counter[str]()
-        # The signature that each file had when its checksum was right, and those checked of late.
-        self._known: dict[str, Signature | None] = {}
-        self._fresh: set[str] = set()
-        # Those that could not be deleted yet.
-        self._left: set[str] = set()
-        self._looking = threading.Lock()
+        # The signature that each file had when its checksum was right.
+        self._verified: dict[str, Signature | None] = {}
+        # The files whose checksums were compared since ``forget_recent_checks``.
+        self._recently_checked: set[str] = set()
+        # The unused files that could not be deleted yet.
+        self._undeleted: set[str] = set()
+        self._events_lock = threading.Lock()
         self._has_events = host.any_event(str(store.tensors))
-        # By folder: the files that were found as they should be since the last event, and when.
+        # By folder, the files that were found intact since the last event, and when.
         self._intact: dict[str, tuple[object, float]] = {}
 
     def take_in(self, staged: Path, folder: str, names: Collection[str]) -> None:
-        """Move in the sealed tensors that are new, and drop the others. With the lock held."""
+        """Move in the sealed tensors that are new, and delete the others. Hold the lock."""
         self._store.tensors.mkdir(mode=0o700, exist_ok=True)
-        self._join(folder, names)
+        self._add_user(folder, names)
         for name in names:
-            if self.vouches(name) or not self._make_way(name):
+            if self.verified_signature(name) or not self._free_name(name):
                 host.patiently((staged / name).unlink)
             else:
                 move(staged / name, self._store.tensors / name)
-                self._known[name] = signature(self._store.tensors / name)
+                self._verified[name] = signature(self._store.tensors / name)
 
     def release(self, folder: str, graphs: Iterable[str]) -> None:
+        """Delete an artifact's graphs, and the tensors that no other artifact uses."""
         with self.lock:
             litter.discard(Path(self._store.place(folder, graph)) for graph in graphs)
-            for name in self._names.pop(folder, ()):
+            for name in self._tensors_of.pop(folder, ()):
                 self._users[name] -= 1
                 if not self._users[name]:
                     del self._users[name]
-                    self._unlink(name)
+                    self._delete(name)
 
-    def vouches(self, name: str, fresh: bool = False) -> Signature | None:
-        """The file's signature, if its checksum was right with it; with ``fresh``, of late."""
+    def verified_signature(self, name: str, fresh: bool = False) -> Signature | None:
+        """The file's signature, if its checksum was right with it; with ``fresh``, recently."""
+        if fresh and name not in self._recently_checked:
+            return None
         seen = signature(f"{self._store.tensors}/{name}")
-        return (
-            seen if seen == self._known.get(name) and (name in self._fresh or not fresh) else None
-        )
+        return seen if seen == self._verified.get(name) else None
 
     def checked(self, name: str, seen: Signature | None) -> None:
-        self._known[name] = seen
-        self._fresh.add(name)
+        self._verified[name] = seen
+        self._recently_checked.add(name)
 
-    def doubt(self) -> None:
-        """No check counts as fresh any more."""
-        self._fresh.clear()
+    def forget_recent_checks(self) -> None:
+        self._recently_checked.clear()
 
-    def condemn(self, name: str) -> set[str]:
-        """Remove a damaged file, so that no build relies on it. Return the folders that did."""
+    def delete_damaged(self, name: str) -> set[str]:
+        """Delete the file, so that no build relies on it. Return the folders that used it."""
         with self.lock:
-            self._unlink(name)
-            return {folder for folder, names in self._names.items() if name in names}
+            self._delete(name)
+            return {folder for folder, names in self._tensors_of.items() if name in names}
 
     def is_intact(self, artifact: Artifact) -> bool:
-        """Whether stat vouches for its tensors. Hundreds of stats would be most of a lookup."""
-        with self._looking:
+        """Whether its tensors have their signatures. Hundreds of stats would dominate a lookup."""
+        with self._events_lock:
             if self._has_events():
                 self._intact = {}
             intact, now = self._intact, time.monotonic()
-        files, at = intact.get(artifact.folder, (None, 0.0))
-        if files is artifact.files and now < at + QUIET_SECONDS:
+        files, checked_at = intact.get(artifact.folder, (None, 0.0))
+        if files is artifact.files and now < checked_at + QUIET_SECONDS:
             return True
         prefix = f"{self._store.tensors}/"
         for name, file in artifact.tensors().items():
@@ -97,33 +101,33 @@ class Pool:
         return True
 
     def sweep(self, stored: Iterable[Artifact]) -> int:
-        """Learn of these artifacts, and remove what belongs to none. Return how many files went."""
+        """Register these artifacts, delete the files that belong to none, and count those."""
         with self.lock:
             self._store.tensors.mkdir(mode=0o700, exist_ok=True)
             for artifact in (one for one in stored if one.is_pooled):
-                self._join(artifact.folder, tensors := artifact.tensors())
+                self._add_user(artifact.folder, tensors := artifact.tensors())
                 for name, file in tensors.items():
-                    self._known[name] = self._known.get(name) or file.signature
-            for folder in self._names.keys() - os.listdir(self._store.artifacts):
-                self.release(folder, ())
+                    self._verified[name] = self._verified.get(name) or file.signature
+            for folder in self._tensors_of.keys() - os.listdir(self._store.artifacts):
+                self.release(folder, graphs=())
             strays = [
                 name
                 for name in os.listdir(self._store.tensors)
-                if name not in self._users and name.partition("-model-")[0] not in self._names
+                if name not in self._users and self._store.graph_owner(name) not in self._tensors_of
             ]
             for name in strays:
-                self._unlink(name)
+                self._delete(name)
             return len(strays)
 
-    def tidy(self) -> None:
-        if self._left:
+    def retry_deletes(self) -> None:
+        if self._undeleted:
             with self.lock:
-                left, self._left = self._left, set()
-                for name in left - self._users.keys():
-                    self._unlink(name)
+                names, self._undeleted = self._undeleted, set()
+                for name in names - self._users.keys():
+                    self._delete(name)
 
-    def _make_way(self, name: str) -> bool:
-        """Windows replaces no file that a session has mapped. Return False if that one will do."""
+    def _free_name(self, name: str) -> bool:
+        """Windows cannot replace a mapped file. Return False if that file is sound and can stay."""
         if not host.LOCKS_OPEN_FILES or litter.free_name(old := self._store.tensors / name):
             return True
         seen = signature(old)
@@ -131,18 +135,18 @@ class Pool:
             self.checked(name, seen)
         return not is_sound
 
-    def _join(self, folder: str, names: Collection[str]) -> None:
-        if folder not in self._names:
-            self._names[folder] = frozenset(names)
-            self._users.update(self._names[folder])
+    def _add_user(self, folder: str, names: Collection[str]) -> None:
+        if folder not in self._tensors_of:
+            self._tensors_of[folder] = frozenset(names)
+            self._users.update(self._tensors_of[folder])
 
-    def _unlink(self, name: str) -> None:
-        self._known.pop(name, None)
-        self._fresh.discard(name)
+    def _delete(self, name: str) -> None:
+        self._verified.pop(name, None)
+        self._recently_checked.discard(name)
         if not litter.free_name(self._store.tensors / name):
-            self._left.add(name)
+            self._undeleted.add(name)
 
 
 def named_by_content(checksums: dict[str, str]) -> list[str]:
-    """Only these may be shared, or one bad download could spoil other artifacts."""
+    """Only these files may be shared, or one bad download could spoil other artifacts."""
     return [name for name, checksum in checksums.items() if name == checksum + TENSOR]

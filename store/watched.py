@@ -1,6 +1,6 @@
-"""The folders given to `ortcache watch`, each with the ways to build what it holds.
+"""The folders given to `ortcache watch`, each with the configurations to build for.
 
-The list cannot be worked out again, so it is kept twice.
+The list cannot be rebuilt from anything else, so it is stored twice.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ Watched = dict[str, list[dict[str, Any]]]
 
 
 class _Ask(msgspec.Struct):
-    """As much of an ask as is read before it is planned."""
+    """The fields of a configuration that are read before it is planned, and so must be valid."""
 
     providers: list[dict[str, Any]] = []
     options: dict[str, str] = {}
@@ -35,8 +35,8 @@ def write(store: StorePaths, watched: Watched) -> None:
         write_atomically(file, json.dumps(watched, indent=1).encode())
 
 
-def mend(store: StorePaths) -> list[str]:
-    """Make both copies whole, and say what was wrong. A damaged list is put aside."""
+def repair(store: StorePaths) -> list[str]:
+    """Repair both copies, and return what was wrong. A damaged list is saved under another name."""
     found, spare = _read(store.watched), _read(store.spare_watched)
     trouble = "was missing" if found is None and spare else None
     with contextlib.suppress(OSError):

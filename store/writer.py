@@ -1,4 +1,4 @@
-"""Creating, migrating and writing the index."""
+"""Creates, migrates and writes the index in SQLite. Only the daemon does this."""
 
 import os
 import sqlite3
@@ -37,7 +37,7 @@ class Writer:
                 raise
             return db
 
-        # No kept connection: it would go on writing to an index that somebody has deleted.
+        # No pooled connection, since it would go on writing to an index that was deleted.
         self._engine = create_engine("sqlite://", creator=connect, poolclass=NullPool)
         self._file = file
 
@@ -70,7 +70,7 @@ class Writer:
                 ) from error
 
     def create(self) -> bool:
-        """Give a new index its tables, and an older one those that it lacks. True if it was new."""
+        """Create the tables of a new index, or migrate an old one. Return whether it was new."""
         with self._transaction() as db:
             if not db.exec_driver_sql("SELECT 1 FROM sqlite_master").first():
                 # The same as running every migration, without Alembic's time and memory.
@@ -88,7 +88,7 @@ class Writer:
     def write(
         self, changes: Mapping[str, Mapping[str, msgspec.Struct | None]], events: Sequence[Event]
     ) -> None:
-        """Apply the changes together. None deletes a row, and with a model goes its history."""
+        """Apply the changes in one transaction. None deletes a row, and a model's history too."""
         with self._transaction() as db:
             if events:
                 db.execute(_events.insert(), [_values(event) for event in events])
@@ -96,9 +96,9 @@ class Writer:
             for name, rows in changes.items():
                 table = schema.metadata.tables[name]
                 key = table.columns[0]
-                kept = [row for row in rows.values() if row is not None]
-                for start in range(0, len(kept), _BATCH):
-                    batch = [_values(row) for row in kept[start : start + _BATCH]]
+                present = [row for row in rows.values() if row is not None]
+                for start in range(0, len(present), _BATCH):
+                    batch = [_values(row) for row in present[start : start + _BATCH]]
                     db.execute(table.insert().prefix_with("OR REPLACE"), batch)
                 encode = os.fsencode if key.name == "path" else str
                 if gone := [{"model": encode(k)} for k, row in rows.items() if row is None]:

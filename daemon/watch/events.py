@@ -1,4 +1,4 @@
-"""Events for a folder and all below it from watchdog, where the host has no source of its own."""
+"""File events for a folder tree from the watchdog library, on systems that have no inotify."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _EVENTS: list[type[events.FileSystemEvent]] = [
     *(events.FileAttribEvent, events.DirModifiedEvent, events.FileModifiedEvent),
     events.EventsLostEvent,
 ]
-# Where a loss is never reported, so many events without a pause are taken for one.
+# On systems that never report lost events, a burst this long is assumed to have lost some.
 BURST_EVENTS = 200
 
 
@@ -36,7 +36,7 @@ class Watchdog(events.FileSystemEventHandler):
         self._events.put(event)
 
     def add(self, folder: str) -> bool:
-        """Windows does not say whether what has gone was a folder."""
+        """Folders are remembered, because Windows does not say whether a deleted path was one."""
         self._folders.add(folder)
         return True
 
@@ -49,6 +49,7 @@ class Watchdog(events.FileSystemEventHandler):
             self._folders = {one for one in self._folders if not one.startswith(folder)}
 
     def read(self, seconds: float) -> Iterator[tuple[str, bool] | None]:
+        """Yield each changed path and whether it is a folder, or None if events were lost."""
         try:
             event = self._events.get(timeout=seconds)
         except queue.Empty:

@@ -1,4 +1,4 @@
-"""Which files below a folder are models."""
+"""Decides which files below a watched folder are models, both for scans and for single events."""
 
 import fnmatch
 import itertools
@@ -25,7 +25,7 @@ SKIPPED_NAMES = frozenset(
 )
 # A folder that holds one of these is a Python environment, a store or a bundle.
 MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "artifacts-v1", bundle.MARKER))
-# macOS's resource forks, and the samples in an environment that is searched by its own name.
+# macOS's resource forks, and the sample models in an environment that is itself the root.
 _NEVER = ("._*", "**/site-packages/onnx/backend", "**/site-packages/onnxruntime")
 
 
@@ -63,9 +63,9 @@ class Tree:
     def models(
         self, within: Iterable[str] = ("",), enter: Callable[[str], bool] = bool
     ) -> Iterator[str]:
-        """Follows links to folders, after the real ones, and visits no folder twice.
+        """Yield every model. Linked folders come after real ones, and none is visited twice.
 
-        ``enter`` is told of each folder before it is listed, and may refuse it.
+        ``enter`` is called for each folder before it is listed, and returns False to skip it.
         """
         visited = set()
         folders, links = list(within), list[str]()
@@ -73,43 +73,43 @@ class Tree:
             below = (folders or links).pop()
             try:
                 found = os.stat(self.prefix + below)
-                if (
-                    found.st_ino and (found.st_dev, found.st_ino) in visited
-                ):  # some shares have none
+                # Some network shares give every folder the inode 0.
+                if found.st_ino and (found.st_dev, found.st_ino) in visited:
                     continue
                 visited.add((found.st_dev, found.st_ino))
-                if (below and self._is_marked(below)) or not enter(self.prefix + below):
+                if (below and self._has_marker(below)) or not enter(self.prefix + below):
                     continue
                 entries = list(os.scandir(self.prefix + below))
             except OSError:
                 continue
             for entry in entries:
                 if not _is_folder(entry):
-                    if self._takes(below, entry.name):
+                    if self._is_model(below, entry.name):
                         yield self.prefix + below + entry.name
-                elif self._enters(below, entry.name):
-                    (links if entry.is_symlink() else folders).append(below + entry.name + os.sep)
+                elif self._may_enter(below, entry.name):
+                    pending = links if entry.is_symlink() else folders
+                    pending.append(below + entry.name + os.sep)
 
     def holds(self, path: str, *, folder: bool = False) -> bool:
-        """Whether a scan would find it. Names come first, since each event asks this."""
+        """Whether a scan would find it. This runs for each event, so the cheap tests come first."""
         if not path.startswith(self.prefix):
             return False
         parents = path.removeprefix(self.prefix).split(os.sep)
         name = "" if folder else parents.pop()
-        belows = list(itertools.accumulate((parent + os.sep for parent in parents), initial=""))
+        ancestors = list(itertools.accumulate((parent + os.sep for parent in parents), initial=""))
         return (
-            (folder or self._takes(belows[-1], name))
-            and all(map(self._enters, belows, parents))
-            and not any(map(self._is_marked, belows[1:]))
+            (folder or self._is_model(ancestors[-1], name))
+            and all(map(self._may_enter, ancestors, parents))
+            and not any(map(self._has_marker, ancestors[1:]))
         )
 
-    def _is_marked(self, below: str) -> bool:
+    def _has_marker(self, below: str) -> bool:
         return any(os.access(self.prefix + below + name, os.F_OK) for name in MARKERS)
 
-    def _takes(self, below: str, name: str) -> bool:
+    def _is_model(self, below: str, name: str) -> bool:
         return self._include.match(below, name) and not self._exclude.match(below, name)
 
-    def _enters(self, below: str, name: str) -> bool:
+    def _may_enter(self, below: str, name: str) -> bool:
         is_skipped = name in SKIPPED_NAMES and not (
             name == "site-packages" and is_environment(self.root)
         )

@@ -14,7 +14,7 @@ from ortcache.store import watched
 from ortcache.store.paths import StorePaths
 
 Body = dict[str, Any]
-# A folder's own globs are stored with each of its asks.
+# A folder's own globs are stored with each of its configurations, under these names.
 GLOBS = ("include", "exclude")
 
 
@@ -23,15 +23,16 @@ class WatchList:
         self.settings, self._store = settings, store
         self._stored = watched.read(store)
         self._lock = threading.Lock()
-        self._made: tuple[object, object, dict[str, tuple[Tree, list[Body]]]] = (None, None, {})
+        # The last result of ``folders``, after the settings and the stored list that it came from.
+        self._cached: tuple[object, object, dict[str, tuple[Tree, list[Body]]]] = (None, None, {})
 
-    def mend(self) -> list[str]:
-        return watched.mend(self._store)
+    def repair(self) -> list[str]:
+        return watched.repair(self._store)
 
     def folders(self) -> dict[str, tuple[Tree, list[Body]]]:
-        """The same object for as long as nothing changes."""
+        """Each folder's tree and configurations. It is the same object until something changes."""
         stored, settings = self._stored, self.settings.current
-        if self._made[0] is not settings or self._made[1] is not stored:
+        if self._cached[0] is not settings or self._cached[1] is not stored:
             asks = {folder: list(bodies) for folder, bodies in stored.items()}
             for folder in settings.watch.folders:
                 named = [{"recipe": name, "strict": True} for name in folder.recipes]
@@ -39,14 +40,15 @@ class WatchList:
             made = {
                 folder: (
                     Tree(folder, settings.watch, **_globs(bodies)),
-                    [b for body in bodies for b in expanded(_ask(body), settings)],
+                    [b for body in bodies for b in expanded(_without_globs(body), settings)],
                 )
                 for folder, bodies in asks.items()
             }
-            self._made = (settings, stored, made)
-        return self._made[2]
+            self._cached = (settings, stored, made)
+        return self._cached[2]
 
     def asks_for(self, path: str, found_in: str | None = None) -> list[Body]:
+        """The configurations of all folders that hold the path, as ``found_in`` is known to."""
         return [
             body
             for tree, bodies in self.folders().values()
@@ -55,7 +57,7 @@ class WatchList:
         ]
 
     def add(self, folders: list[str], body: Body, include: list[str], exclude: list[str]) -> None:
-        """A watched folder gains this way to build. New globs replace those of their kind."""
+        """Add this configuration to the folders. New include or exclude globs replace the old."""
         given = {name: some for name, some in zip(GLOBS, (include, exclude), strict=True) if some}
         for folder in folders:
             if not os.path.isdir(folder):
@@ -65,7 +67,9 @@ class WatchList:
             stored = dict(self._stored)
             for folder in folders:
                 before = stored.get(folder, [])
-                others = [b for b in map(_ask, before) if b | {"env": 0} != body | {"env": 0}]
+                others = [
+                    old for old in map(_without_globs, before) if not _differ_only_in_env(old, body)
+                ]
                 stored[folder] = [one | _globs(before) | given for one in (*others, body)]
             self._save(stored)
 
@@ -97,8 +101,12 @@ class WatchList:
         self._stored = stored
 
 
-def _ask(body: Body) -> Body:
+def _without_globs(body: Body) -> Body:
     return {name: value for name, value in body.items() if name not in GLOBS}
+
+
+def _differ_only_in_env(one: Body, other: Body) -> bool:
+    return one | {"env": None} == other | {"env": None}
 
 
 def _globs(bodies: list[Body]) -> dict[str, list[str]]:
