@@ -168,7 +168,7 @@ class Daemon(RuleBasedStateMachine):
     @rule()
     def clear(self):
         self.world.maintenance.clear()
-        assert not (self.world.made_from or self.world.loan_folders.sizes or self.world.copies())
+        assert not (self.world.view.artifacts.rows or self.world.copies())
         self.were_removed(ALL_PATHS)
 
     def were_removed(self, paths):
@@ -272,6 +272,11 @@ class Daemon(RuleBasedStateMachine):
     @invariant()
     def what_was_removed_stays_removed(self):
         assert not any(map(self.world.view.subscriptions, self.removed))
+
+    @invariant()
+    def no_artifact_is_left_without_a_row(self):
+        rows = {artifact.folder for artifact in self.world.view.artifacts}
+        assert self.world.made_from.keys() <= rows | self.world.unpublished()
 
     @invariant()
     def every_open_loan_has_a_row_and_a_folder(self):

@@ -118,11 +118,13 @@ class World:
         self.crash_markers = FakeCrashMarkers()
         # The release of onnxruntime, or None while the interpreter is being upgraded.
         self.release = "1.30.0"
-        self.compiles, self._stamps = 0, 0
+        self.compiles, self._stamps, self.finished = 0, 0, []
         self.restart()
 
     def restart(self):
         """Start another daemon. The index and the disk stay, and all tasks are lost."""
+        for folder in self.unpublished() - {artifact.folder for artifact in self.index.artifacts}:
+            self.made_from.pop(folder, None)
         self.running, self.finished, self.cancelled, self._targets = {}, [], set(), {}
         outside = Outside(
             clock=lambda: self.ticks,
@@ -217,6 +219,11 @@ class World:
         """An app dies, of an unknown cause, in its first run on this artifact."""
         self.crash_markers.left_behind.append(Marker(f"{key}.1.0", key, token=1))
         self.crashes.review()
+
+    def unpublished(self):
+        """The folders of the builds that have ended, and whose outcome is yet to be delivered."""
+        results = (task.result for task in self.finished)
+        return {built.artifact.folder for built in results if isinstance(built, Built)}
 
     def _stamp(self, size=1):
         self._stamps += 1
