@@ -4,7 +4,6 @@ The client writes the copy, and then looks it up like any other file.
 """
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -51,10 +50,6 @@ class Copies:
             self.disk.create_copies_folder()
         return reason
 
-    def invalid_names(self, size: int) -> list[str]:
-        """The names of recent copies of this size that were no whole model, and were deleted."""
-        return [name for name in self._view.memory.invalid_copies if name.startswith(f"{size}-")]
-
     def tick(self) -> None:
         if self.clock() >= self._next_sweep:
             self._next_sweep = self.clock() + SWEEP_SECONDS
@@ -65,7 +60,7 @@ class Copies:
             subscriptions = self._view.subscriptions(path).values()
             has_artifact = any(self._view.artifact(one.keys) for one in subscriptions)
             if (model := self.tracker.current(path)) and model.problem:
-                self.state.copy_was_invalid(os.path.basename(path))
+                self.state.copy_was_invalid(path)
             elif benefit.keeps_copy(
                 subscriptions, has_artifact=has_artifact, written=written, now=self._view.now()
             ):

@@ -45,7 +45,7 @@ class Memory:
     skipped: dict[str, str] = field(default_factory=dict)
     # The latest models that were slow to load, each with its size.
     slow_sizes: dict[str, int] = field(default_factory=dict)
-    # The names of the latest copies of bytes that turned out to be invalid.
+    # The paths of the latest copies of bytes that turned out to be invalid.
     invalid_copies: list[str] = field(default_factory=list)
     # By folder name.
     open_loans: dict[str, OpenLoan] = field(default_factory=dict)

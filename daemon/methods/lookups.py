@@ -1,5 +1,6 @@
 """The methods that ask for one model's artifact, for an app or for a command."""
 
+import os
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -75,9 +76,10 @@ class LookupMethods:
     def keep(self, params: Params, caller: Caller) -> KeepReply:
         given: Keep = parse(params, Keep)
         target = self.targets.known(given.ask) or self._make_target(given.ask, caller)
+        invalid = map(os.path.basename, self.state.view.memory.invalid_copies)
         return {
             "reason": self.copies.refusal(target, size=given.size, seconds=given.seconds),
-            "invalid": self.copies.invalid_names(given.size),
+            "invalid": [name for name in invalid if name.startswith(f"{given.size}-")],
         }
 
     def build(self, params: Params, caller: Caller, may_compile: bool = True) -> LookupReply:
