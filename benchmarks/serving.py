@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,15 @@ class Line:
 
     def median(self, paths: list[Path]) -> float:
         return statistics.median(map(self.trip, paths))
+
+
+def after_pauses(call: Callable[[Path], object], path: Path) -> float:
+    """An app does other work between lookups, so each finds the daemon asleep."""
+    seconds = []
+    for _ in range(100):
+        time.sleep(0.001)
+        seconds.append(timed(partial(call, path)))
+    return statistics.median(seconds)
 
 
 def settled(cache: Cache, count: int) -> bool:
@@ -120,7 +130,14 @@ def hits(cache: Cache, folder: Path, paths: list[Path], real: list[Path]) -> Non
                 timed(partial(ortcache.lookup, p)) for p in paths[::20]
             ),
         )
+        paused = in_turns(
+            15,
+            echo=partial(after_pauses, echo.trip, paths[0]),
+            client=partial(after_pauses, ortcache.lookup, paths[0]),
+        )
         server.kill()
+    name = f"ortcache.lookup after a pause ({paused['client'] * 1e6:.0f} µs), over an echo"
+    target(name, paused["client"] / paused["echo"], most=3)
     print("p50 in µs:", ", ".join(f"{name} {seconds * 1e6:.0f}" for name, seconds in found.items()))
     target("a hit over an echo", max(found["small"], found["large"]) / found["echo"], most=3)
 

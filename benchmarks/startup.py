@@ -1,6 +1,7 @@
 """What importing the client and running `status` cost."""
 
 import os
+import statistics
 import sys
 
 from benchmarks.common import in_turns, ms, scratch, target, whole
@@ -15,7 +16,17 @@ def importing(names: str) -> float:
     return app(sys.executable, f"import time; t = {clock}; import {names}; print({clock} - t)")
 
 
+def import_share() -> float:
+    """The client's import over onnxruntime's, in one process and in an app's order."""
+    code = """from time import perf_counter as clock
+start = clock(); import onnxruntime; middle = clock(); import ortcache
+print((clock() - middle) / (middle - start))"""
+    return app(sys.executable, code)
+
+
 def main() -> None:
+    share = statistics.median(import_share() for _ in range(ROUNDS))
+    target("import ortcache, in % of import onnxruntime", 100 * share, most=5)
     found = in_turns(
         ROUNDS, ours=lambda: importing("ortcache"), base=lambda: importing("socket, json, pathlib")
     )
