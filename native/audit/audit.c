@@ -20,6 +20,9 @@
 #define PRELOAD "LD_PRELOAD="
 #define PRELOAD_FILE "/libortcache_preload.so"
 
+/* The kernel follows this many #! lines. */
+enum { MAX_INTERPRETERS = 5 };
+
 static bool has_name(const char *variable, const char *name) {
     return strncmp(variable, name, strlen(name)) == 0;
 }
@@ -53,12 +56,13 @@ static char *with_preload(const char *list, const char *module) {
 }
 
 /* The arguments that `path` was executed with, or NULL if they are not known. For a script, the
- * kernel has put its interpreter and at most one option before them. */
+ * kernel has put its interpreter and at most one option before them, and does so again for an
+ * interpreter that is a script itself. */
 static char **original_arguments(const char *path, int count, char **arguments) {
     struct stat running, named;
     if (stat("/proc/self/exe", &running) || stat(path, &named)) return NULL;
     if (running.st_dev == named.st_dev && running.st_ino == named.st_ino) return arguments;
-    for (int i = 1; i < count && i <= 2; i++)
+    for (int i = 1; i < count && i <= 2 * MAX_INTERPRETERS; i++)
         if (strcmp(arguments[i], path) == 0) return arguments + i;
     return NULL;
 }

@@ -26,6 +26,8 @@
 #pragma weak dlopen
 #pragma weak dlsym
 #pragma weak dlerror
+/* This one came with glibc 2.35. */
+#pragma weak _dl_find_object
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the toolchain's names
 extern void __asan_init(void) __attribute__((weak));
@@ -74,10 +76,31 @@ static void *open_library(void) {
     return dlopen(path, RTLD_NOW);
 }
 
+/* As object_at, but where possible without dl_iterate_phdr. A program may have replaced that with
+ * a function that does not work before its constructors have run. */
+static bool calling_object(uintptr_t caller, struct object *object) {
+#ifdef DLFO_STRUCT_HAS_EH_DBASE
+    struct dl_find_object found;
+    if (_dl_find_object && _dl_find_object((void *)caller, &found) == 0) {
+        const struct link_map *entry = found.dlfo_link_map;
+        const ElfW(Ehdr) *header = found.dlfo_map_start;
+        *object = (struct object){.path = entry->l_name, .base = entry->l_addr};
+        if (!entry->l_name[0]) return true;
+        /* A library begins with its ELF header, and nearly always its program headers follow. */
+        if (header->e_ident[EI_MAG1] == ELFMAG1 && header->e_phoff == sizeof *header) {
+            object->segments = (const elf_segment *)(header + 1);
+            object->segment_count = header->e_phnum;
+            return true;
+        }
+    }
+#endif
+    return object_at(caller, object);
+}
+
 void __gmon_start__(void) {
     uintptr_t caller = (uintptr_t)__builtin_return_address(0);
     struct object object;
-    if (!object_at(caller, &object)) return;
+    if (!calling_object(caller, &object)) return;
     if (!object.path[0]) {
         restore_name();
     } else if (object_exports(&object, ENTRY_POINT) && dlopen && dlsym && dlerror) {

@@ -52,6 +52,17 @@ def test_jemalloc(cache, tmp_path):
     assert same_as_under_env(app).stdout == "hello\n"
 
 
+def test_a_library_that_replaces_dl_iterate_phdr(cache, tmp_path):
+    text = """#define _GNU_SOURCE
+#include <dlfcn.h>
+static int (*real)(void *, void *);
+__attribute__((constructor)) static void find(void) { real = dlsym(RTLD_NEXT, "dl_iterate_phdr"); }
+int dl_iterate_phdr(void *callback, void *data) { return real(callback, data); }"""
+    shim = compile_text(tmp_path / "libshim.so", text, *SHARED)
+    app = compile_text(tmp_path / "app", HELLO, "-Wl,--no-as-needed", shim)
+    assert same_as_under_env(app).stdout == "hello\n"
+
+
 def test_much_static_thread_storage(cache, tmp_path, storage):
     app = compile_text(tmp_path / "app", HELLO, "-Wl,--no-as-needed", storage)
     assert same_as_under_env(app).stdout == "hello\n"
@@ -141,7 +152,8 @@ def test_the_preloaded_library_needs_nothing_that_another_libc_may_lack():
 def test_the_variables_of_release_0_2_0_keep_working(cache, tmp_path, storage):
     app = compile_text(tmp_path / "app", HELLO, "-Wl,--no-as-needed", storage)
     (script := tmp_path / "script").write_text('#!/bin/sh -e\ncat /proc/$$/comm; echo "$0" "$@"')
-    script.chmod(0o755)
+    (nested := tmp_path / "nested").write_text(f"#!{script} option\n")
+    script.chmod(0o755), nested.chmod(0o755)
     jemalloc = {"LD_PRELOAD": str(native.installed("jemalloc", "lib/libjemalloc.so.2"))}
     for command, env in (
         ([app], {}),
@@ -149,6 +161,7 @@ def test_the_variables_of_release_0_2_0_keep_working(cache, tmp_path, storage):
         (["sh", "-c", 'ldd -r "$0" > /dev/null', app], {}),
         (["printenv", "GLIBC_TUNABLES"], {"GLIBC_TUNABLES": "glibc.malloc.check=0"}),
         (["ls", "/"], jemalloc),
+        ([nested, "argument"], jemalloc),
     ):
         plain, old = run(*command, env=env), run(*command, env=env | OLD_VARIABLES)
         assert (old.stdout, old.stderr) == (plain.stdout, "")
