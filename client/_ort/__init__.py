@@ -19,7 +19,7 @@ REPLACED = "something else has taken the place of onnxruntime's own way to creat
 CREATE = "_create_inference_session"
 _PARAMETERS = ("self", "providers", "provider_options", "disabled_optimizers")
 # The attributes from which that method takes the model and its options.
-_INPUTS = ("_model_path", "_model_bytes", "_sess_options", "_read_config_from_model")
+INPUTS = ("_model_path", "_model_bytes", "_sess_options", "_read_config_from_model")
 # Other attributes of a session that we read or replace.
 _STATE = ("_sess", "_sess_options_initial", "_model_meta")
 _NATIVE_NAMES = ("InferenceSession", "SessionOptions", "get_default_session_options")
@@ -75,12 +75,12 @@ def unknown_part(own_class: Any) -> str | None:
     if not is_own(create):
         return None  # ``is_wrapped`` reports that
     code = create.__code__
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if parameters != _PARAMETERS or code.co_flags & _VARIABLE_ARGUMENTS:
+    takes_more = code.co_kwonlyargcount or code.co_flags & _VARIABLE_ARGUMENTS
+    if code.co_varnames[: code.co_argcount] != _PARAMETERS or takes_more:
         return f"the arguments of {CREATE}"
     # co_names lists the attributes that a function uses.
     used = {name for one in vars(own_class).values() for name in _names_used_by(one)}
-    missing = [name for name in _INPUTS if name not in code.co_names]
+    missing = [name for name in INPUTS if name not in code.co_names]
     missing += [name for name in _STATE if name not in used]
     return missing[0] if missing else None
 

@@ -44,9 +44,11 @@ def intercept(made: Any, constructor: Callable[[], None], create: Callable[[Load
     attributes = getattr(made, "__dict__", {})
 
     def step(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
+        nonlocal unknown
         del attributes[_ort.CREATE]  # if the constructor tries again, ORT does that by itself
         own_step = getattr(made, _ort.CREATE)
-        if _ort.is_wrapped(own_step):
+        unknown = next((name for name in _ort.INPUTS if name not in attributes), None)
+        if unknown or _ort.is_wrapped(own_step):
             own_step(providers, provider_options, disabled_optimizers)
         else:
             create(Loader(made, providers, provider_options, disabled_optimizers))

@@ -29,6 +29,14 @@ CHANGES = {
         PARAMETERS: "(self, provider_options, providers, disabled_optimizers=None)",
         CALL: "_create_inference_session(provider_options, providers, disabled_optimizers)",
     },
+    "the arguments of _": {
+        PARAMETERS: "(self, *, providers, provider_options, disabled_optimizers=None)",
+        CALL: "_create_inference_session(providers=providers, provider_options=provider_options)",
+    },
+    "_read_config_from_model;": {
+        "self._read_config_from_model = ": "_ = ",
+        ", self._read_config_from_model)": ", hasattr(self, 'x') and self._read_config_from_model)",
+    },
     "the modules": {LAYER: "sessions"},
     # These are no obstacle.
     "hit": {"class Session:": "class Base:", "(Session)": "(Base)", " Session.": " Base."},
