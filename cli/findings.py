@@ -107,6 +107,9 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
     yield Finding("daemon", "ok", f"process {daemon['pid']} answers on {daemon['socket']}")
     for text in daemon.get("inherited", ()):
         yield Finding("daemon", "warning", f"it kept {text} of the app that started it", restart)
+    if failure := daemon.get("internal_failure"):
+        remedy = f"{restart} outside any sandbox, and report it if that does not help"
+        yield Finding("daemon", "error", f"its latest build failed: {failure}", remedy)
     for text in daemon.get("mended", ()):
         yield Finding("mended", "warning", text, "if this happens again, check the disk")
     if daemon["version"] != VERSION:

@@ -25,6 +25,8 @@ from ortcache.cli.output import badge, complain, emit, progress, remark, short_p
 from ortcache.config.names import choice
 from ortcache.config.units import format_duration, plural
 
+_OVERWRITTEN = "; a script that sets PYTHONPATH or LD_PRELOAD must keep what is in it already"
+
 Line = dict[str, Any]
 
 
@@ -146,7 +148,7 @@ def _unseen(program: str, python_only: bool) -> str:
     if problem := handover.native_problem():
         return f"; native apps are out of reach: {problem}"
     problem = reach.obstacle(program)
-    return f"; {program} is out of reach: {problem}; {reach.EMBED}" if problem else ""
+    return f"; {program} is out of reach: {problem}; {reach.EMBED}" if problem else _OVERWRITTEN
 
 
 def _summarize(shown: list[Line]) -> None:

@@ -38,6 +38,8 @@ _HINT = "`ortcache config --example` prints every setting"
 _MAX_MESSAGE_LENGTH = 600
 # ORT refuses a longer key for a session config entry.
 _MAX_ENTRY_KEY_LENGTH = 1024
+# Each path may take a look-up of a user, so a far longer list would stall the daemon.
+_MAX_ITEMS = 1000
 # Linux's PATH_MAX. Resolving a much longer path takes quadratic time.
 _MAX_PATH_LENGTH = 4096
 
@@ -143,6 +145,8 @@ def _convert_value(key: str, expected: Any, value: Any, folder: str) -> Any:
         return choice(value, _CHOICES[key])
     if get_origin(expected) is tuple and not isinstance(value, list):
         value = [value]
+    if isinstance(value, list) and len(value) > _MAX_ITEMS:
+        raise ValueError(f"it has more than {_MAX_ITEMS:,} items")
     if key == "folders":
         return tuple(_convert_folder(item, folder) for item in value)
     if key == "config_entries" and isinstance(value, dict):

@@ -392,6 +392,8 @@ class State:
             is_known = artifact.folder in [other.folder for other in (present, replaces) if other]
             return None if is_known else artifact
         self._index.artifacts.put(artifact)
+        if not replaces:
+            self._memory.internal_failure = None
         if artifact.is_loan:
             self._memory.open_loans.setdefault(artifact.folder, OpenLoan())
         return present if present and present.folder != artifact.folder else None
@@ -511,6 +513,8 @@ class State:
             kind, name, reason, last=last, now=now, took=took, limits=limits
         )
         self._index.failures.put(failure)
+        if kind == "internal":
+            self._memory.internal_failure = reason
         self.changed.set()
         return failure
 

@@ -47,6 +47,8 @@ class Memory:
     slow_sizes: dict[str, int] = field(default_factory=dict)
     # The paths of the latest copies of bytes that turned out to be invalid.
     invalid_copies: list[str] = field(default_factory=list)
+    # The latest error of ortcache's own, or of a refused system call, until a build succeeds.
+    internal_failure: str | None = None
     # By folder name.
     open_loans: dict[str, OpenLoan] = field(default_factory=dict)
     # By artifact key, the size that its latest lent folder grew to.

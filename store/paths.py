@@ -95,6 +95,9 @@ class StorePaths:
             raise OrtcacheError(
                 f"{root} is a shared or home folder, and cannot be the cache", _HINT
             )
+        if any("\udc80" <= character <= "\udcff" for character in f"{self.root}{root}"):
+            problem = f"ONNX Runtime cannot save to {self.root}, since that name is not UTF-8"
+            raise OrtcacheError(problem, "set ORTCACHE_DIR to another folder")
         return not others
 
     def unwritable_folders(self) -> list[Path]:

@@ -55,7 +55,7 @@ def cache_dir() -> str:
     daemon writes its name into the default folder, and each of the others uses a folder beside it.
     """
     root = chosen_dir()
-    if not os.path.exists(file := os.path.join(root, MACHINE)):
+    if not (os.access(file := root + os.sep + MACHINE, os.F_OK) and os.path.isfile(file)):
         return root
     with open(file, "rb", opener=_host.open_file) as claim:
         is_ours = claim.read() == machine_claim(root)

@@ -89,6 +89,7 @@ class ControlMethods:
                 "settings": self.settings.file,
                 "problems": problems,
                 "inherited": other_inherited,
+                "internal_failure": self.state.view.memory.internal_failure,
                 "mended": index.repairs[-MAX_REPAIRS:],
             },
             "watched": self.watcher.describe(),

@@ -17,6 +17,7 @@ from tests.support.harness import cli, run
 MANY = 100_000
 TOO_DEEP = "is nested too deeply"
 WRONG = {
+    "long list": ("watch.folders = [" + '"~nobody",' * 20_000 + "]", "more than 1,000 items"),
     "arrays": ("a = " + "[" * MANY + "]" * MANY, TOO_DEEP),
     "unclosed arrays": ("a = " + "[\n" * MANY, f"line 17 {TOO_DEEP}"),
     "inline tables": ("a = " + "{a=" * 1000 + "1" + "}" * 1000, TOO_DEEP),

@@ -86,8 +86,19 @@ def test_when_nothing_can_be_built_build_and_doctor_give_the_cause(
     customize(BROKEN_WORKER.format(error))
     problem = cli("build", path, code=1).stderr
     assert (said in problem, "disk" in problem.replace(str(path), "")) == (True, False)
-    (finding,) = (one for one in cli_json("doctor", code=1)["findings"] if one["level"] == "error")
-    assert (finding["check"], said in finding["text"]) == ("build", True)
+
+    def errors(**env):
+        findings = cli_json("doctor", code=1, env=env)["findings"]
+        return [one["check"] for one in findings if one["level"] == "error" and said in one["text"]]
+
+    assert errors() == ["daemon", "build"]
+    # Only the running daemon is broken, as when an app in a sandbox has started it.
+    assert errors(PYTHONPATH="") == ["daemon"]
+
+
+def test_a_cache_folder_whose_name_is_not_utf8_is_refused(tmp_path, path):
+    env = {"ORTCACHE_DIR": f"{tmp_path}/caf\udce9"}
+    assert "is not UTF-8" in cli("build", path, code=1, env=env).stderr
 
 
 def test_doctor_leaves_the_store_as_it_was(cache, path):
@@ -97,6 +108,7 @@ def test_doctor_leaves_the_store_as_it_was(cache, path):
     before = cache.status()["counters"]
     assert "a tiny model was built" in cli("doctor").stdout
     assert (cache.status()["counters"], len(cache.folders()), cache.staged()) == (before, 1, [])
+    assert not list(cache.root.glob("doctor-*"))
 
 
 @pytest.mark.parametrize(
