@@ -1,5 +1,7 @@
 """Removal, loans and ready records beside other work, each in one order of events, with fakes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from ortcache.daemon import ready_records, report, scheduler
@@ -93,6 +95,31 @@ def test_verify_does_not_take_a_removal_for_damage(world, removal, error):
     world.run(task, error)
     assert world.settle()
     assert (verification.advance(), verification.damaged, world.compiles) == (None, set(), 1)
+
+
+@pytest.mark.parametrize("removal", ["rm", "gc"])
+def test_no_survey_can_see_a_folder_whose_row_was_just_dropped(world, removal, monkeypatch):
+    """It would adopt the folder, and so undo the removal."""
+    world.lookup("/a")
+    world.pass_time(GRACE_SECONDS)
+    calls = []
+
+    def locked(name):
+        method = getattr(world, name)
+
+        def checked(*arguments):
+            with ThreadPoolExecutor(1) as other_thread:
+                is_free = other_thread.submit(world.collector.store_lock.acquire, False).result()
+            assert not is_free
+            calls.append(name)
+            return method(*arguments)
+
+        monkeypatch.setattr(world, name, checked)
+
+    locked("remove"), locked("survey")
+    world.maintenance.remove({"/a"}) if removal == "rm" else world.collector.collect(max_size=0)
+    world.maintenance.reconcile()
+    assert calls == ["remove", "survey"]
 
 
 def test_a_restamp_that_loses_its_artifact_to_gc_is_no_failure(world):
