@@ -84,7 +84,7 @@ def ask(
         "config_entries": {k: v for k, v in pairs.items() if k.startswith(_CONFIG_ENTRIES)},
         "recipe": recipe,
     }
-    if python and os.path.basename(python).startswith("libonnxruntime"):
+    if python and is_native:
         parts["library"] = host.real_path(path(python))
     elif python:
         parts["python"] = interpreter(python)
