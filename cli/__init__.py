@@ -1,1 +1,1 @@
-"""The typer commands and their rendering."""
+"""The `ortcache` command. ``main.py`` is the entry point, and ``app.py`` lists the commands."""

@@ -1,3 +1,5 @@
+"""Runs the command as `python -m ortcache.cli`."""
+
 from ortcache.cli.main import main
 
 main()

@@ -102,8 +102,8 @@ def refuse_near_miss(words: list[str]) -> None:
         raise SystemExit(2)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(is_given: bool) -> None:
+    if is_given:
         print(f"ortcache {VERSION}")
         raise typer.Exit
 

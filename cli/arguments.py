@@ -94,7 +94,10 @@ def ask(
 def way(
     written: list[str], provider: Providers, option: Options, recipe: Recipe, python: Python
 ) -> dict[str, Any]:
-    """Like ``ask``, but the models in a virtual environment are built by its own interpreter."""
+    """Return the request for building these paths.
+
+    If the only path is a virtual environment, its own interpreter is the default for --python.
+    """
     if not python and not recipe:
         python = _own_interpreter(written)
     return ask(provider, option, recipe, python)
@@ -106,6 +109,7 @@ def remote_env() -> dict[str, str]:
 
 
 def path(written: str) -> str:
+    """Return the absolute form of a path from the command line."""
     if not written:  # an unset shell variable must not come to mean the current folder
         raise typer.BadParameter("a name is empty")
     return paths.absolute(os.path.expanduser(host.as_typed(written)))

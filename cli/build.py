@@ -1,4 +1,4 @@
-"""The commands that ask the daemon for builds: `build`, `watch`, `lookup`, `push` and `pull`."""
+"""The commands that request builds: `build`, `watch`, `lookup`, `push` and `pull`."""
 
 import contextlib
 import sys
@@ -40,14 +40,14 @@ def watch(
 
     Example: ortcache watch ~/models --provider openvino --python app/.venv
     """
-    ask = arguments.way(folders, provider, option, recipe, python)
+    request = arguments.way(folders, provider, option, recipe, python)
     names = list(map(arguments.path, arguments.expanded(folders)))
     both = {"include": arguments.globs(include, names), "exclude": arguments.globs(exclude, names)}
     globs = {name: given for name, given in both.items() if given}
     if dry_run:
-        preview.show(names, globs, recipe, as_json)
+        preview.show(names, globs=globs, recipe=recipe, as_json=as_json)
         return
-    reply = connection.call("watch", {"folders": names, "ask": ask, **globs})
+    reply = connection.call("watch", {"folders": names, "ask": request, **globs})
     if as_json:
         emit(reply)
         return
@@ -82,8 +82,8 @@ def build(
 
     Example: ortcache build model.onnx -p openvino -o device_type=NPU
     """
-    ask = arguments.way(paths, provider, option, recipe, python)
-    _call_for_each_model("build", paths, {"ask": ask}, as_json)
+    request = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("build", paths, {"ask": request}, as_json=as_json)
 
 
 def push(
@@ -101,8 +101,8 @@ def push(
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
     """
-    ask = arguments.way(paths, provider, option, recipe, python)
-    _call_for_each_model("push", paths, {"ask": ask, "force": force}, as_json)
+    request = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("push", paths, {"ask": request, "force": force}, as_json=as_json)
 
 
 def pull(
@@ -117,8 +117,8 @@ def pull(
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache pull models/
     """
-    ask = arguments.way(paths, provider, option, recipe, python)
-    _call_for_each_model("pull", paths, {"ask": ask}, as_json)
+    request = arguments.way(paths, provider, option, recipe, python)
+    _call_for_each_model("pull", paths, {"ask": request}, as_json=as_json)
 
 
 def lookup(
@@ -156,8 +156,9 @@ def lookup(
 
 
 def _call_for_each_model(
-    method: str, written: list[str], params: dict[str, Any], as_json: bool
+    method: str, written: list[str], params: dict[str, Any], *, as_json: bool
 ) -> None:
+    """Call the daemon's method for each model and print the results. Exit with 1 if any fails."""
     models = arguments.models(written)
     params = {**params, "remote_env": arguments.remote_env()}
     # The models whose earlier failures the daemon has already been told to forget.

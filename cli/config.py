@@ -60,13 +60,13 @@ def config(
         print(files("ortcache.config").joinpath("example.toml").read_text("utf-8"), end="")
         return
     file = paths.config_file()
-    places = {
+    locations = {
         "ORTCACHE_CONFIG": ("settings file", file),
         "ORTCACHE_DIR": ("cache folder", paths.cache_dir()),
     }
     rows = [
         (name, value, variable if os.environ.get(variable) else "default")
-        for variable, (name, value) in places.items()
+        for variable, (name, value) in locations.items()
     ]
     settings = {}
     for name, value, origin in reading.origins(file):

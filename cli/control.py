@@ -1,6 +1,7 @@
-"""Starting, stopping and questioning the daemon from outside, whether or not it runs.
+"""Starts and stops the daemon, and gets the data for `status`, `explain` and `ls`.
 
-What is needed only without a daemon is imported only then, to keep `status` quick.
+Those three commands never start a daemon. If none answers, their data is computed from the store on
+disk, by the daemon's own reporting code. That code is imported only then, to keep `status` quick.
 """
 
 import os
@@ -24,17 +25,18 @@ if TYPE_CHECKING:
     from ortcache.daemon.view import StateView
     from ortcache.store.index import Index
 
-# The time that a daemon gets to stop by itself, and then again to die.
+# How long `stop` waits for the daemon to exit, both before and after killing it.
 STOP_SECONDS = 8.0
 
 
 def start() -> int:
+    """Start the daemon unless it is running, and return its process id."""
     pid: int = connection.call("hello", HELLO)["pid"]
     return pid
 
 
 def stop() -> int | None:
-    """Return the process that was stopped, if there was one. Works on a frozen daemon too.
+    """Stop the daemon, even a frozen one. Return its process id, or None if none was running.
 
     Signals go only to a process that ``launch.lock_holder`` has identified just before.
     """
@@ -42,14 +44,15 @@ def stop() -> int | None:
     try:
         pid: int = connection.call("shutdown", start=False)["pid"]
     except Unreachable:
-        # One that is frozen, still starting, or speaks another protocol.
+        # The lock reveals a daemon that is frozen, is starting, or speaks another protocol.
         holder = launch.lock_holder(root)
         if holder is None:
             return None
         if holder == launch.UNIDENTIFIED:
             raise launch.HeldElsewhere(root) from None
-        host.ask_to_stop(pid := holder)
-    for _ in ("asked", "killed"):
+        pid = holder
+        host.ask_to_stop(pid)
+    for _ in range(2):  # once after the request to stop, and once after the kill
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
             if launch.lock_holder(root) not in (pid, launch.UNIDENTIFIED):
@@ -67,20 +70,30 @@ def become_daemon(detach: bool) -> NoReturn:
 
 
 def status(limit: int | None = None) -> dict[str, Any]:
+    """Return the data for `status`, with at most ``limit`` models."""
     problems = []
     try:
-        return _ask("status", {"limit": limit})
+        return _call_running_daemon("status", {"limit": limit})
     except NotRunning:
         pass
     except Unreachable as error:
         problems.append(str(error))
+    return _status_from_disk(limit, problems)
+
+
+def _status_from_disk(limit: int | None, problems: list[str]) -> dict[str, Any]:
     from ortcache.daemon import report
     from ortcache.daemon.watch import watchlist
     from ortcache.store.paths import StorePaths
 
-    store, live, now = StorePaths(), *_stored(problems)
-    folders, settings = watchlist.WatchList(store, live).folders(), live.current
-    # One that is busy, frozen or still starting holds the lock all the same.
+    store = StorePaths()
+    live_settings, view = _state_from_disk(problems)
+    folders = watchlist.WatchList(store, live_settings).folders()
+    settings = live_settings.current
+    remote = None
+    if settings.remote.url:
+        remote = {"url": settings.remote.url, "upload": settings.remote.upload, "problem": None}
+    # A daemon that is busy, frozen or still starting does not answer, but it holds the lock.
     pid = launch.lock_holder(str(store.root))
     if pid == launch.UNIDENTIFIED:
         problems.append(str(launch.HeldElsewhere(str(store.root))))
@@ -95,45 +108,49 @@ def status(limit: int | None = None) -> dict[str, Any]:
             "problems": problems,
         },
         "watched": [
-            {"path": folder, "recipes": list(map(watchlist.describe, asks)), "problem": None}
+            {"path": folder, "recipes": list(map(watchlist.describe, requests)), "problem": None}
             | dict(zip(watchlist.GLOBS, tree.globs, strict=True))
-            for folder, (tree, asks) in folders.items()
+            for folder, (tree, requests) in folders.items()
         ],
         "builds": {"running": [], "queued": 0},
-        "remote": settings.remote.url
-        and {"url": settings.remote.url, "upload": settings.remote.upload, "problem": None},
-        **report.status(now, settings.store.max_size, limit),
+        "remote": remote,
+        **report.status(view, settings.store.max_size, limit),
     }
 
 
 def explain(path: str) -> dict[str, Any]:
+    """Return the data for `explain`."""
     try:
-        return _ask("explain", {"path": path})
+        return _call_running_daemon("explain", {"path": path})
     except Unreachable:
         from ortcache.daemon import report
         from ortcache.store.paths import StorePaths
 
-        return report.explain(_stored([])[1], StorePaths(), path)
+        _, view = _state_from_disk(problems=[])
+        return report.explain(view, StorePaths(), path)
 
 
 def foreign_store() -> str | None:
+    """Return why this user cannot use the cache folder, or None if they can."""
     return paths.unusable(paths.cache_dir())
 
 
 def listing() -> list[dict[str, Any]]:
+    """Return the rows for `ls`, one for each artifact."""
     try:
-        return list(_ask("ls", {})["artifacts"])
+        return list(_call_running_daemon("ls", {})["artifacts"])
     except OrtcacheError as error:
         # Release 0.1.0's daemon has no such method.
         if not isinstance(error, Unreachable) and error.code != METHOD_NOT_FOUND:
             raise
     from ortcache.daemon import report
 
-    return report.listing(_stored([])[1])
+    _, view = _state_from_disk(problems=[])
+    return report.listing(view)
 
 
-def _ask(method: str, params: dict[str, Any]) -> dict[str, Any]:
-    """Starts no daemon, but waits for one that an app is starting."""
+def _call_running_daemon(method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """Call a method without starting a daemon. If an app is starting one, wait for that."""
     try:
         return dict(connection.call(method, params, start=False))
     except NotRunning:
@@ -141,8 +158,11 @@ def _ask(method: str, params: dict[str, Any]) -> dict[str, Any]:
     return dict(connection.call(method, params, start=False))
 
 
-def _stored(problems: list[str]) -> "tuple[LiveSettings, StateView]":
-    """As the next daemon will see it, with what apps have noted meanwhile. Nothing is written."""
+def _state_from_disk(problems: list[str]) -> "tuple[LiveSettings, StateView]":
+    """Return the settings and the state that the next daemon will start with. Write nothing.
+
+    The state includes the sessions that apps have recorded in the journal while no daemon ran.
+    """
     from ortcache.config.reading import LiveSettings
     from ortcache.daemon.state import State
     from ortcache.store import journal, pins
@@ -168,7 +188,7 @@ def _stored(problems: list[str]) -> "tuple[LiveSettings, StateView]":
 
 
 def stored_index(problems: list[str]) -> "Index":
-    """The index as it is on disk; empty, with the reason in ``problems``, if it cannot be read."""
+    """Read the index. If that fails, return an empty one and add the reason to ``problems``."""
     from ortcache.store import reader
     from ortcache.store.index import Index
     from ortcache.store.paths import StorePaths

@@ -1,8 +1,9 @@
-"""`ortcache daemon ...`"""
+"""The subcommands of `ortcache daemon`, which start, stop and install it, and show its log."""
 
 import json
 import os
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,13 +15,14 @@ from ortcache.cli.output import say
 
 app = typer.Typer(help="Start, stop or install the daemon.", no_args_is_help=True)
 
+# The interval at which `logs --follow` checks the log for new lines.
 FOLLOW_SECONDS = 0.3
 
 
 @app.command()
 def start() -> None:
     """Start the daemon, and return once it answers."""
-    # From a native app that found no daemon, and did not wait for one.
+    # A native app that finds no daemon runs this command, and passes its miss on in this variable.
     missed = os.environ.pop("ORTCACHE_MISSED", None)
     pid = control.start()
     if missed:
@@ -45,7 +47,7 @@ def restart() -> None:
 @app.command()
 def run(detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False) -> None:
     """Run the daemon in the foreground, with its log on standard error."""
-    control.become_daemon(detach)
+    control.become_daemon(detach=detach)
 
 
 @app.command()
@@ -60,22 +62,30 @@ def logs(
     """Print the end of the daemon's log."""
     from ortcache.store.paths import StorePaths
 
-    file, shown, first = StorePaths().log, 0, True
+    file = StorePaths().log
     if not follow and not file.exists():
         say(f"there is no log yet at {file}")
-    while first or follow:
-        size = os.path.getsize(file) if file.exists() else 0
-        if size != shown:
-            data = b""
-            if size:
-                with open(file, "rb", opener=host.open_file) as log:
-                    data = log.read()
-            new = data[shown if size > shown else 0 :].splitlines()
-            for text in new[max(0, len(new) - lines) if first else 0 :]:
-                say(text.decode(errors="backslashreplace"))
-            shown = len(data)
-        first = False
-        time.sleep(FOLLOW_SECONDS if follow else 0)
+    shown_bytes = _print_log(file, start=0, max_lines=lines)
+    while follow:
+        time.sleep(FOLLOW_SECONDS)
+        shown_bytes = _print_log(file, start=shown_bytes)
+
+
+def _print_log(file: Path, *, start: int, max_lines: int | None = None) -> int:
+    """Print the last lines after the offset ``start``, and return the offset of the log's end."""
+    size = os.path.getsize(file) if file.exists() else 0
+    if size in (0, start):
+        return size
+    if size < start:  # the log was rotated
+        start = 0
+    with open(file, "rb", opener=host.open_file) as log:
+        data = log.read()
+    lines = data[start:].splitlines()
+    if max_lines is not None:
+        lines = lines[max(0, len(lines) - max_lines) :]
+    for text in lines:
+        say(text.decode(errors="backslashreplace"))
+    return len(data)
 
 
 @app.command()
@@ -85,7 +95,7 @@ def install(
     """Keep the daemon running, as a systemd user unit, a launchd agent or from log-on."""
     from ortcache.cli import installation
 
-    installation.install(enable)
+    installation.install(enable=enable)
 
 
 @app.command()

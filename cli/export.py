@@ -82,6 +82,7 @@ def export(
 
 
 def _requests(path: str, own_request: Reply, include_apps: bool) -> Iterator[Reply]:
+    """Yield the command's own request, and then those with which apps have loaded the model."""
     yield own_request
     # Only after that export does the daemon know the model's content, and so its copies.
     if include_apps:
@@ -122,9 +123,9 @@ def _export(
         with _protected_from_gc(reply):
             report("hashing")
             source = bundles.source([name for name, _ in reply["source"]], digests)
-            wanted = reply["entry"] | {"name": os.path.basename(path), "source": source}
+            description = reply["entry"] | {"name": os.path.basename(path), "source": source}
             report("copying")
-            entry = writer.copy(wanted, artifact)
+            entry = writer.copy(description, artifact)
             # The same answer again proves that the model that was hashed is the one that was built.
             if call_about_model("export", params, report).get("files") != reply["files"]:
                 raise content.Changed(path)

@@ -1,4 +1,8 @@
-"""The checks of `ortcache doctor`. They leave the store and its daemon as they are."""
+"""The checks of `ortcache doctor`, which ``config.py`` prints.
+
+Each check examines one part of the set-up and produces findings. None of them changes the user's
+store or starts its daemon.
+"""
 
 import os
 import shutil
@@ -6,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,9 +28,19 @@ from ortcache.store.index import Index
 from ortcache.store.paths import StorePaths
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup
 
+# These distributions all install the package ``onnxruntime``, so an environment may have only one.
+_ORT_DISTRIBUTIONS = {
+    f"onnxruntime{suffix}"
+    for suffix in ("", "_gpu", "_openvino", "_qnn", "_migraphx", "_rocm", "_directml")
+}
+# doctor warns when the watched folders need more than this share of the user's inotify watches.
+_WATCH_LIMIT_SHARE = 0.8
+
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of doctor's output. ``check`` names the part of the set-up that it is about."""
+
     check: str
     level: Literal["ok", "warning", "error"]
     text: str
@@ -35,10 +48,11 @@ class Finding:
 
 
 def examine(program: str | None = None) -> Iterator[Finding]:
+    """Run all checks. ``program`` is a native app that the user wants `run` to serve."""
     yield from _native(program)
     yield from map(_bundle, bundle_format.folders())
-    if foreign := control.foreign_store():
-        yield Finding("permissions", "error", foreign, paths.NO_STORE_HINT)
+    if unusable := control.foreign_store():
+        yield Finding("permissions", "error", unusable, paths.NO_STORE_HINT)
         return
     store = StorePaths()
     try:
@@ -52,21 +66,25 @@ def examine(program: str | None = None) -> Iterator[Finding]:
     )
     yield from _daemon(status)
     yield from _privacy(store)
-    yield from (Finding("store", "warning", *one) for one in host.store_warnings(str(store.root)))
-    yield _disk(store, settings, status["store"]["bytes"])
+    for text, remedy in host.store_warnings(str(store.root)):
+        yield Finding("store", "warning", text, remedy)
+    yield _disk(store, settings, stored_bytes=status["store"]["bytes"])
     yield _building(store)
     yield from _watching(status, settings)
-    index = control.stored_index([])
+    index = control.stored_index(problems=[])
     yield from _interpreters(index, settings)
     yield from _unused_recipes(index)
 
 
 def _native(program: str | None) -> Iterator[Finding]:
+    """Check that `run` can serve native apps, and this program in particular."""
     if problem := handover.native_problem():
-        remedy = "install a C compiler, and then ortcache again" if "compiler" in problem else None
+        remedy = reach.EMBED
+        if "compiler" in problem:
+            remedy = "install a C compiler, and then ortcache again"
         text = f"`run` serves only Python apps: {problem}"
         if host.HAS_NATIVE_LIBRARY:
-            yield Finding("native apps", "warning", text, remedy or reach.EMBED)
+            yield Finding("native apps", "warning", text, remedy)
         else:
             yield Finding("native apps", "ok", text)
     else:
@@ -93,11 +111,12 @@ def _bundle(folder: str) -> Finding:
 
 def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
     daemon, restart = status["daemon"], "run `ortcache daemon restart`"
+    # A daemon in another container or on another host holds the lock, but has no process id here.
     is_elsewhere = daemon["running"] and not daemon["pid"]
     for problem in daemon["problems"]:
         remedy = "set ORTCACHE_DIR, or stop that daemon where it runs" if is_elsewhere else restart
         yield Finding("daemon", "error", problem, remedy)
-    if "version" not in daemon:
+    if "version" not in daemon:  # no daemon answered
         if not daemon["problems"]:
             remedy = "any lookup starts it; `ortcache daemon install` keeps it running"
             yield Finding(
@@ -127,6 +146,7 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _privacy(store: StorePaths) -> Iterator[Finding]:
+    """Check that no other user has access to the store or the socket."""
     parts = {host.real_path(str(store.root)), *host.socket_parts(store.socket)}
     exposed = sorted(part for part in parts if os.path.exists(part) and not host.is_private(part))
     for part in exposed:
@@ -140,11 +160,10 @@ def _privacy(store: StorePaths) -> Iterator[Finding]:
         yield Finding("permissions", "ok", "the store and the socket are this user's alone")
 
 
-def _disk(store: StorePaths, settings: Settings, stored: int) -> Finding:
-    total, _, free = shutil.disk_usage(
-        next(p for p in (store.root, *store.root.parents) if p.exists())
-    )
-    text = f"{format_size(free)} free, {format_size(stored)} stored"
+def _disk(store: StorePaths, settings: Settings, *, stored_bytes: int) -> Finding:
+    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    total, _, free = shutil.disk_usage(existing)
+    text = f"{format_size(free)} free, {format_size(stored_bytes)} stored"
     if free > settings.store.floor(total):
         return Finding("disk", "ok", text)
     return Finding(
@@ -156,6 +175,7 @@ def _disk(store: StorePaths, settings: Settings, stored: int) -> Finding:
 
 
 def _building(store: StorePaths) -> Finding:
+    """Check that the store is writable, and that ``selftest.py`` can cache a tiny model."""
     try:
         store.check()
     except OrtcacheError as error:
@@ -175,9 +195,11 @@ def _building(store: StorePaths) -> Finding:
 
 
 def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
+    """Check each watched folder, and the system's limit on the number of watches."""
     folders = 0
     for root in status["watched"]:
-        tree = Tree(root["path"], settings.watch, root.get("include", ()), root.get("exclude", ()))
+        include, exclude = root.get("include", ()), root.get("exclude", ())
+        tree = Tree(root["path"], settings.watch, include=include, exclude=exclude)
         if not os.path.isdir(root["path"]):
             yield Finding(
                 "watching",
@@ -199,14 +221,11 @@ def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
                 f"{root['path']} holds no model",
                 "check watch.include and watch.exclude",
             )
-        entered: list[str] = []
-        for _ in tree.models(enter=partial(_count, entered)):
-            pass
-        folders += len(entered)
+        folders += _count_folders(tree)
     limit = host.watch_limit()
     if limit is not None and folders:
         text = f"{plural(folders, 'folder')} to watch, of at most {limit:,} for this user"
-        if folders > limit * 0.8:
+        if folders > limit * _WATCH_LIMIT_SHARE:
             yield Finding(
                 "watch limit",
                 "warning",
@@ -217,24 +236,50 @@ def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:
             yield Finding("watch limit", "ok", text)
 
 
-def _count(entered: list[str], folder: str) -> bool:
-    entered.append(folder)
-    return True
+def _count_folders(tree: Tree) -> int:
+    entered = []
+
+    def enter(folder: str) -> bool:
+        entered.append(folder)
+        return True
+
+    for _ in tree.models(enter=enter):
+        pass
+    return len(entered)
+
+
+def _requests_by_interpreter(
+    index: Index, settings: Settings
+) -> dict[tuple[str, str | None], dict[str, Any]]:
+    """Return a request for each interpreter that doctor should check.
+
+    The keys include PYTHONPATH, with which one interpreter may find a different onnxruntime.
+    """
+    requests: dict[tuple[str, str | None], dict[str, Any]] = {(sys.executable, None): {}}
+    for recipe in settings.recipes.values():
+        if recipe.python:
+            requests[recipe.python, None] = {}
+    watched_ids = {
+        request_id
+        for demand in index.demands
+        for request_id, subscription in demand.wants.items()
+        if subscription.watched
+    }
+    for request in index.asks:
+        python = request.body.get("python")
+        # An app's environment may have been temporary, as under `uv run`. So a missing interpreter
+        # is reported only if a watched folder needs it.
+        if python and (request.id in watched_ids or os.path.exists(python)):
+            requests[python, request.body.get("env", {}).get("PYTHONPATH")] = request.body
+    return requests
 
 
 def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
-    # By interpreter and PYTHONPATH, with which the same interpreter may find another onnxruntime.
-    known: dict[tuple[str, str | None], dict[str, Any]] = {(sys.executable, None): {}}
-    known |= {(recipe.python, None): {} for recipe in settings.recipes.values() if recipe.python}
-    # An app's environment may have been temporary, as under `uv run`. A watched folder's is needed.
-    needed = {name for one in index.demands for name, want in one.wants.items() if want.watched}
-    for stored in index.asks:
-        if (named := stored.body.get("python")) and (stored.id in needed or os.path.exists(named)):
-            known[named, stored.body.get("env", {}).get("PYTHONPATH")] = stored.body
-    for (python, _), ask in known.items():
+    """Check that each interpreter has a working onnxruntime, and no conflicting packages."""
+    for (python, _), request in _requests_by_interpreter(index, settings).items():
         try:
             found = WorkerGroup(Pool(), urgent=True).probe(
-                interpreter(parse({**ask, "python": python}))
+                interpreter(parse({**request, "python": python}))
             )
         except WorkerError as error:
             yield Finding(
@@ -261,39 +306,44 @@ def _interpreters(index: Index, settings: Settings) -> Iterator[Finding]:
                 f"{python} has both ortcache and ortcache-client, which share files",
                 "uninstall both, then install the one that it needs",
             )
-        if len(flavours := [name for name in installed if name in _FLAVOURS]) > 1:
+        distributions = sorted(installed & _ORT_DISTRIBUTIONS)
+        if len(distributions) > 1:
             yield Finding(
                 "interpreter",
                 "error",
-                f"{python} has {' and '.join(sorted(flavours))}, which overwrite each other",
+                f"{python} has {' and '.join(distributions)}, which overwrite each other",
                 "keep one, and install ortcache-client there in place of ortcache",
             )
 
 
 def _defects(index: Index, python: str, runtime: dict[str, Any]) -> Iterator[Finding]:
-    """What was found on a tiny model, unless the installation has changed since; or is known."""
-    stamp = list(signature(f"{runtime['folder']}/capi") or ())
-    tried = [probe.body for probe in index.probes if probe.body.get("of") == stamp]
-    found = {str(body["problem"]) for body in tried if "problem" in body}
+    """Report the providers that failed the daemon's probe with a tiny model.
+
+    A probe counts only if this onnxruntime has not changed since. A defect that is known from the
+    installed files is reported in their place, unless a probe has succeeded.
+    """
+    installation = list(signature(f"{runtime['folder']}/capi") or ())
+    probes = [probe.body for probe in index.probes if probe.body.get("of") == installation]
+    problems = {str(probe["problem"]) for probe in probes if "problem" in probe}
     known = defects.suspected(runtime["folder"], runtime["providers"])
-    if known and not any(body.get("kinds") for body in tried):
-        found = {known}
-    for text in sorted(found):
-        problem, _, remedy = text.partition("; ") if text == known else (text, "", "")
-        remedy = remedy or "upgrade or reinstall the provider, then run `ortcache build`"
+    if known and not any(probe.get("kinds") for probe in probes):
+        problems = {known}
+    for problem in sorted(problems):
+        remedy = "upgrade or reinstall the provider, then run `ortcache build`"
+        if problem == known:  # its text ends with its own remedy
+            problem, _, remedy = problem.partition("; ")
         yield Finding("provider", "error", f"{python}: {problem}", remedy)
 
 
-_FLAVOURS = {
-    f"onnxruntime{suffix}"
-    for suffix in ("", "_gpu", "_openvino", "_qnn", "_migraphx", "_rocm", "_directml")
-}
-
-
 def _unused_recipes(index: Index) -> Iterator[Finding]:
-    wants = (want for demand in index.demands for want in demand.wants.values())
-    built = (want for want in wants if any(map(index.artifacts.get, want.keys)))
-    for name in sorted({want.plan for want in built if want.watched}):
+    """Warn of recipes that are built for a watched folder, but that no app has ever hit."""
+    built_plans = {
+        subscription.plan
+        for demand in index.demands
+        for subscription in demand.wants.values()
+        if subscription.watched and any(map(index.artifacts.get, subscription.keys))
+    }
+    for name in sorted(built_plans):
         if (plan := index.plans.get(name)) and not plan.body.get("hit"):
             recipe = f"{plan.body['label']} under {plan.body['toolchain.onnxruntime']}"
             remedy = "watch with the app's --python and --provider, which `ortcache explain` shows"

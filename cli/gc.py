@@ -36,13 +36,13 @@ def gc(
         params["max_size"] = checked(units.parse_size, max_size, "--max-size")
     if older_than is not None:
         params["older_than"] = checked(units.parse_duration, older_than, "--older-than")
-    found = connection.call("gc", params)
+    result = connection.call("gc", params)
     if as_json:
-        emit(found)
+        emit(result)
         return
-    removed = f"{plural(len(found['removed']), 'artifact')} ({format_size(found['freed_bytes'])})"
+    removed = f"{plural(len(result['removed']), 'artifact')} ({format_size(result['freed_bytes'])})"
     verb = "would remove" if dry_run else "removed"
-    say(f"{verb} {removed}, leaving {format_size(found['bytes'])}")
-    if found["spared"]:
-        spared = plural(found["spared"], "artifact")
+    say(f"{verb} {removed}, leaving {format_size(result['bytes'])}")
+    if result["spared"]:
+        spared = plural(result["spared"], "artifact")
         say((f"spared {spared} in use, pinned or just handed out", "dim"))

@@ -15,7 +15,7 @@ def _dispatch(words: list[str]) -> None:
     if words[:1] == ["status"] and set(words[1:]) <= {"--all", "--json"}:
         from ortcache.cli import screen
 
-        screen.show("--all" in words, "--json" in words)
+        screen.show(everything="--all" in words, as_json="--json" in words)
     else:
         from ortcache.cli import app
 
@@ -74,6 +74,6 @@ def _explained(error: Exception) -> tuple[str, str | None]:
     if hint == _DOCTOR:
         from ortcache._common import paths
 
-        if foreign := paths.unusable(paths.cache_dir()):
-            return foreign, paths.NO_STORE_HINT
+        if unusable := paths.unusable(paths.cache_dir()):
+            return unusable, paths.NO_STORE_HINT
     return text, hint

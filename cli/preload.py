@@ -46,8 +46,8 @@ def library() -> str:
             return _copy_below(os.path.realpath(parent))
         except OSError:
             continue
-    places = " or ".join(parents) or "a home folder"
-    raise Unavailable(f"{problem}, and no safe copy of it can be made in {places}")
+    tried = " or ".join(parents) or "a home folder"
+    raise Unavailable(f"{problem}, and no safe copy of it can be made in {tried}")
 
 
 def _problem_with(path: str) -> str | None:

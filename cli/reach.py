@@ -18,7 +18,7 @@ _OF_GPROF = b"\0__monstartup\0"
 
 
 def obstacle(command: str) -> str | None:
-    """The reason, or None if the file shows none."""
+    """Return why `run` cannot see this program's sessions, or None if its file shows no reason."""
     try:
         with _mapped(shutil.which(command) or command) as program:
             if program[:6] != _LITTLE_64_BITS:

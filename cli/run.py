@@ -25,6 +25,7 @@ from ortcache.cli.output import badge, complain, emit, progress, remark, short_p
 from ortcache.config.names import choice
 from ortcache.config.units import format_duration, plural
 
+# A line of the report file, as ``messages.SummaryLine`` describes it. "ask" is its request.
 Line = dict[str, Any]
 
 
@@ -52,33 +53,35 @@ def run(
     env = handover.environment(native=not python_only)
     if not (summary or wait or require_hit):
         handover.become(command, env)
-    # Without a daemon, a model that was only touched or copied would miss.
-    if (wait or (require_hit and not os.environ.get(paths.BUNDLE))) and not is_disabled():
+    # Without a daemon or a bundle, a model that was only touched or copied would miss.
+    needs_daemon = wait or (require_hit and not os.environ.get(paths.BUNDLE))
+    if needs_daemon and not is_disabled():
         with contextlib.suppress(OrtcacheError):  # each session will give the reason
             control.start()
     with _report_file() as (report, name):
+        # An outer `run` may have a report file too, and sessions write to all of them.
         env[paths.REPORT] = os.pathsep.join(filter(None, (name, env.get(paths.REPORT))))
         code = handover.supervise(command, env)
-        lines = _lines(report.read())
+        lines = _parse_report(report.read())
     for line in lines:
         if line["state"] == "hit" and line["miss"]:
             line |= {"state": "built", "reason": "the app waited for the build"}
     sessions = [line for line in lines if line["session"]]
     missed = [line for line in sessions if line["state"] != "hit"]
-    is_refused = require_hit and code == 0 and (missed or not sessions)
+    lacks_required_hit = require_hit and code == 0 and (missed or not sessions)
     with contextlib.suppress(OSError):  # standard error may be closed
-        if summary or is_refused:
+        if summary or lacks_required_hit:
             _summarize(sessions if summary else missed)
             if not sessions:
-                remark("no session was seen", _unseen(command[0], python_only))
-        if is_refused:
+                remark("no session was seen", _why_no_session(command[0], python_only=python_only))
+        if lacks_required_hit:
             count = f"{len(missed):,} of {plural(len(sessions), 'session')} missed"
             complain(f"--require-hit: {count if sessions else 'there was no session'}")
     # A user who interrupts the app does not want to wait for its builds.
     if wait and not host.was_killed(code):
         _await_builds([line for line in lines if line["state"] == "building"])
         _note_unbuilt([line for line in lines if line["ask"] and line["state"] != "building"])
-    host.exit_as(1 if is_refused else code)
+    host.exit_as(1 if lacks_required_hit else code)
 
 
 def env(
@@ -118,18 +121,20 @@ def env(
 
 @contextlib.contextmanager
 def _report_file() -> Iterator[tuple[IO[bytes], str]]:
+    """Yield an empty temporary file, and the path by which the app can open it."""
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="ortcache-run-"))
             found: tuple[IO[bytes], str] = (file, file.name)
-        except OSError:  # as in a container that is read-only throughout
+        except OSError:  # no folder is writable, as in a read-only container
             if not (nameless := host.nameless_file()):
                 raise
-            found = (stack.enter_context(open(nameless[0], "rb")), nameless[1])
+            fd, path = nameless
+            found = (stack.enter_context(open(fd, "rb")), path)
         yield found
 
 
-def _lines(report: bytes) -> list[Line]:
+def _parse_report(report: bytes) -> list[Line]:
     found = []
     for line in report.splitlines():
         with contextlib.suppress(ValueError):  # cut short by a full disk
@@ -137,8 +142,8 @@ def _lines(report: bytes) -> list[Line]:
     return found
 
 
-def _unseen(program: str, python_only: bool) -> str:
-    """The likely reason why no session was seen, as the rest of that sentence."""
+def _why_no_session(program: str, *, python_only: bool) -> str:
+    """Return the likely cause, worded to follow "no session was seen". It may be empty."""
     if is_disabled():
         return ": ORTCACHE_DISABLE is set"
     if python_only:
@@ -152,11 +157,14 @@ def _unseen(program: str, python_only: bool) -> str:
 def _summarize(shown: list[Line]) -> None:
     for line in shown:
         name = short_path(line["path"]) if line["path"] else "a model"
-        said = f"from the bundle {line['bundle']}" if line.get("bundle") else line["reason"]
-        said = said or _saved(line["saved"] or 0)
-        if (unbundled := line.get("unbundled")) and unbundled not in said:
-            said = f"{unbundled}; {said}"
-        remark(badge(line["state"]), name, (f"  {said}", "dim"))
+        if line.get("bundle"):
+            detail = f"from the bundle {line['bundle']}"
+        else:
+            detail = line["reason"] or _saved(line["saved"] or 0)
+        bundle_problem = line.get("unbundled")
+        if bundle_problem and bundle_problem not in detail:
+            detail = f"{bundle_problem}; {detail}"
+        remark(badge(line["state"]), name, (f"  {detail}", "dim"))
 
 
 def _saved(seconds: float) -> str:
@@ -164,8 +172,9 @@ def _saved(seconds: float) -> str:
 
 
 def _await_builds(lines: list[Line]) -> None:
-    begun = {json.dumps([line["path"], line["ask"]]): line for line in lines if line["ask"]}
-    for line in begun.values():
+    """Wait for the build of each distinct request, and report those that fail."""
+    distinct = {json.dumps([line["path"], line["ask"]]): line for line in lines if line["ask"]}
+    for line in distinct.values():
         name, params = short_path(line["path"]), {"path": line["path"], "ask": line["ask"]}
         try:
             with progress(name) as report:

@@ -1,4 +1,4 @@
-"""The main job on a tiny model, for `ortcache doctor`: build it, load the artifact, and run it.
+"""The self-test of `ortcache doctor`, which builds a tiny model, loads its artifact and runs it.
 
 It runs as a program of its own, so that a crash in onnxruntime is a finding. It uses a scratch
 store with its own daemon, which leaves the user's artifacts and counters as they were. It prints

@@ -32,7 +32,7 @@ def status(
     """
     if zero:
         connection.call("zero")
-    screen.show(everything, as_json, live)
+    screen.show(everything=everything, as_json=as_json, live=live)
 
 
 def explain(model: arguments.Model, as_json: Json = False) -> None:
@@ -67,7 +67,7 @@ def explain(model: arguments.Model, as_json: Json = False) -> None:
 
 
 def _say_requests(recipes: list[dict[str, Any]]) -> None:
-    """List who asked for the model. Requests that differ only in their options share a line."""
+    """List who requested the model. Requests that differ only in their options share a line."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for recipe in recipes:
         who = "a watched folder" if recipe["watched"] else recipe["python"] or "the command line"

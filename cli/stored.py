@@ -1,4 +1,7 @@
-"""The commands that list and remove what is stored: `ls`, `rm`, `pin`, `unpin` and `clear`."""
+"""The commands that list, remove and pin artifacts: `ls`, `rm`, `pin`, `unpin` and `clear`.
+
+Only the daemon changes the store, so all but `ls` send it a request and print the result.
+"""
 
 import sys
 import time
@@ -24,8 +27,9 @@ def ls(as_json: Json = False) -> None:
 
     Example: ortcache ls
     """
-    if not (rows := control.listing()) and (foreign := control.foreign_store()):
-        raise OrtcacheError(foreign, paths.NO_STORE_HINT)
+    rows = control.listing()
+    if not rows and (unusable := control.foreign_store()):
+        raise OrtcacheError(unusable, paths.NO_STORE_HINT)
     has_several_releases = len({row["onnxruntime"] for row in rows} - {None}) > 1
     if as_json:
         for row in rows:
@@ -36,11 +40,10 @@ def ls(as_json: Json = False) -> None:
         return
     say((f"{'size':>7}  {'own':>7}  {'saves':>7}  {'hits':>5}  {'used':>8}  model", "bold"))
     for row in rows:
-        saves = row["load_seconds"] and max(0, row["plain_seconds"] - row["load_seconds"])
-        cells = (format_size(row["bytes"]), format_size(row["own_bytes"]))
+        size, own_size = format_size(row["bytes"]), format_size(row["own_bytes"])
         notes = _notes(row, show_release=has_several_releases)
         say(
-            *(f"{cell:>7}  " for cell in (*cells, format_duration(saves) if saves else "-")),
+            f"{size:>7}  {own_size:>7}  {_saving(row):>7}  ",
             f"{row['hits']:>5,}  {_ago(row['last_used']):>8}  ",
             short_path(row["path"]) if row["path"] else row["key"],
             ("".join(f"  {note}" for note in notes if note), "dim"),
@@ -56,7 +59,7 @@ def rm(models: Models, as_json: Json = False) -> None:
     if not as_json:
         for path in found["paths"]:
             say(("forgot ", "green"), short_path(path))
-    _report_removal(found, as_json)
+    _report_removal(found, as_json=as_json)
 
 
 def pin(models: Models, as_json: Json = False) -> None:
@@ -64,7 +67,8 @@ def pin(models: Models, as_json: Json = False) -> None:
 
     Example: ortcache pin model.onnx
     """
-    _report_pins("pinned", connection.call("pin", _paths(models, loosely=True)), as_json)
+    found = connection.call("pin", _paths(models, loosely=True))
+    _report_pins("pinned", found, as_json=as_json)
 
 
 def unpin(models: Models, as_json: Json = False) -> None:
@@ -72,7 +76,8 @@ def unpin(models: Models, as_json: Json = False) -> None:
 
     Example: ortcache unpin model.onnx
     """
-    _report_pins("unpinned", connection.call("unpin", _paths(models, loosely=True)), as_json)
+    found = connection.call("unpin", _paths(models, loosely=True))
+    _report_pins("unpinned", found, as_json=as_json)
 
 
 def clear(
@@ -92,10 +97,18 @@ def clear(
             print(f"Remove {what}? [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise OrtcacheError("nothing was removed")
-    _report_removal(connection.call("clear"), as_json)
+    _report_removal(connection.call("clear"), as_json=as_json)
+
+
+def _saving(row: dict[str, Any]) -> str:
+    """Return the time that one hit saves, or a dash if it saves none or was never measured."""
+    if row["load_seconds"] and row["plain_seconds"] > row["load_seconds"]:
+        return format_duration(row["plain_seconds"] - row["load_seconds"])
+    return "-"
 
 
 def _notes(row: dict[str, Any], *, show_release: bool) -> list[str]:
+    """Return the remarks that follow the model's name. Some may be empty."""
     notes = [row["options"]] if row["recipe"] == "CPU" else [row["recipe"], row["options"]]
     if show_release:
         notes.append(row["onnxruntime"])
@@ -108,9 +121,12 @@ def _notes(row: dict[str, Any], *, show_release: bool) -> list[str]:
     return notes
 
 
-def _paths(models: list[str], loosely: bool = False) -> dict[str, list[str]]:
-    each = (arguments.named(written, loosely) for written in arguments.expanded(models))
-    return {"paths": [path for found in each for path in found]}
+def _paths(models: list[str], *, loosely: bool = False) -> dict[str, list[str]]:
+    """Return the parameters that name these models to the daemon. See ``arguments.named``."""
+    found = []
+    for written in arguments.expanded(models):
+        found += arguments.named(written, loosely=loosely)
+    return {"paths": found}
 
 
 def _ago(moment: float) -> str:
@@ -121,17 +137,15 @@ def _ago(moment: float) -> str:
     return "just now"
 
 
-def _report_removal(found: dict[str, Any], as_json: bool) -> None:
+def _report_removal(found: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
         emit(found)
-    else:
-        removed = (
-            f"{plural(len(found['removed']), 'artifact')} ({format_size(found['freed_bytes'])})"
-        )
-        say(f"removed {removed}, leaving {format_size(found['bytes'])}")
+        return
+    removed = f"{plural(len(found['removed']), 'artifact')} ({format_size(found['freed_bytes'])})"
+    say(f"removed {removed}, leaving {format_size(found['bytes'])}")
 
 
-def _report_pins(verb: str, found: dict[str, Any], as_json: bool) -> None:
+def _report_pins(verb: str, found: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
         emit(found)
         return
