@@ -1,4 +1,7 @@
-/* Loads a model through ortcache, with no `ortcache run`. docs/native.md shows how to build it. */
+/* Loads a model through ortcache without `ortcache run`, by wrapping onnxruntime's entry point.
+ *
+ * Only the call of ortcache_wrap differs from a plain app. docs/native.md shows how to build it.
+ */
 #include <onnxruntime_c_api.h>
 #include <ortcache.h>
 #include <stdio.h>

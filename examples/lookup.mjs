@@ -1,4 +1,4 @@
-// Asks the ortcache daemon for a model's artifact. No dependencies.
+// Looks up a model's artifact over the daemon's JSON-RPC protocol, using only Node's own modules.
 //   node lookup.mjs SOCKET MODEL [ONNXRUNTIME_VERSION]
 // `ortcache status --json` names the socket. With a version, another runtime's artifact is refused.
 import net from "node:net";

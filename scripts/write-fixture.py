@@ -15,7 +15,7 @@ from ortcache.store.records import REVISION
 from tests.support.graphs import layers, save
 from tests.support.harness import ROOT, Cache, cli, cli_json
 
-# A fixed place, since the index holds paths.
+# The index stores absolute paths, so every fixture is written in the same folder.
 SCRATCH = Path("/tmp/ortcache-fixture")
 SETTINGS = '[store]\nmax_size = "1G"\n\n[recipes.basic]\noptimization = "basic"\n'
 
@@ -23,18 +23,19 @@ SETTINGS = '[store]\nmax_size = "1G"\n\n[recipes.basic]\noptimization = "basic"\
 def main() -> None:
     target = ROOT / "tests/store/fixture" / f"{ortcache.__version__}-{REVISION}"
     SCRATCH.mkdir()
-    cache = Cache(SCRATCH / "cache", SCRATCH / "config.toml")
+    cache = Cache(root=SCRATCH / "cache", config=SCRATCH / "config.toml")
     os.environ.update(cache.env)
     try:
         cache.configure(SETTINGS)
         made = layers(0)
         for weight in made.graph.initializer:
-            weight.raw_data = bytes(len(weight.raw_data))  # so that git stores next to nothing
+            weight.raw_data = bytes(len(weight.raw_data))  # zeros compress well in git
         model = save(made, SCRATCH / "models/model.onnx")
         cli("watch", model.parent, "--recipe", "basic")
         cli("lookup", model, "--recipe", "basic", "--wait")
         cli("pin", model)
         cache.stop()
+        # Remove this checkout's path from the index. VACUUM erases it from the free pages too.
         db = sqlite3.connect(cache.root / "index.sqlite3", isolation_level=None)
         db.execute("UPDATE probes SET body = replace(body, ?, '/opt/venv')", [sys.prefix])
         db.execute("VACUUM")

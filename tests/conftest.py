@@ -1,6 +1,9 @@
+"""The fixtures that all tests share, and the settings that make property tests repeatable."""
+
 import os
 import shutil
 
+# This must be set before onnxruntime is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
@@ -24,7 +27,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _own_environment(tmp_path, monkeypatch):
-    """No test can reach the user's cache, settings or cloud."""
+    """Keep every test away from the user's cache, settings and cloud credentials."""
     for name in list(os.environ):
         if name.startswith(("ORTCACHE_", "AWS_", "GOOGLE_", "AZURE_")) and "_TEST_" not in name:
             monkeypatch.delenv(name)
@@ -36,10 +39,12 @@ def _own_environment(tmp_path, monkeypatch):
 
 @pytest.fixture
 def make_cache(tmp_path):
+    """Create caches by name. Afterwards, stop their daemons and check the logs for tracebacks."""
     made = []
 
     def make(name):
-        made.append(Cache(tmp_path / name, tmp_path / f"{name.partition('/')[0]}.toml"))
+        top_folder = name.partition("/")[0]
+        made.append(Cache(root=tmp_path / name, config=tmp_path / f"{top_folder}.toml"))
         return made[-1]
 
     yield make
@@ -55,22 +60,26 @@ def make_cache(tmp_path):
 
 @pytest.fixture
 def cache(make_cache):
+    """The cache that the test's environment variables name."""
     return make_cache("cache")
 
 
 @pytest.fixture
 def models(tmp_path):
+    """An empty folder for models."""
     (tmp_path / "models").mkdir()
     return tmp_path / "models"
 
 
 @pytest.fixture
 def path(models):
+    """The path of a small model in that folder."""
     return graphs.save(graphs.seeded(0), models / "model.onnx")
 
 
 @pytest.fixture
 def gate(tmp_path, monkeypatch):
+    """A closed ``Gate``, which pauses the compiles of any daemon that the test starts."""
     made = Gate(tmp_path / "gate")
     monkeypatch.setenv("PYTHONPATH", str(made.folder))
     return made

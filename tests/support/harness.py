@@ -1,4 +1,8 @@
-"""A scratch cache with its real daemon, and ways to wait for it."""
+"""Helpers for tests that use the real daemon and the real command line.
+
+``Cache`` is a scratch cache folder with its daemon, ``run`` and ``cli`` run programs, and ``until``
+and ``Gate`` let a test wait for a condition or repeat a race without depending on timing.
+"""
 
 import contextlib
 import json
@@ -22,7 +26,9 @@ from tests.support.systems import WINDOWS, WINE, WINE_NOISE
 
 ROOT = Path(__file__).parents[2]
 ORTCACHE = str(Path(sys.executable).with_name("ortcache" + host.PROGRAM_SUFFIX))
+# Set by `make soak`, `make conformance` and `make fuzz`, which run the long versions of some tests.
 LONG = bool(os.environ.get("ORTCACHE_TEST_LONG"))
+# The seconds after which a wait counts as a hang. It is generous, for slow and busy machines.
 PATIENCE = 90
 _X86 = ("x86_64", "AMD64")
 # The earlier releases that scripts/install-tools.sh installs from the repository's history.
@@ -30,13 +36,14 @@ _RELEASE_COMMITS = {"ortcache-0.1.0": "fdf3a9e", "ortcache-0.2.0": "393aae4"}
 
 
 def missing(reason):
-    """Skip, unless the run is one in which everything must be there."""
+    """Skip a test that lacks a program or a download. In CI, which allows no skips, fail it."""
     if os.environ.get("ORTCACHE_TEST_NO_SKIPS"):
         pytest.fail(reason)
     pytest.skip(reason)
 
 
 def tool(name, program="python"):
+    """Return the path of a program in one of the environments that `make tools` installs."""
     path = ROOT / ".tools" / name / "bin" / program
     if WINDOWS:
         if name not in ("openvino", "onnxruntime-1.24"):
@@ -53,12 +60,14 @@ def tool(name, program="python"):
 
 
 def program(name):
+    """Return the path of a program on PATH."""
     if WINDOWS and not shutil.which(name):
         pytest.skip(f"{name} is installed for Linux only")
     return shutil.which(name) or missing(f"{name} is not on PATH")
 
 
 def download(repository, file):
+    """Return the local path of a file from the Hugging Face Hub."""
     if WINDOWS:
         pytest.importorskip("huggingface_hub", reason="models are downloaded on Linux only")
     from huggingface_hub import hf_hub_download
@@ -70,7 +79,7 @@ def download(repository, file):
 
 
 def until(condition, seconds=PATIENCE):
-    """Wait for a true value, and return it."""
+    """Call ``condition`` until it returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -79,7 +88,7 @@ def until(condition, seconds=PATIENCE):
 
 
 def freeze(process):
-    """SIGSTOP reaches the threads one by one."""
+    """Suspend a process, and wait until SIGSTOP has reached each of its threads."""
     process.suspend()
 
     def stopped():
@@ -91,6 +100,7 @@ def freeze(process):
 
 
 def run(*command, code=0, env=None, **kwargs):
+    """Run a command with ``env`` added, and check its exit code unless ``code`` is None."""
     done = subprocess.run(
         list(map(str, command)),
         capture_output=True,
@@ -107,6 +117,7 @@ def run(*command, code=0, env=None, **kwargs):
 
 
 def inside(mounts, *command, **kwargs):
+    """Run a command in its own mount namespace, with these (source, target) bind mounts."""
     if run("unshare", "-m", "true", code=None).returncode:
         missing("a mount namespace needs root")
     script = "".join(f"mount --bind '{source}' '{target}' && " for source, target in mounts)
@@ -114,6 +125,7 @@ def inside(mounts, *command, **kwargs):
 
 
 def cli(*arguments, code=0, **kwargs):
+    """Run `ortcache`, and check that it prints no traceback."""
     done = run(ORTCACHE, *arguments, code=code, **kwargs)
     assert "Traceback" not in done.stderr
     return done
@@ -124,11 +136,13 @@ def cli_json(*arguments, **kwargs):
 
 
 def on_terminal(*arguments, **env):
+    """Run `ortcache` on a pseudo-terminal of 80 by 24, and return all that it prints."""
     ours, theirs = os.openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "80", "LINES": "24", "NO_COLOR": "", **env}
     with subprocess.Popen([ORTCACHE, *map(str, arguments)], stdout=theirs, stderr=theirs, env=env):
         os.close(theirs)
         shown = b""
+        # Reading a terminal whose other end is closed raises EIO.
         with open(ours, "rb", buffering=0) as screen, pytest.raises(OSError):
             while True:
                 shown += screen.read(4096)
@@ -136,12 +150,12 @@ def on_terminal(*arguments, **env):
 
 
 def app(python, code, *arguments, **kwargs):
-    """Run an app under some interpreter, and return the JSON on its last line."""
+    """Run Python code under this interpreter, and return the JSON on its last line of output."""
     return json.loads(run(python, "-c", code, *arguments, **kwargs).stdout.splitlines()[-1])
 
 
 class Client:
-    """A bare connection, to a socket or a pipe."""
+    """A raw connection to the daemon's socket or named pipe, for tests of the protocol."""
 
     def __init__(self, path):
         self._fd = host.connect(str(path), PATIENCE)
@@ -167,12 +181,15 @@ class Client:
 
 
 class Cache:
+    """A cache folder and its settings file. Its daemon starts at the first call that needs it."""
+
     def __init__(self, root, config):
         self.root, self.config = Path(root), Path(config)
         self.env = {"ORTCACHE_DIR": str(root), "ORTCACHE_CONFIG": str(config)}
 
     @contextlib.contextmanager
     def current(self):
+        """Make this the cache that the client and any child processes use."""
         with pytest.MonkeyPatch.context() as patch:
             for name, text in self.env.items():
                 patch.setenv(name, text)
@@ -192,16 +209,19 @@ class Cache:
         return self.status()["counters"][name]
 
     def model(self, path):
+        """Return the model's row in `status`, which is empty if the daemon does not know it."""
         return next((m for m in self.status()["models"] if m["path"] == str(path)), {})
 
     def state(self, path):
         return self.model(path).get("state")
 
     def await_build(self, path, count):
+        """Wait until the model is ready, and check that the total of builds is ``count``."""
         until(lambda: self.counter("builds") >= count and self.state(path) == "ready")
         assert self.counter("builds") == count
 
     def history(self, path):
+        """Return the events that `explain` lists for the model, one on each line."""
         events = self.call("explain", path=str(path))["history"]
         return "\n".join(f"{event['kind']}: {event['text']}" for event in events)
 
@@ -213,9 +233,11 @@ class Cache:
             control.stop()
 
     def folders(self):
+        """Return the folder of each stored artifact."""
         return sorted((self.root / "artifacts-v1").iterdir())
 
     def staged(self):
+        """Return the temporary folders of unfinished builds."""
         return list((self.root / "staging-v1").iterdir())
 
     def connect(self):
@@ -225,17 +247,13 @@ class Cache:
         return connection.listens(paths.socket_path(str(self.root)))
 
     def processes(self):
-        """The daemons and workers of this cache alone."""
+        """Return the daemons and workers of this cache, and of no other."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                python, last = (words := process.cmdline() or [""])[0], "".join(words[-2:])
-                is_ours = any(
-                    name in last for name in ("ortcache.daemon", "workers.files", "session.py")
-                )
-                # There a virtual environment's python.exe only starts the real one.
-                is_ours = is_ours and not (WINDOWS and "Scripts" in python)
-                if is_ours and process.environ().get("ORTCACHE_DIR") == str(self.root):
+                if not _is_daemon_or_worker(process.cmdline()):
+                    continue
+                if process.environ().get("ORTCACHE_DIR") == str(self.root):
                     found.append(process)
         return found
 
@@ -247,14 +265,24 @@ class Cache:
         return [process for process in self.processes() if process.pid != pid]
 
     def close(self):
+        """Stop the daemon, and fail if any of this cache's processes outlives it."""
         self.stop()
         try:
-            until(lambda: not self.processes(), 15)
+            until(lambda: not self.processes(), seconds=15)
         finally:
             for process in self.processes():
                 process.kill()
 
 
+def _is_daemon_or_worker(words):
+    # On Windows, a virtual environment's python.exe is only a launcher for the real one.
+    if not words or (WINDOWS and "Scripts" in words[0]):
+        return False
+    last_words = "".join(words[-2:])
+    return any(name in last_words for name in ("ortcache.daemon", "workers.files", "session.py"))
+
+
+# The sitecustomize module with which ``Gate`` pauses a worker when it reads an order to compile.
 GATE = """
 import os, sys, time
 
@@ -274,7 +302,10 @@ if sys.orig_argv[-1].endswith("session.py"):
 
 
 class Gate:
-    """Holds each compile at its start, so that a race can be repeated."""
+    """Pauses each compile at its start until ``open`` is called, so that a race can be repeated.
+
+    It affects a daemon that was started with its folder on PYTHONPATH.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -283,10 +314,12 @@ class Gate:
         (folder / "closed").touch()
 
     def arrivals(self):
+        """Return the worker's process id for each compile that has started, oldest first."""
         files = sorted(self.folder.glob("*.pid"), key=lambda file: file.stat().st_mtime_ns)
         return [int(file.name.partition(".")[0]) for file in files]
 
     def await_arrival(self, number=1):
+        """Wait for the compile with this number, counted from 1, and return its process id."""
         return until(lambda: self.arrivals()[number - 1 :])[0]
 
     def open(self):

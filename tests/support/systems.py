@@ -1,4 +1,7 @@
-"""The marks for tests that run on one kind of system only, each with its reason."""
+"""What differs for the tests between Unix and Windows.
+
+A test that needs a Unix feature takes one of the pytest marks below, which skips it with a reason.
+"""
 
 import ctypes
 import sys
@@ -7,17 +10,21 @@ import pytest
 
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
-# What onnxruntime prints there, for want of a display.
+# onnxruntime prints this under Wine, which has no display.
 WINE_NOISE = "Failed to create DXGI factory."
-# The exit code after os.kill(pid, 9), and a place where no store can be made.
-KILLED_CODE, NO_STORE = (9, "Q:\\no-store") if WINDOWS else (-9, "/proc/no-store")
+# The exit code of a process after os.kill(pid, 9).
+KILLED_CODE = 9 if WINDOWS else -9
+# A path at which no cache folder can be created.
+NO_STORE = "Q:\\no-store" if WINDOWS else "/proc/no-store"
 
 
 def unix(reason):
+    """Return a mark that skips a test on Windows."""
     return pytest.mark.skipif(WINDOWS, reason=reason)
 
 
 def windows(reason):
+    """Return a mark that skips a test everywhere but on Windows."""
     return pytest.mark.skipif(not WINDOWS, reason=reason)
 
 
