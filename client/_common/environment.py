@@ -10,6 +10,8 @@ from ortcache._common import paths
 # The words that switch one of our variables on or off, in any letter case.
 YES = ("1", "true", "yes", "on")
 NO = ("", "0", "false", "no", "off")
+# These are ignored around such a word. Other Unicode spaces are not, as in the C client.
+SPACES = " \t\n\r\f\v"
 DISABLED = "ORTCACHE_DISABLE is set"
 
 # Variables that steer ORT or a provider, or that decide which libraries the loader finds.
@@ -28,12 +30,12 @@ _last: tuple[object, dict[str, str]] = (None, {})
 
 def is_disabled() -> bool:
     """A misspelt value disables the cache, which is the safe side."""
-    return os.environ.get("ORTCACHE_DISABLE", "").strip().lower() not in NO
+    return os.environ.get("ORTCACHE_DISABLE", "").strip(SPACES).lower() not in NO
 
 
 def may_copy_bytes() -> bool:
     """A misspelt value means no, since a copy may give away what an app has decrypted."""
-    return os.environ.get(paths.BYTES, "").strip().lower() in YES
+    return os.environ.get(paths.BYTES, "").strip(SPACES).lower() in YES
 
 
 def current() -> dict[str, str]:

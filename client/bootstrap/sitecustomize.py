@@ -18,6 +18,7 @@ HERE = os.path.dirname(__file__)
 NEEDED = ("_json", "_socket", "ctypes" if os.name == "nt" else "fcntl")
 # As in the client's ``environment``.
 NO = ("", "0", "false", "no", "off")
+SPACES = " \t\n\r\f\v"
 
 
 class _Finder:
@@ -106,7 +107,7 @@ def _run_the_apps_own():
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != HERE]
-    _disabled = os.environ.get("ORTCACHE_DISABLE", "").strip().lower() not in NO
+    _disabled = os.environ.get("ORTCACHE_DISABLE", "").strip(SPACES).lower() not in NO
     if sys.version_info >= OLDEST_PYTHON and not _disabled:
         sys.meta_path.insert(0, _Finder())
         # A .pth file may have imported it already.
