@@ -23,7 +23,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ortcache._resolvers.answers import Offer, Request
 
-_BYTES_NOT_ALLOWED = f"the model was passed as bytes, which are stored only with {paths.BYTES}=1"
+BYTES_NOT_ALLOWED = f"the model was passed as bytes, which are stored only with {paths.BYTES}=1"
+PATH_LEADS_NOWHERE = "the path does not lead to the file as it is written"
+ORT_FILE = "a .ort file is already optimized"
+ORT_BYTES = "a .ort model is already optimized"
 
 
 def set_model(request: Request, model: object) -> None:
@@ -31,13 +34,13 @@ def set_model(request: Request, model: object) -> None:
     if isinstance(model, (str, os.PathLike)):
         request.path = path = paths.absolute(model)
         if path != os.fspath(model) and not os.path.exists(model) and os.path.exists(path):
-            raise OrtcacheError("the path does not lead to the file as it is written")
+            raise OrtcacheError(PATH_LEADS_NOWHERE)
         if path.lower().endswith(".ort"):
-            raise OrtcacheError("a .ort file is already optimized")
+            raise OrtcacheError(ORT_FILE)
     elif not (isinstance(model, bytes) and environment.may_copy_bytes()):
-        raise OrtcacheError(_BYTES_NOT_ALLOWED)
+        raise OrtcacheError(BYTES_NOT_ALLOWED)
     elif len(model) < 8 or model[4:8] == b"ORTM":
-        raise OrtcacheError("a .ort model is already optimized")
+        raise OrtcacheError(ORT_BYTES)
     else:
         request.model_bytes = model
 

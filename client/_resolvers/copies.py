@@ -33,6 +33,8 @@ UNJUDGED_ROOM_FACTOR = 50
 STORED = "its bytes are now stored, and are built if need be"
 UNJUDGED = "no daemon was running to decide whether its bytes are stored; one is being started"
 INVALID = "its bytes are no whole model, as when they refer to external data"
+OVER_FILE_LIMIT = "its bytes exceed this process's limit on files"
+NOT_WRITTEN = "its bytes could not be stored"
 _BLOCK_BYTES = 256 << 10
 
 
@@ -128,7 +130,7 @@ def _store(request: Request, invalid: list[str]) -> None:
     if f"{stem}{number}.onnx" in invalid:
         raise OrtcacheError(INVALID)
     if len(model) > _host.file_size_limit():
-        raise OrtcacheError("its bytes exceed this process's limit on files")
+        raise OrtcacheError(OVER_FILE_LIMIT)
     _host.make_folder(folder)
     partial = os.path.join(folder, f".{os.urandom(6).hex()}")
     fd = _host.open_file(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -142,7 +144,7 @@ def _store(request: Request, invalid: list[str]) -> None:
         except PermissionError as error:  # a virus scanner has it, and the daemon will remove it
             reraise_app_exception(error)
     if not (found := find(paths.cache_dir(), model)):
-        raise OrtcacheError("its bytes could not be stored")
+        raise OrtcacheError(NOT_WRITTEN)
     request.copy, request.path = found, found[0]
 
 

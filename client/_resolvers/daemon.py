@@ -210,7 +210,7 @@ class DaemonMiss(Miss):
             tell("missed", {"path": self._request.path, "seconds": seconds})
             return too_quick(seconds, min_saving)
         ask_for_build(self._request, None if warning else seconds)
-        self.reason = "it is being built, since it is slow to load"
+        self.reason = protocol.SLOW_TO_LOAD
         return self
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 START_SECONDS = 15.0
 # The same for a command or `wait=True`. This allows for a far slower machine with a cold disk.
 EXPLICIT_START_SECONDS = 300.0
+# The same for a native app, which has no way to ask for a longer wait.
+NATIVE_START_SECONDS = 90.0
 # After a start that failed, an app waits this many times as long before it tries again.
 RETRY_FACTOR = 20
 # What ``lock_holder`` returns if the holder is not a daemon that this process can see.
