@@ -156,6 +156,14 @@ class MissedParams(TypedDict, total=False):
     seconds: float | None
 
 
+class MissedReply(TypedDict):
+    """The final outcome of a session, for a client that sends ``missed`` as a request."""
+
+    state: State
+    reason: str
+    quick: bool
+
+
 class KeepParams(TypedDict):
     ask: Ask
     size: int
