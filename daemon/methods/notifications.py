@@ -1,5 +1,6 @@
-"""What apps report after a load. They expect no reply.
+"""What apps report after a load, usually as a notification.
 
+The C client sends ``missed`` as a request, and takes the final state and reason from the reply.
 An app that has no connection appends its reports to the journal, which is replayed here.
 """
 
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ortcache._common import protocol
+from ortcache._common.messages import MissedReply
 from ortcache._common.protocol import OrtcacheError
 from ortcache._common.signature import SIZE
 from ortcache.compiler.ask import parse
@@ -29,6 +31,7 @@ from ortcache.store.records import LoanKey
 
 # A reported saving beyond this is a client's mistake, and would spoil the total for good.
 MAX_SAVED_SECONDS = 1e6
+_PATH_REFUSED = "no artifact is built for a file at this path"
 
 
 @dataclass(kw_only=True)
@@ -59,11 +62,12 @@ class Notifications:
         if error is not None:
             self.timers.add_all(self.state.load_failed(given.key, error))
 
-    def missed(self, params: Params, caller: Caller | None) -> None:
+    def missed(self, params: Params, caller: Caller | None) -> MissedReply | None:
+        """Count the miss. If it came with the app's configuration, judge it and say the outcome."""
         given: Missed = parse(params, Missed)
-        path, kind = given.path and checked_path(given.path), "bypassed"
+        path, kind, reply = given.path and checked_path(given.path), "bypassed", None
         if path and given.ask and parse(given.ask).runtime:
-            kind = self._judge_load(path, given.ask, given)
+            kind, reply = self._judge_load(path, given.ask, given)
         elif path and given.seconds is not None:
             self.state.model_skipped(
                 path, protocol.too_quick(given.seconds, self.engine.min_saving)
@@ -72,6 +76,7 @@ class Notifications:
         elif path and given.reason:
             self.state.model_skipped(path, protocol.one_line(given.reason))
         self.state.count_lookup(kind)
+        return reply
 
     def catch_up(self, caller: Caller) -> None:
         """Take in all that apps have done so far, before a command reads or removes anything."""
@@ -91,11 +96,21 @@ class Notifications:
         finally:
             self._replaying.release()
 
-    def _judge_load(self, path: str, ask: Body, given: Missed) -> str:
+    def _judge_load(self, path: str, ask: Body, given: Missed) -> tuple[str, MissedReply]:
+        """Have the model built if that pays. Return the kind of miss to count, and the reply."""
         # A temporary file may be gone by now, which is no sign of another container.
         signatures = {name: seen for name, seen in given.sees.items() if os.path.exists(name)}
-        if same_files.check_request(path, ask, signatures, foreign_pid=None):
-            return protocol.OTHER_FILES
+        if problem := same_files.check_request(path, ask, signatures, foreign_pid=None):
+            return protocol.OTHER_FILES, {"state": "bypassed", "reason": problem, "quick": False}
         target = self.targets.known(ask) or self.targets.make(ask, None)
         size = seen[SIZE] if (seen := given.sees.get(path)) else 0
-        return self.engine.source_loaded(path, target, given.seconds, size)
+        kind = self.engine.source_loaded(path, target, given.seconds, size)
+        if target.refusal:
+            state, reason = target.refusal
+            return kind, {"state": state, "reason": reason, "quick": False}
+        if kind == "small":
+            reason = protocol.too_quick(given.seconds or 0, self.engine.min_saving)
+            return kind, {"state": "bypassed", "reason": reason, "quick": True}
+        if kind == "bypassed":
+            return kind, {"state": "bypassed", "reason": _PATH_REFUSED, "quick": False}
+        return kind, {"state": "building", "reason": protocol.SLOW_TO_LOAD, "quick": False}
