@@ -17,7 +17,6 @@ bool answer_read(struct answer *answer, json result) {
         .marks = json_string(json_get(result, "marks")),
         .added_metadata = json_string(json_get(result, "added_metadata")),
         .plain_seconds = json_number(json_get(result, "plain_seconds")),
-        .min_saving = json_number(json_get(result, "min_saving")),
         .files = json_get(result, "files"),
         .load_options = json_get(result, "load_options"),
         .confirm = json_get(result, "confirm"),

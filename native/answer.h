@@ -7,7 +7,7 @@
 struct answer {
     char *state, *reason, *miss;
     char *artifact, *key, *folder, *holds, *marks, *added_metadata;
-    double plain_seconds, min_saving;
+    double plain_seconds;
     json files, load_options, confirm;
     bool is_hit;
 };

@@ -1,6 +1,12 @@
-/* The store's copies of models that were passed as bytes, as client/copies.py has them. */
+/* The store's copies of models that were passed as bytes. A copy is then a model like any other.
+ *
+ * A copy is named by its size, a sample of its bytes, and their CRC-32. To find it, the bytes are
+ * compared with each copy of that size and sample. The CRC is computed only to store one.
+ * client/_resolvers/copies.py does the same, and both clients use the same copies.
+ */
 #pragma once
 
+#include "json.h"
 #include "text.h"
 
 struct bytes {
@@ -8,6 +14,16 @@ struct bytes {
     size_t size;
 };
 
-/* On success, `path` is the copy and `signature` what it had while it was compared. */
-bool copy_find(const char *root, struct bytes model, struct text *path, struct text *signature);
-bool copy_keep(const char *root, struct bytes model, struct text *path, struct text *signature);
+/* The file of a model, and its signature as JSON. For a copy, that is the signature that it had
+ * while it was compared. */
+struct model_file {
+    struct text path, signature;
+};
+
+/* Looks for a copy of the bytes in the cache folder `root`. Fills `copy` only if there is one. */
+bool copy_find(const char *root, struct bytes model, struct model_file *copy);
+
+/* Writes a copy, unless its name is in the list `invalid_names` from the daemon's reply to `keep`.
+ * Returns NULL after filling `copy`, or else the reason why there is none. */
+const char *copy_store(const char *root, struct bytes model, json invalid_names,
+                       struct model_file *copy);

@@ -4,12 +4,17 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-/* Enough for the longest path, with a sentence about it. */
+#include "constants.h"
+
+/* This is enough for the longest path and a sentence about it. */
 enum { END_BYTES = 8192 };
+
+static int ascii_lower(char letter) {
+    return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+}
 
 static long long nanoseconds(struct timespec time) {
     return (long long)((unsigned long long)time.tv_sec * 1000000000U + (unsigned long)time.tv_nsec);
@@ -27,18 +32,6 @@ void add_signature(struct text *text, const char *path) {
         add_stat(text, &found);
     else
         text_add(text, "null");
-}
-
-bool add_absolute(struct text *text, const char *path) {
-    if (path[0] != '/') {
-        char *here = getcwd(NULL, 0);
-        if (!here) return false;
-        text_add(text, "%s%s", here, here[1] ? "/" : "");
-        free(here);
-        while (starts_with(path, "./")) path += 2;
-    }
-    text_add(text, "%s", path);
-    return !text->failed;
 }
 
 const char *variable(const char *name) {
@@ -87,16 +80,46 @@ bool is_private(const char *path) {
     return stat(path, &found) == 0 && found.st_uid == geteuid() && !(found.st_mode & 077);
 }
 
-bool is_on(const char *name) {
-    const char *value = variable(name);
-    return value && strcmp(value, "0") != 0 && strcasecmp(value, "false") != 0 &&
-           strcasecmp(value, "no") != 0;
+/* Whether the variable's value is one of the words, ignoring case and surrounding spaces. Letters
+ * are compared as ASCII, because strcasecmp depends on the app's locale. */
+static bool is_one_of(const char *name, const char *const *words, size_t count) {
+    const char *value = variable(name) ? variable(name) : "";
+    value += strspn(value, SPACES);
+    for (size_t i = 0; i < count; i++) {
+        const char *rest = value, *letter = words[i];
+        while (*letter && ascii_lower(*rest) == *letter) {
+            rest++;
+            letter++;
+        }
+        if (!*letter && !rest[strspn(rest, SPACES)]) return true;
+    }
+    return false;
 }
 
-bool is_surely_on(const char *name) {
-    const char *value = variable(name);
-    return value && (strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0 ||
-                     strcasecmp(value, "yes") == 0 || strcasecmp(value, "on") == 0);
+bool is_disabled(void) {
+    static const char *const no[] = {NO_WORDS};
+    return !is_one_of("ORTCACHE_DISABLE", no, COUNT(no));
+}
+
+bool may_copy_bytes(void) {
+    static const char *const yes[] = {YES_WORDS};
+    return is_one_of(BYTES_VARIABLE, yes, COUNT(yes));
+}
+
+bool has_any_prefix(const char *string, const char *const *prefixes, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (starts_with(string, prefixes[i])) return true;
+    return false;
+}
+
+bool has_extension(const char *path, const char *extension) {
+    const char *at = strrchr(path, '.');
+    if (!at) return false;
+    while (*at && ascii_lower(*at) == *extension) {
+        at++;
+        extension++;
+    }
+    return !*at && !*extension;
 }
 
 bool starts_with(const char *string, const char *prefix) {

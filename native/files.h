@@ -1,4 +1,7 @@
-/* Helpers for files and environment variables. Signatures are those of client/signature.py. */
+/* Helpers for files and environment variables.
+ *
+ * A signature is the part of a file's stat that shows a change, as in client/_common/signature.py.
+ */
 #pragma once
 
 #include <sys/stat.h>
@@ -10,8 +13,6 @@
 /* Adds a file's stat signature as JSON, or null if there is no such file. */
 void add_signature(struct text *text, const char *path);
 void add_stat(struct text *text, const struct stat *found);
-
-bool add_absolute(struct text *text, const char *path);
 
 /* Moves a descriptor above the standard streams, which the app may have closed and still write to.
  * Passes -1 through. */
@@ -29,10 +30,15 @@ bool write_within_limit(int fd, const char *bytes, size_t count);
 /* Whether this user owns the path, and nobody else has any right to it. */
 bool is_private(const char *path);
 
-/* Its value, or NULL if it is unset or empty. */
+/* Returns the value of an environment variable, or NULL if it is unset or empty. */
 const char *variable(const char *name);
-/* Whether the variable is set, and not to 0, false or no. */
-bool is_on(const char *name);
-/* Whether it is 1, true, yes or on, for a switch where a misspelling must mean no. */
-bool is_surely_on(const char *name);
+
+/* These read ORTCACHE_DISABLE and ORTCACHE_BYTES as client/_common/environment.py does. */
+bool is_disabled(void);
+bool may_copy_bytes(void);
+
 bool starts_with(const char *string, const char *prefix);
+bool has_any_prefix(const char *string, const char *const *prefixes, size_t count);
+
+/* Whether the path ends with the extension, in any case. Give it in lower case, with its dot. */
+bool has_extension(const char *path, const char *extension);

@@ -14,43 +14,18 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "constants.h"
 #include "files.h"
-#include "folder.h"
+#include "paths.h"
 
-#define FAILED "the daemon could not be started"
-#define DAEMON_PYTHON "ORTCACHE_DAEMON_PYTHON"
+#define FAILED "the daemon could not be started, at the last try: "
 
-enum {
-    /* A start takes under a second, and about ten seconds under an emulator. */
-    START_SECONDS = 90,
-    POLL_MILLISECONDS = 20,
-    /* After a failed start, no native app tries again for this long. */
-    RETRY_SECONDS = 5,
-    /* Each process also doubles the pause between its own tries, up to this many times. */
-    MAX_DOUBLINGS = 4,
-};
+/* After a failed start, no native app tries again for RETRY_SECONDS. Each process also doubles the
+ * pause between its own tries, up to this many times. */
+enum { MAX_DOUBLINGS = 4 };
 
 /* Variables with which an app tunes or traces itself. They would apply to every later build. */
-static const char *const apps_own_variables[] = {
-    "OMP_",
-    "GOMP_",
-    "KMP_",
-    "MALLOC_",
-    "LD_PRELOAD",
-    "LD_AUDIT",
-    "DYLD_INSERT_",
-    "COVERAGE_",
-    "TMPDIR",
-    "PYTHONWARNINGS",
-    "PYTHONOPTIMIZE",
-    "PYTHONINSPECT",
-    "PYTHONDEVMODE",
-    "PYTHONMALLOC",
-    "PYTHONTRACEMALLOC",
-    "PYTHONVERBOSE",
-    "PYTHONPROFILEIMPORTTIME",
-    "ORTCACHE_REPORT",
-};
+static const char *const apps_own_variables[] = {APPS_OWN_PREFIXES};
 /* These would point the daemon's interpreter at the app's packages, or are set anew. */
 static const char *const replaced_variables[] = {
     "PYTHONPATH=", "PYTHONHOME=", "ORTCACHE_DAEMON_PYTHON=", "ORTCACHE_DIR=", "ORTCACHE_CONFIG=",
@@ -65,7 +40,7 @@ static long now(void) {
     return time.tv_sec;
 }
 
-/* The seconds since a start last began or reported an error, or -1 if there is no log. */
+/* Returns the seconds since a start last began or reported an error, or -1 if there is no log. */
 static long age_of_log(const char *root) {
     struct stat found;
     int fd = open_in(root, START_LOG, O_RDONLY);
@@ -75,7 +50,7 @@ static long age_of_log(const char *root) {
     return age;
 }
 
-/* The last line of start.log, which stays empty if there is none. */
+/* Adds the last line of start.log, if it has one. */
 static void read_last_failure(const char *root, struct text *failure) {
     struct text log = {0};
     read_end(root, START_LOG, &log);
@@ -102,25 +77,20 @@ static bool find_on_path(const char *name, struct text *path) {
     return false;
 }
 
-static bool has_any_prefix(const char *string, const char *const *prefixes, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (starts_with(string, prefixes[i])) return true;
-    return false;
-}
-
-/* For the caller to free. The strings are not copied. `config` may be NULL. */
+/* Returns the daemon's variables, as an array that the caller frees. The strings are not copied.
+ * `config` may be NULL. */
 static char **daemon_environment(char *folder, char *config) {
-    size_t count = 0, kept = 0;
+    size_t count = 0, copied = 0;
     while (environ && environ[count]) count++;
     char **variables = (char **)calloc(count + 3, sizeof *variables);
     if (!variables) return NULL;
     for (size_t i = 0; i < count; i++) {
         if (!has_any_prefix(environ[i], apps_own_variables, COUNT(apps_own_variables)) &&
             !has_any_prefix(environ[i], replaced_variables, COUNT(replaced_variables)))
-            variables[kept++] = environ[i];
+            variables[copied++] = environ[i];
     }
-    variables[kept] = folder;
-    variables[kept + 1] = config;
+    variables[copied] = folder;
+    variables[copied + 1] = config;
     return variables;
 }
 
@@ -188,17 +158,17 @@ static int spawn(const char *root, const char *program, bool is_python, int fold
 /* Adds the reason to `problem` if the start fails at once. */
 static void start(const char *root, int folder_lock, const struct text *last_failure,
                   struct text *problem) {
-    const char *python = variable(DAEMON_PYTHON), *name = python ? python : "ortcache";
+    const char *python = variable(DAEMON_PYTHON_VARIABLE), *name = python ? python : "ortcache";
     struct text found = {0};
     bool has_folder = strchr(name, '/');
     if (has_folder && !is_program(name)) {
-        text_add(problem, FAILED ": %s, which " DAEMON_PYTHON " names, cannot be run", name);
+        text_add(problem, FAILED "%s, which " DAEMON_PYTHON_VARIABLE " names, cannot be run", name);
     } else if (!has_folder && !find_on_path(name, &found)) {
-        text_add(problem, FAILED ": there is no `%s` on PATH", name);
+        text_add(problem, FAILED "there is no `%s` on PATH", name);
     } else {
         int error =
             spawn(root, has_folder ? name : text_of(&found), python, folder_lock, last_failure);
-        if (error) text_add(problem, FAILED ": %s", strerror(error));
+        if (error) text_add(problem, FAILED "%s", strerror(error));
     }
     text_free(&found);
 }
@@ -222,7 +192,7 @@ enum launch launch_daemon(const char *root, bool (*listens)(const char *root),
                           struct text *problem) {
     int folder = make_folder(root) ? open_in(root, ".", O_RDONLY) : -1;
     if (folder < 0) {
-        text_add(problem, FAILED ": %s: %s", root, strerror(errno));
+        text_add(problem, FAILED "%s: %s", root, strerror(errno));
         return LAUNCH_FAILED;
     }
     bool has_turn = take_turn(root, folder), is_needless = listens(root);
@@ -232,8 +202,7 @@ enum launch launch_daemon(const char *root, bool (*listens)(const char *root),
     if (has_turn && !is_needless && (!failure.size || is_retry_due(root)))
         start(root, folder, &failure, problem);
     close(folder);
-    if (failure.size && !problem->size)
-        text_add(problem, FAILED ", at the last try: %s", text_of(&failure));
+    if (failure.size && !problem->size) text_add(problem, FAILED "%s", text_of(&failure));
     text_free(&failure);
     if (is_needless) return LAUNCH_NEEDLESS;
     return problem->size ? LAUNCH_FAILED : LAUNCH_PENDING;

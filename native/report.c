@@ -6,10 +6,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "constants.h"
 #include "files.h"
 
 void report(const char *path, const char *state, const char *reason, const struct text *more) {
-    const char *named = secure_getenv("ORTCACHE_REPORT");
+    const char *named = variable(REPORT_VARIABLE);
     char *files = named ? strdup(named) : NULL, *rest = NULL;
     if (!files) return;
     struct text line = {0};
@@ -20,7 +21,7 @@ void report(const char *path, const char *state, const char *reason, const struc
     for (char *file = strtok_r(files, ":", &rest); file; file = strtok_r(NULL, ":", &rest)) {
         int fd = line.failed ? -1 : open(file, O_WRONLY | O_APPEND | O_CLOEXEC);
         if (fd < 0) continue;
-        /* In one write, so that processes need no lock. */
+        /* The line is written in one call, so that processes need no lock. */
         write_within_limit(fd, line.data, line.size);
         close(fd);
     }

@@ -1,7 +1,8 @@
-/* Lines for `ortcache run --summary` and its like, as client/outcome.py writes them. */
+/* Reports each session to `ortcache run`, as client/_bookkeeping/reports.py does. */
 #pragma once
 
 #include "text.h"
 
-/* `more` is NULL, or further members that each start with a comma. */
+/* Appends one line to each file in ORTCACHE_REPORT. `more` is NULL, or further JSON members that
+ * each start with a comma. */
 void report(const char *path, const char *state, const char *reason, const struct text *more);

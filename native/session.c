@@ -1,65 +1,141 @@
-/* Creates a session in the app's place.
+/* The path from an app's call of CreateSession to a session. See session.h.
  *
- * It describes the request, asks the daemon, and loads the artifact on a hit. On any miss or error
- * it makes the app's own call unchanged, and then tells the daemon how long that load took.
+ * 1. Find the model's file. For bytes, that is their copy in the store.
+ * 2. Describe the request, and ask the daemon.
+ * 3. On a hit, load the artifact.
+ * 4. On any miss or error, make the app's own call unchanged. Then tell the daemon how long that
+ *    took, and take the final state and reason from its reply.
+ *
+ * The daemon decides what is built. Only while none runs does this file apply a threshold, and
+ * that is the generated default. client/_resolvers/ is the reference for each step.
  */
 #include "session.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "answer.h"
+#include "connection.h"
+#include "constants.h"
 #include "copies.h"
-#include "daemon.h"
 #include "files.h"
 #include "holds.h"
 #include "options.h"
+#include "paths.h"
 #include "report.h"
 
-/* As in client/protocol.py. */
-#define SAVED_SHARE 0.7
-#define DEFAULT_MIN_SAVING 0.05
-#define CHANGED "the model or the provider's folder changed meanwhile"
-
-/* Those of client/environment.py, but for Python's own. */
-static const char *const variables[] = {
-    "ORT_",  "MLAS_", "OV_",    "OPENVINO_", "ONEDNN_",      "DNNL_",    "QNN_",
-    "ADSP_", "CUDA_", "CUDNN_", "CUBLAS_",   "NVIDIA_TF32_", "TRT_",     "MIGRAPHX_",
-    "HIP_",  "ROCR_", "HSA_",   "VK_",       "XLNX_",        "MESA_VK_", "LD_LIBRARY_PATH",
-};
-
-struct creation {
-    const struct runtime *runtime;
+/* The app's call. It has either a `path` or `bytes`, and `container` may be 0. */
+struct app_call {
     word env, options, container, *session;
-    /* `path` is empty for bytes that have no copy yet. */
+    const char *path;
     struct bytes bytes;
-    struct text path, signature, ask;
-    bool has_provider;
-    double started;
-    struct link link;
-    struct answer answer;
-    /* The outcome. `more` is for the report. */
-    const char *state;
-    struct text reason, more;
 };
 
-static double seconds(clockid_t clock) {
+/* What remains to be done after the source has been loaded. */
+enum follow_up {
+    FOLLOW_UP_NONE,
+    /* The client has bypassed the cache by itself. The daemon is told, for `ortcache status`. */
+    FOLLOW_UP_REPORT_BYPASS,
+    /* The daemon needs the load time to decide whether to build. */
+    FOLLOW_UP_REPORT_TIME,
+    FOLLOW_UP_START_DAEMON,
+    FOLLOW_UP_STORE_BYTES,
+};
+
+struct request {
+    const struct runtime *runtime;
+    struct app_call call;
+    double started;
+    /* The path is empty for bytes that have no copy yet. */
+    struct model_file model;
+    /* The app's configuration, as the protocol's `ask`. */
+    struct text ask;
+    /* Whether the options name a provider other than the CPU. */
+    bool has_provider;
+    struct connection connection;
+    struct answer answer;
+
+    /* The outcome so far. */
+    struct text state, reason;
+    enum follow_up follow_up;
+    bool is_too_quick;
+    double seconds_saved;
+};
+
+static double read_clock(clockid_t clock) {
     struct timespec time = {0};
     clock_gettime(clock, &time);
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-static bool miss(struct creation *c, const char *state, const char *format, const char *detail) {
-    c->state = state;
-    text_free(&c->reason);
-    text_add(&c->reason, format, detail);
+/* ---- Outcomes ---- */
+
+static void set_outcome(struct request *request, const char *state, const char *reason) {
+    text_cut(&request->state, 0);
+    text_cut(&request->reason, 0);
+    text_add(&request->state, "%s", state);
+    text_add(&request->reason, "%s", reason);
+    request->follow_up = FOLLOW_UP_NONE;
+}
+
+/* Sets the state "bypassed". The format has one %s, for the detail. */
+static void set_bypassed(struct request *request, const char *format, const char *detail) {
+    set_outcome(request, "bypassed", "");
+    text_add(&request->reason, format, detail);
+}
+
+/* Records a bypass that the daemon does not know of. Returns false, for the caller to return. */
+static bool bypass(struct request *request, const char *reason) {
+    set_outcome(request, "bypassed", reason);
+    request->follow_up = FOLLOW_UP_REPORT_BYPASS;
     return false;
 }
 
-static bool bypass(struct creation *c, const char *reason) {
-    return miss(c, "bypassed", "%s", reason);
+static bool bypass_for_connection(struct request *request) {
+    return bypass(request, text_of(&request->connection.problem));
+}
+
+static const char *model_path_or_null(const struct request *request) {
+    return request->model.path.size ? text_of(&request->model.path) : NULL;
+}
+
+static void report_outcome(const struct request *request) {
+    const char *state = text_of(&request->state);
+    struct text more = {0};
+    text_add(&more, ",\"miss\":%q", request->answer.miss);
+    if (strcmp(state, "hit") == 0) text_add(&more, ",\"saved\":%t", request->seconds_saved);
+    if (request->is_too_quick) text_add(&more, ",\"quick\":true");
+    /* With the configuration, `run --wait` can wait for the build. */
+    if (request->is_too_quick || strcmp(state, "building") == 0)
+        text_add(&more, ",\"ask\":%s", text_of(&request->ask));
+    const char *reason = request->reason.size ? text_of(&request->reason) : NULL;
+    report(model_path_or_null(request), state, reason, &more);
+    text_free(&more);
+}
+
+/* ---- Describing the request ---- */
+
+static bool check_path(struct request *request) {
+    if (!add_absolute(&request->model.path, request->call.path))
+        return bypass(request, "the working folder is gone");
+    const char *path = text_of(&request->model.path);
+    /* For example, "absent/../model.onnx" does not load, although its normalized form would. */
+    if (access(request->call.path, F_OK) != 0 && access(path, F_OK) == 0)
+        return bypass(request, REASON_PATH_LEADS_NOWHERE);
+    if (has_extension(path, ".ort")) return bypass(request, REASON_ORT_FILE);
+    add_signature(&request->model.signature, path);
+    return true;
+}
+
+static bool check_bytes(struct request *request) {
+    struct bytes model = request->call.bytes;
+    if (!may_copy_bytes()) return bypass(request, REASON_BYTES_NOT_ALLOWED);
+    if (model.size < 8 || memcmp(model.data + 4, "ORTM", 4) == 0)
+        return bypass(request, REASON_ORT_BYTES);
+    return true;
 }
 
 static void describe_runtime(const struct runtime *runtime, struct text *ask) {
@@ -76,108 +152,146 @@ static void describe_runtime(const struct runtime *runtime, struct text *ask) {
 }
 
 static void describe_variables(struct text *ask) {
+    static const char *const prefixes[] = {BUILD_VARIABLE_PREFIXES};
     text_add(ask, ",\"env\":{");
     for (char **at = environ; at && *at; at++) {
         const char *equals = strchr(*at, '=');
-        for (size_t i = 0; equals && i < sizeof variables / sizeof *variables; i++) {
-            if (!starts_with(*at, variables[i])) continue;
-            char *name = strndup(*at, (size_t)(equals - *at));
-            text_separate(ask);
-            text_add(ask, "%q:%q", name, equals + 1);
-            free(name);
-        }
+        if (!equals || !has_any_prefix(*at, prefixes, COUNT(prefixes))) continue;
+        char *name = strndup(*at, (size_t)(equals - *at));
+        text_separate(ask);
+        text_add(ask, "%q:%q", name, equals + 1);
+        free(name);
     }
     text_add(ask, "}");
 }
 
-/* Builds the request. Returns false if the session bypasses the cache without a lookup. */
-static bool describe(struct creation *c, const char *path) {
-    if (path && !add_absolute(&c->path, path)) return bypass(c, "the working folder is gone");
-    if (path) add_signature(&c->signature, path);
-    if (!c->runtime->library)
-        return bypass(c, "its onnxruntime is no library that a worker could load; "
-                         "name an equal libonnxruntime in ORTCACHE_LIBRARY");
-    if (!path && !is_surely_on("ORTCACHE_BYTES"))
-        return bypass(c,
-                      "the model was passed as bytes, which are stored only with ORTCACHE_BYTES=1");
-    if (!path && (c->bytes.size < 8 || memcmp(c->bytes.data + 4, "ORTM", 4) == 0))
-        return bypass(c, "a .ort model is already optimized");
-    text_add(&c->ask, "{");
-    describe_runtime(c->runtime, &c->ask);
-    describe_variables(&c->ask);
-    c->has_provider = options_describe(c->runtime, c->options, &c->ask);
-    text_add(&c->ask, "}");
-    return !c->ask.failed || bypass(c, "there is no memory to describe the session");
+/* Fills in the request. Returns false if the session bypasses the cache without a lookup. */
+static bool describe(struct request *request) {
+    bool is_cacheable = request->call.path ? check_path(request) : check_bytes(request);
+    if (!is_cacheable) return false;
+    if (!request->runtime->library)
+        return bypass(request, "its onnxruntime is no library that a worker could load; "
+                               "name an equal libonnxruntime in ORTCACHE_LIBRARY");
+    struct text *ask = &request->ask;
+    text_add(ask, "{");
+    describe_runtime(request->runtime, ask);
+    describe_variables(ask);
+    request->has_provider = options_describe(request->runtime, request->call.options, ask);
+    text_add(ask, "}");
+    if (ask->failed) return bypass(request, "there is no memory to describe the session");
+    return true;
 }
 
-static void add_request(const struct creation *c, struct text *params) {
-    const char *path = text_of(&c->path);
-    text_add(params, "\"path\":%q,\"ask\":%s,\"sees\":{%q:%s,%q:", path, text_of(&c->ask), path,
-             text_of(&c->signature), c->runtime->library);
-    add_signature(params, c->runtime->library);
+/* Adds the parameters that `lookup`, `peek` and `missed` have in common. */
+static void add_model_params(const struct request *request, struct text *params) {
+    const char *path = text_of(&request->model.path), *library = request->runtime->library;
+    text_add(params, "\"path\":%q,\"ask\":%s,", path, text_of(&request->ask));
+    text_add(params, "\"sees\":{%q:%s,%q:", path, text_of(&request->model.signature), library);
+    add_signature(params, library);
     text_add(params, "}");
 }
 
-static bool ask(struct creation *c, const char *method, struct answer *answer) {
-    struct text params = {0};
-    add_request(c, &params);
-    bool is_lookup = strcmp(method, "lookup") == 0;
-    text_add(&params, ",\"hold\":true,%s",
-             is_lookup ? "\"wait\":null,\"measures\":true" : "\"wait\":false");
-    json result = link_call(&c->link, method, &params);
-    text_free(&params);
-    if (!result.at) return bypass(c, text_of(&c->link.problem));
-    if (!answer_read(answer, result)) return bypass(c, "the daemon's answer is not understood");
-    if (!answer->is_hit) return miss(c, answer->state, "%s", answer->reason);
-    /* The file must also be the one whose bytes were compared. */
+/* ---- Asking the daemon ---- */
+
+/* Connects to the daemon. A CPU session never waits for one to start, since that takes longer than
+ * most loads. A session with another provider does. */
+static bool connect_to_daemon(struct request *request) {
+    struct connection *connection = &request->connection;
+    if (connection->fd >= 0 || connection_open(connection)) return true;
+    return connection->is_absent && request->has_provider && connection_start_and_open(connection);
+}
+
+/* Whether the files of a hit are the ones that this process sees, and the model has not changed. */
+static bool check_same_files(struct request *request, const struct answer *hit) {
+    const char *path = text_of(&request->model.path);
     struct text now = {0};
-    add_signature(&now, text_of(&c->path));
-    bool is_same = strcmp(text_of(&now), text_of(&c->signature)) == 0;
+    add_signature(&now, path);
+    bool has_changed = strcmp(text_of(&now), text_of(&request->model.signature)) != 0;
     text_free(&now);
-    char *odd = NULL;
-    if (answer_differs(answer, &odd) || !is_same) {
-        is_same = miss(c, "bypassed", "the daemon does not see the same file as the app at %s",
-                       odd ? odd : text_of(&c->path));
-    }
-    free(odd);
-    return is_same;
+    char *other_file = NULL;
+    bool differs = answer_differs(hit, &other_file);
+    if (has_changed)
+        set_outcome(request, "bypassed", REASON_CHANGED);
+    else if (differs)
+        set_bypassed(request, REASON_OTHER_FILE, other_file ? other_file : path);
+    free(other_file);
+    return !has_changed && !differs;
 }
 
-/* Stores a copy of the model's bytes if the daemon judges that worthwhile. With negative seconds,
- * the load time is not considered. */
-static bool keep_bytes(struct creation *c, double plain_seconds) {
+/* Calls `lookup` or `peek`, with further parameters. Returns whether the answer is a usable hit. */
+static bool ask_daemon(struct request *request, const char *method, const char *more_params,
+                       struct answer *answer) {
     struct text params = {0};
-    text_add(&params, "\"ask\":%s,\"size\":%u", text_of(&c->ask),
-             (unsigned long long)c->bytes.size);
-    if (plain_seconds >= 0) text_add(&params, ",\"seconds\":%t", plain_seconds);
-    json result = link_call(&c->link, "keep", &params);
+    add_model_params(request, &params);
+    text_add(&params, ",\"hold\":true,%s", more_params);
+    json result = connection_call(&request->connection, method, &params);
     text_free(&params);
-    char *refusal = json_string(json_get(result, "reason"));
-    bool is_kept = false;
-    if (!result.at || refusal)
-        bypass(c, refusal ? refusal : text_of(&c->link.problem));
-    else if (!(is_kept = copy_keep(text_of(&c->link.root), c->bytes, &c->path, &c->signature)))
-        bypass(c, "its bytes could not be stored");
-    free(refusal);
-    return is_kept;
+    if (!result.at) return bypass_for_connection(request);
+    if (!answer_read(answer, result)) return bypass(request, REASON_NOT_UNDERSTOOD);
+    if (answer->is_hit) return check_same_files(request, answer);
+    set_outcome(request, answer->state, answer->reason);
+    if (answer->miss && strcmp(answer->miss, MISS_UNMEASURED) == 0)
+        request->follow_up = FOLLOW_UP_REPORT_TIME;
+    return false;
 }
 
-/* Whether there is a hit to load. A CPU session is not worth waiting for a daemon to start. */
-static bool look_up(struct creation *c) {
-    bool is_open = link_open(&c->link) ||
-                   (c->link.is_absent && c->has_provider && link_start_and_open(&c->link));
-    if (!is_open) return bypass(c, text_of(&c->link.problem));
-    if (c->bytes.data && !copy_find(text_of(&c->link.root), c->bytes, &c->path, &c->signature) &&
-        !(c->has_provider && keep_bytes(c, -1)))
-        return false;
-    return ask(c, "lookup", &c->answer);
+static bool write_copy(struct request *request, json invalid_names) {
+    const char *root = text_of(&request->connection.root);
+    const char *problem = copy_store(root, request->call.bytes, invalid_names, &request->model);
+    if (problem) return bypass(request, problem);
+    return true;
 }
+
+/* Stores a copy of the bytes if the daemon allows that. `plain_seconds` is the CPU time of their
+ * load, or NULL if they have not been loaded yet. */
+static bool store_if_allowed(struct request *request, const double *plain_seconds) {
+    struct text params = {0};
+    text_add(&params, "\"ask\":%s,\"size\":%u", text_of(&request->ask),
+             (unsigned long long)request->call.bytes.size);
+    if (plain_seconds) text_add(&params, ",\"seconds\":%t", *plain_seconds);
+    json result = connection_call(&request->connection, "keep", &params);
+    text_free(&params);
+    if (!result.at) return bypass_for_connection(request);
+    char *refusal = json_string(json_get(result, "reason"));
+    if (!refusal) return write_copy(request, json_get(result, "invalid"));
+    bypass(request, refusal);
+    free(refusal);
+    return false;
+}
+
+/* Finds or makes the copy of the bytes. A CPU session without one is loaded first, so that the
+ * daemon can judge it by its load time. */
+static bool find_copy(struct request *request) {
+    if (!connection_locate(&request->connection)) return bypass_for_connection(request);
+    if (copy_find(text_of(&request->connection.root), request->call.bytes, &request->model))
+        return true;
+    if (!request->has_provider) {
+        request->follow_up = FOLLOW_UP_STORE_BYTES;
+        return false;
+    }
+    if (!connect_to_daemon(request)) return bypass_for_connection(request);
+    return store_if_allowed(request, NULL);
+}
+
+/* Returns whether there is a hit to load. */
+static bool look_up(struct request *request) {
+    if (!request->call.path && !find_copy(request)) return false;
+    if (connect_to_daemon(request))
+        return ask_daemon(request, "lookup", "\"wait\":null,\"measures\":true", &request->answer);
+    if (!request->connection.is_absent || request->has_provider)
+        return bypass_for_connection(request);
+    request->follow_up = FOLLOW_UP_START_DAEMON;
+    return false;
+}
+
+/* ---- Loading a hit ---- */
 
 /* For a hit in which ORT read the source itself: whether the source is still the same. */
-static bool is_confirmed(struct creation *c) {
-    char *before = json_string(json_get(c->answer.confirm, "source"));
+static bool is_confirmed(struct request *request) {
+    char *before = json_string(json_get(request->answer.confirm, "source")), *after = NULL;
     struct answer again = {0};
-    char *after = ask(c, "peek", &again) ? json_string(json_get(again.confirm, "source")) : NULL;
+    if (ask_daemon(request, "peek", "\"wait\":false", &again))
+        after = json_string(json_get(again.confirm, "source"));
     bool is_same = before && after && strcmp(before, after) == 0;
     answer_free(&again);
     free(before);
@@ -185,114 +299,208 @@ static bool is_confirmed(struct creation *c) {
     return is_same;
 }
 
-static word load(const struct creation *c, const char *path, word options, word *session) {
-    if (!c->container)
-        return ORT(c->runtime, CreateSession, c->env, (word)path, options, (word)session);
-    return ORT(c->runtime, CreateSessionWithPrepackedWeightsContainer, c->env, (word)path, options,
-               c->container, (word)session);
+static word load_artifact(const struct request *request, word options, word *session) {
+    const struct app_call *call = &request->call;
+    word path = (word)request->answer.artifact;
+    if (!call->container)
+        return ORT(request->runtime, CreateSession, call->env, path, options, (word)session);
+    return ORT(request->runtime, CreateSessionWithPrepackedWeightsContainer, call->env, path,
+               options, call->container, (word)session);
 }
 
-static bool load_hit(struct creation *c) {
-    const struct runtime *runtime = c->runtime;
-    const struct answer *hit = &c->answer;
-    word options = options_for_load(runtime, c->options, hit->load_options), session = 0;
+/* Returns whether the app now has its session. */
+static bool load_hit(struct request *request) {
+    const struct runtime *runtime = request->runtime;
+    const struct answer *hit = &request->answer;
+    word options = options_for_load(runtime, request->call.options, hit->load_options), session = 0;
     struct hold *hold = options ? hold_begin(hit) : NULL;
-    word status = hold ? load(c, hit->artifact, options, &session) : 0;
+    word status = hold ? load_artifact(request, options, &session) : 0;
     if (options) ORT(runtime, ReleaseSessionOptions, options);
-    if (!hold) return bypass(c, "the artifact's options cannot be applied");
-    if (!status && json_is_set(hit->confirm) && !is_confirmed(c)) {
+    if (!hold) {
+        set_outcome(request, "bypassed", "the artifact's options cannot be applied");
+        return false;
+    }
+    if (!status && json_is_set(hit->confirm) && !is_confirmed(request)) {
         ORT(runtime, ReleaseSession, session);
         hold_loaded(hold, 0);
-        return bypass(c, CHANGED);
+        set_outcome(request, "bypassed", REASON_CHANGED);
+        return false;
     }
     hold_loaded(hold, status ? 0 : session);
     struct text params = {0};
-    text_add(&params, "\"path\":%q,\"key\":%q", text_of(&c->path), hit->key);
+    text_add(&params, "\"path\":%q,\"key\":%q", text_of(&request->model.path), hit->key);
     if (status) {
-        const char *said = (const char *)ORT(runtime, GetErrorMessage, status);
-        miss(c, "bypassed", "the artifact did not load: %s", said);
-        text_add(&params, ",\"error\":%q", said);
+        const char *error = (const char *)ORT(runtime, GetErrorMessage, status);
+        set_bypassed(request, "the artifact did not load: %s", error);
+        text_add(&params, ",\"error\":%q", error);
         ORT(runtime, ReleaseStatus, status);
     } else {
-        double took = seconds(CLOCK_MONOTONIC) - c->started;
-        double saved = hit->plain_seconds > 0 ? hit->plain_seconds - took : 0;
-        text_add(&params, ",\"saved\":%t", saved);
-        text_add(&c->more, ",\"saved\":%t,\"miss\":%q", saved, hit->miss);
-        c->state = "hit";
-        *c->session = session;
+        double elapsed = read_clock(CLOCK_MONOTONIC) - request->started;
+        if (hit->plain_seconds > 0) request->seconds_saved = hit->plain_seconds - elapsed;
+        text_add(&params, ",\"saved\":%t", request->seconds_saved);
+        set_outcome(request, "hit", "");
+        *request->call.session = session;
     }
-    link_notify(&c->link, "loaded", &params);
+    connection_notify(&request->connection, "loaded", &params);
     text_free(&params);
     return !status;
 }
 
-/* Reports a miss to the daemon, and starts one if none runs. `plain_seconds` is the CPU time that
- * loading the source took. */
-static void tell_of_miss(struct creation *c, double plain_seconds) {
-    bool is_unmeasured = c->answer.miss && strcmp(c->answer.miss, "unmeasured") == 0;
-    bool is_slow =
-        plain_seconds * SAVED_SHARE >= (is_unmeasured ? c->answer.min_saving : DEFAULT_MIN_SAVING);
-    if (!c->path.size && !c->has_provider) {
-        /* Only a daemon can allow a copy of the bytes, and they are gone after this call. */
-        if (c->link.is_absent && !(is_slow ? link_start_and_open(&c->link) : link_start(&c->link)))
-            bypass(c, text_of(&c->link.problem));
-        is_slow = is_unmeasured = c->link.fd >= 0 && keep_bytes(c, plain_seconds);
-    }
-    bool has_no_daemon = c->link.is_absent && c->path.size && !c->has_provider;
-    if (!is_unmeasured && !has_no_daemon) return;
+/* ---- After a miss. `plain_seconds` is the CPU time that loading the source took. ---- */
+
+static struct text missed_params(const struct request *request, double plain_seconds) {
     struct text params = {0};
-    if (is_slow || has_no_daemon)
-        add_request(c, &params);
-    else
-        text_add(&params, "\"path\":%q", text_of(&c->path));
+    add_model_params(request, &params);
     text_add(&params, ",\"seconds\":%t", plain_seconds);
-    if (!has_no_daemon) {
-        link_notify(&c->link, "missed", &params);
-        if (is_slow) miss(c, "building", "it is being built, since it is slow to load", NULL);
-        if (!is_slow)
-            bypass(c, "it loads so quickly that an artifact would save less than build.min_saving");
-        if (!is_slow) text_add(&c->more, ",\"quick\":true,\"ask\":%s", text_of(&c->ask));
-    } else {
-        link_notify_later(&c->link, "missed", &params);
-        if (link_start(&c->link))
-            miss(c, "building",
-                 "no daemon was running; one is being started, and builds it if need be", NULL);
-        else
-            bypass(c, text_of(&c->link.problem));
-    }
+    return params;
+}
+
+static void notify_of_miss(struct request *request, double plain_seconds) {
+    struct text params = missed_params(request, plain_seconds);
+    connection_notify(&request->connection, "missed", &params);
     text_free(&params);
 }
 
-word session_create(const struct runtime *runtime, int position, const word *a) {
-    bool has_container = position != CreateSession && position != CreateSessionFromArray;
-    bool is_bytes = position == CreateSessionFromArray ||
-                    position == CreateSessionFromArrayWithPrepackedWeightsContainer;
-    struct creation c = {
-        .runtime = runtime,
-        .env = a[0],
-        .options = a[2 + is_bytes],
-        .container = has_container ? a[3 + is_bytes] : 0,
-        .session = (word *)a[3 + is_bytes + has_container],
-        .bytes = {is_bytes ? (const unsigned char *)a[1] : NULL, is_bytes ? a[2] : 0},
-        .started = seconds(CLOCK_MONOTONIC),
-        .link = LINK_CLOSED,
-        .state = "bypassed",
-    };
-    if (!a[1] || !c.session || is_on("ORTCACHE_DISABLE")) return ort_call(runtime, position, a);
-    word status = 0;
-    bool is_described = describe(&c, is_bytes ? NULL : (const char *)a[1]);
-    if (!is_described || !look_up(&c) || !load_hit(&c)) {
-        double before = seconds(CLOCK_THREAD_CPUTIME_ID);
-        status = ort_call(runtime, position, a);
-        if (is_described && !status) tell_of_miss(&c, seconds(CLOCK_THREAD_CPUTIME_ID) - before);
+/* Has the daemon judge the miss. Release 0.2.0's daemon does so too, but replies with null. The
+ * lookup's reason then stays, which says that the model is built if it is slow to load. */
+static void report_load_time(struct request *request, double plain_seconds) {
+    struct text params = missed_params(request, plain_seconds);
+    json result = connection_call(&request->connection, "missed", &params);
+    text_free(&params);
+    char *state = json_string(json_get(result, "state"));
+    char *reason = json_string(json_get(result, "reason"));
+    if (state && reason) {
+        set_outcome(request, state, reason);
+        request->is_too_quick = json_is(json_get(result, "quick"), "true");
     }
-    if (strcmp(c.state, "building") == 0) text_add(&c.more, ",\"ask\":%s", text_of(&c.ask));
-    if (!status)
-        report(c.path.size ? text_of(&c.path) : NULL, c.state,
-               c.reason.size ? text_of(&c.reason) : NULL, &c.more);
-    link_close(&c.link);
-    answer_free(&c.answer);
-    struct text *texts[] = {&c.path, &c.signature, &c.ask, &c.reason, &c.more};
-    for (size_t i = 0; i < sizeof texts / sizeof(void *); i++) text_free(texts[i]);
+    free(state);
+    free(reason);
+}
+
+static bool pays_by_default(double plain_seconds) {
+    return plain_seconds * SAVED_SHARE >= DEFAULT_MIN_SAVING;
+}
+
+/* Gives the reason of protocol.too_quick, which has one decimal up to 10 ms and none above. */
+static void set_too_quick(struct request *request, double plain_seconds) {
+    struct text milliseconds = {0};
+    long long microseconds = (long long)(plain_seconds * 1e6), tenths = (microseconds + 50) / 100;
+    if (plain_seconds > 0.01)
+        text_add(&milliseconds, "%d", (microseconds + 500) / 1000);
+    else
+        text_add(&milliseconds, "%d.%d", tenths / 10, tenths % 10);
+    set_bypassed(request, REASON_TOO_QUICK, text_of(&milliseconds));
+    text_free(&milliseconds);
+}
+
+/* Leaves the miss in the journal, and starts a daemon in the background, which will judge it. */
+static void start_daemon(struct request *request, double plain_seconds) {
+    notify_of_miss(request, plain_seconds);
+    if (!connection_start(&request->connection)) {
+        set_outcome(request, "bypassed", text_of(&request->connection.problem));
+    } else if (!pays_by_default(plain_seconds) && has_default_settings()) {
+        set_too_quick(request, plain_seconds);
+        request->is_too_quick = true;
+    } else {
+        set_outcome(request, "building", REASON_STARTING);
+    }
+}
+
+/* Starts a daemon in the background, and stores a copy only if that daemon would surely allow it.
+ * The decision cannot be left for later, since the bytes are gone after the app's call. */
+static bool store_by_default_rules(struct request *request, double plain_seconds) {
+    const char *root = text_of(&request->connection.root);
+    if (!connection_start(&request->connection)) return bypass_for_connection(request);
+    if (!has_default_settings() || !is_ours_to_write(root)) return bypass(request, REASON_UNJUDGED);
+    if (!pays_by_default(plain_seconds)) {
+        set_too_quick(request, plain_seconds);
+        request->follow_up = FOLLOW_UP_REPORT_BYPASS;
+        return false;
+    }
+    struct statvfs disk;
+    if (statvfs(root, &disk) ||
+        disk.f_bavail * disk.f_frsize < UNJUDGED_ROOM_FACTOR * request->call.bytes.size)
+        return bypass(request, REASON_UNJUDGED);
+    return write_copy(request, (json){0});
+}
+
+static void store_bytes(struct request *request, double plain_seconds) {
+    bool is_stored = false;
+    if (connect_to_daemon(request))
+        is_stored = store_if_allowed(request, &plain_seconds);
+    else if (request->connection.is_absent)
+        is_stored = store_by_default_rules(request, plain_seconds);
+    else
+        bypass_for_connection(request);
+    if (!is_stored) return;
+    notify_of_miss(request, plain_seconds);
+    set_outcome(request, "building", REASON_STORED);
+}
+
+static void report_bypass(struct request *request) {
+    struct text params = {0};
+    text_add(&params, "\"path\":%q,\"reason\":%q", model_path_or_null(request),
+             text_of(&request->reason));
+    connection_notify(&request->connection, "missed", &params);
+    text_free(&params);
+}
+
+static void conclude_miss(struct request *request, double plain_seconds) {
+    if (request->follow_up == FOLLOW_UP_REPORT_TIME)
+        report_load_time(request, plain_seconds);
+    else if (request->follow_up == FOLLOW_UP_START_DAEMON)
+        start_daemon(request, plain_seconds);
+    else if (request->follow_up == FOLLOW_UP_STORE_BYTES)
+        store_bytes(request, plain_seconds);
+    /* Storing the bytes may itself have ended in a bypass. */
+    if (request->follow_up == FOLLOW_UP_REPORT_BYPASS) report_bypass(request);
+}
+
+/* ---- The app's call ---- */
+
+/* The arguments are (env, path or data and size, options, perhaps a container, session). */
+static struct app_call read_arguments(int position, const word *next) {
+    struct app_call call = {.env = *next++};
+    if (position == CreateSession || position == CreateSessionWithPrepackedWeightsContainer) {
+        call.path = (const char *)*next++;
+    } else {
+        call.bytes.data = (const unsigned char *)*next++;
+        call.bytes.size = *next++;
+    }
+    call.options = *next++;
+    if (position != CreateSession && position != CreateSessionFromArray) call.container = *next++;
+    call.session = (word *)*next;
+    return call;
+}
+
+static void free_request(struct request *request) {
+    connection_close(&request->connection);
+    answer_free(&request->answer);
+    text_free(&request->model.path);
+    text_free(&request->model.signature);
+    text_free(&request->ask);
+    text_free(&request->state);
+    text_free(&request->reason);
+}
+
+word session_create(const struct runtime *runtime, int position, const word *arguments) {
+    struct app_call call = read_arguments(position, arguments);
+    bool is_complete = (call.path || call.bytes.data) && call.session;
+    if (!is_complete || is_disabled()) return ort_call(runtime, position, arguments);
+    struct request request = {
+        .runtime = runtime,
+        .call = call,
+        .started = read_clock(CLOCK_MONOTONIC),
+        .connection = CONNECTION_CLOSED,
+    };
+    word status = 0;
+    if (!describe(&request) || !look_up(&request) || !load_hit(&request)) {
+        /* CPU time is used, since a busy machine or a cold disk would stretch the elapsed time. */
+        double before = read_clock(CLOCK_THREAD_CPUTIME_ID);
+        status = ort_call(runtime, position, arguments);
+        if (!status) conclude_miss(&request, read_clock(CLOCK_THREAD_CPUTIME_ID) - before);
+    }
+    if (!status) report_outcome(&request);
+    free_request(&request);
     return status;
 }

@@ -1,7 +1,7 @@
-/* Creating a session: ask the daemon, then load the artifact or else the source. */
+/* Creates a session from the cache if it can, and otherwise from the app's own model. */
 #pragma once
 
 #include "ort.h"
 
-/* In the place of the app's call, for any position that creates a session. */
+/* Replaces the app's call of one of the four CreateSession functions, and returns its status. */
 word session_create(const struct runtime *runtime, int position, const word *arguments);

@@ -1,5 +1,5 @@
-/* Finds and checks the cache folder. See folder.h. */
-#include "folder.h"
+/* Normalizes paths, and finds and checks the cache folder. See paths.h. */
+#include "paths.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -10,13 +10,12 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "constants.h"
 #include "files.h"
 
-/* Names the machine that uses this cache folder, and the folder's path there. */
-#define MACHINE "machine-v1"
 enum { PASSWD_BYTES = 16384 };
 
-/* `user` is empty for the current one. */
+/* Adds a user's home folder. An empty name means the current user. */
 static bool add_home(struct text *text, const char *user) {
     const char *home = *user ? NULL : secure_getenv("HOME");
     char *buffer = home ? NULL : malloc(PASSWD_BYTES);
@@ -29,20 +28,18 @@ static bool add_home(struct text *text, const char *user) {
     return home != NULL;
 }
 
-/* Expands a leading ~ or ~user. As in Python, the name of an unknown user stays as it is. */
-static bool add_expanded(struct text *text, const char *path) {
+/* Expands a leading ~ or ~user. As in Python, it stays as it is if there is no such home. */
+static void add_expanded(struct text *text, const char *path) {
     if (path[0] == '~') {
         const char *rest = strchrnul(path, '/');
         char *user = strndup(path + 1, (size_t)(rest - path - 1));
         bool is_found = user && add_home(text, user);
         free(user);
-        if (!is_found && starts_with(path, "~/")) return false;
         if (is_found) path = rest;
         while (is_found && text->size && text->data[text->size - 1] == '/')
             text_cut(text, text->size - 1);
     }
     text_add(text, "%s", *path || text->size ? path : "/");
-    return true;
 }
 
 /* Removes the last component. The root folder is left as an empty text. */
@@ -59,7 +56,7 @@ static void resolve_links(struct text *path) {
     free(real);
 }
 
-/* Removes ".", ".." and repeated slashes from an absolute path, which it takes apart. Symbolic
+/* Removes ".", ".." and repeated slashes from an absolute path, which it overwrites. Symbolic
  * links are kept unless the path has a "..", which could otherwise lead to another folder. */
 static void normalize(struct text *text, char *path) {
     size_t length = strlen(path);
@@ -77,21 +74,25 @@ static void normalize(struct text *text, char *path) {
     if (!text->size) text_add(text, "/");
 }
 
-/* The path in the variable `own`, or else `below` in the XDG folder. */
-static bool add_location(struct text *text, const char *own, const char *xdg,
-                         const char *xdg_default, const char *below) {
-    struct text given = {0}, expanded = {0}, absolute = {0};
-    if (variable(own))
-        text_add(&given, "%s", variable(own));
-    else
-        text_add(&given, "%s/%s", variable(xdg) ? variable(xdg) : xdg_default, below);
-    bool ok = !given.failed && add_expanded(&expanded, text_of(&given)) && !expanded.failed &&
-              add_absolute(&absolute, text_of(&expanded));
-    if (ok) normalize(text, absolute.data);
-    text_free(&given);
-    text_free(&expanded);
-    text_free(&absolute);
-    return ok && !text->failed;
+bool add_absolute(struct text *text, const char *path) {
+    struct text joined = {0};
+    if (path[0] != '/') {
+        char *working_folder = getcwd(NULL, 0);
+        if (!working_folder) return false;
+        text_add(&joined, "%s%s", working_folder, working_folder[1] ? "/" : "");
+        free(working_folder);
+    }
+    text_add(&joined, "%s", path);
+    bool is_joined = joined.data && !joined.failed;
+    if (is_joined) normalize(text, joined.data);
+    text_free(&joined);
+    return is_joined && !text->failed;
+}
+
+/* Adds the value of a variable, or else the default, with a leading ~ expanded. */
+static void add_variable(struct text *text, const char *name, const char *default_value) {
+    const char *value = variable(name);
+    add_expanded(text, value ? value : default_value);
 }
 
 /* Several machines may share a home. The first one to use the folder names itself in it, and each
@@ -99,7 +100,7 @@ static bool add_location(struct text *text, const char *own, const char *xdg,
 static void add_machine_suffix(struct text *root) {
     struct utsname machine;
     struct text found = {0}, ours = {0};
-    if (read_end(text_of(root), MACHINE, &found) && uname(&machine) == 0) {
+    if (read_end(text_of(root), MACHINE_FILE, &found) && uname(&machine) == 0) {
         text_add(&ours, "%s\n%s\n", machine.nodename, text_of(root));
         if (found.size != ours.size || strcmp(text_of(&found), text_of(&ours)) != 0)
             text_add(root, "-%s", machine.nodename);
@@ -109,14 +110,42 @@ static void add_machine_suffix(struct text *root) {
 }
 
 bool add_cache_folder(struct text *text) {
-    if (!add_location(text, "ORTCACHE_DIR", "XDG_CACHE_HOME", "~/.cache", "ortcache")) return false;
-    add_machine_suffix(text);
-    return !text->failed;
+    struct text default_folder = {0}, chosen = {0};
+    const char *cache_home = variable("XDG_CACHE_HOME");
+    if (!cache_home) cache_home = "~/.cache";
+    bool has_slash = cache_home[strlen(cache_home) - 1] == '/';
+    text_add(&default_folder, "%s%sortcache", cache_home, has_slash ? "" : "/");
+    add_variable(&chosen, "ORTCACHE_DIR", text_of(&default_folder));
+    bool is_found = !default_folder.failed && !chosen.failed &&
+                    !starts_with(text_of(&chosen), "~/") && add_absolute(text, text_of(&chosen));
+    if (is_found) add_machine_suffix(text);
+    text_free(&default_folder);
+    text_free(&chosen);
+    return is_found && !text->failed;
 }
 
 bool add_config_file(struct text *text) {
-    return add_location(text, "ORTCACHE_CONFIG", "XDG_CONFIG_HOME", "~/.config",
-                        "ortcache/config.toml");
+    struct text default_file = {0}, chosen = {0};
+    add_variable(&default_file, "XDG_CONFIG_HOME", "~/.config");
+    /* A user without a home folder has the settings below the root folder. */
+    if (starts_with(text_of(&default_file), "~/")) {
+        text_cut(&default_file, 0);
+        text_add(&default_file, "/.config");
+    }
+    text_add(&default_file, "/ortcache/config.toml");
+    add_variable(&chosen, "ORTCACHE_CONFIG", text_of(&default_file));
+    bool is_found = !default_file.failed && !chosen.failed && add_absolute(text, text_of(&chosen));
+    text_free(&default_file);
+    text_free(&chosen);
+    return is_found;
+}
+
+bool has_default_settings(void) {
+    struct text file = {0};
+    struct stat found;
+    bool is_absent = add_config_file(&file) && lstat(text_of(&file), &found) != 0;
+    text_free(&file);
+    return is_absent;
 }
 
 bool is_unusable(const char *root, struct text *reason) {
@@ -159,8 +188,8 @@ bool make_folder(const char *path) {
 }
 
 static bool may_precede_a_daemon(const char *name, const char *config) {
-    const char *const names[] = {".", "..", "lost+found", JOURNAL, START_LOG, "warned-v1", MACHINE};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+    const char *const names[] = {".", "..", MACHINE_FILE, NAMES_BEFORE_A_DAEMON};
+    for (size_t i = 0; i < COUNT(names); i++)
         if (strcmp(name, names[i]) == 0) return true;
     const char *slash = strrchr(config, '/');
     return slash && strcmp(name, slash + 1) == 0;
@@ -187,11 +216,20 @@ static bool has_file(const char *root, const char *name) {
     return exists;
 }
 
+static bool is_home(const char *root) {
+    struct text home = {0};
+    add_expanded(&home, "~");
+    bool is_same = strcmp(text_of(&home), root) == 0;
+    text_free(&home);
+    return is_same;
+}
+
 bool is_ours_to_write(const char *root) {
     struct stat found;
     if (!make_folder(root) || stat(root, &found)) return false;
     if (is_empty_enough(root))
-        return found.st_uid == geteuid() && !(found.st_mode & (S_IWGRP | S_IWOTH));
+        return !is_home(root) && found.st_uid == geteuid() &&
+               !(found.st_mode & (S_IWGRP | S_IWOTH));
     /* A daemon that is just starting writes the tag before anything else. */
-    return (has_file(root, "daemon.lock") || has_file(root, "CACHEDIR.TAG")) && is_private(root);
+    return (has_file(root, LOCK_FILE) || has_file(root, "CACHEDIR.TAG")) && is_private(root);
 }

@@ -1,20 +1,23 @@
 /* Where the cache folder and the settings are, and whether this user can use the folder.
  *
- * The answers and their wording are those of client/paths.py.
+ * The rules are those of client/_common/paths.py. tests/native/test_both_clients.py compares them.
  */
 #pragma once
 
 #include "text.h"
 
-/* Files in the cache folder that apps write while no daemon runs. */
-#define JOURNAL "journal-v1"
-#define START_LOG "start.log"
-
-#define NO_STORE_HINT "set ORTCACHE_DIR to a writable folder of this user's"
+/* Adds the absolute, normalized form of a path to an empty text. Symbolic links are kept, since a
+ * model's external data lies beside the path as given. Returns false if the working folder is gone.
+ */
+bool add_absolute(struct text *text, const char *path);
 
 /* These return false if the path depends on a home folder, or a working folder, that is missing. */
 bool add_cache_folder(struct text *text);
 bool add_config_file(struct text *text);
+
+/* Whether there is no settings file. Only the daemon reads one, so only then are they known here.
+ */
+bool has_default_settings(void);
 
 /* Returns true, and adds the reason, if no daemon of this user's can keep its store in `root`. */
 bool is_unusable(const char *root, struct text *reason);
