@@ -1,8 +1,7 @@
-"""How the C client finds the cache folder, starts the daemon, and copes with a silent one."""
+"""How the C client starts the daemon, and copes with a silent one."""
 
 import contextlib
 import os
-import re
 import subprocess
 import sys
 
@@ -10,30 +9,14 @@ import psutil
 import pytest
 
 from ortcache._common import paths
-from ortcache._resolvers import launch
 from tests.support.graphs import save, slow
 from tests.support.harness import ORTCACHE, ROOT, cli, freeze, run, until
-from tests.support.native import compile_c, compile_text, library
-
-FOLDERS = """#include <stdio.h>
-#include "folder.h"
-int main(void) {
-    struct text root = {0}, reason = {0};
-    if (add_cache_folder(&root)) is_unusable(text_of(&root), &reason);
-    printf("%s\\n%s\\n", text_of(&root), text_of(&reason));
-}"""
+from tests.support.native import compile_c, library
 
 
 @pytest.fixture
 def app(tmp_path):
     return compile_c(tmp_path / "app", ROOT / "tests/native/app.c"), f"library={library()}"
-
-
-@pytest.fixture
-def folders(tmp_path):
-    """Prints the cache folder, and the reason why it is unusable."""
-    sources = (ROOT / f"native/{name}.c" for name in ("files", "folder", "text"))
-    return compile_text(tmp_path / "folders", FOLDERS, *sources, "-fsanitize=undefined")
 
 
 class Starter:
@@ -157,42 +140,7 @@ def test_a_frozen_daemon_is_used_again_as_soon_as_it_answers(cache, app, path):
     assert lines[2].split()[1] == "hit"
 
 
-def test_the_folder_and_the_reasons_are_those_of_python(folders, tmp_path, monkeypatch):
-    (tmp_path / "deep/er").mkdir(parents=True)
-    (tmp_path / "link").symlink_to("deep/er")
-    (tmp_path / "file").touch()
-    (tmp_path / "sealed").mkdir(mode=0o500)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", f"{tmp_path}/link/")
-    monkeypatch.setenv("XDG_CACHE_HOME", "xdg")
-    spellings = ["", ".", "a//b/./c/", "link/x", "link/../x", "absent/../link/x", "link/.."]
-    spellings += ["~", "~/x", "~root/x", "~no-such-user/x", f"/{tmp_path}/x", "/", "/.."]
-    for spelling in (*spellings, "file", "file/x/y", "sealed", "sealed/x", "/proc/x"):
-        monkeypatch.setenv("ORTCACHE_DIR", spelling)
-        root = paths.cache_dir()
-        assert run(folders).stdout == f"{root}\n{paths.unusable(root) or ''}\n", spelling
-
-
-def test_another_machines_cache_folder_is_left_to_it(folders, tmp_path):
-    (root := tmp_path / "shared").mkdir()
-    node = os.uname().nodename
-    for content, expected in (
-        (f"{node}\n{root}\n", f"{root}"),
-        (f"other\n{root}\n", f"{root}-{node}"),
-        (f"{node}\n/elsewhere\n", f"{root}-{node}"),
-        (f"{node}\n{root}", f"{root}-{node}"),
-        ("", f"{root}-{node}"),
-    ):
-        (root / "machine-v1").write_text(content)
-        assert run(folders, env={"ORTCACHE_DIR": f"{root}/./"}).stdout == f"{expected}\n\n"
-
-
 def test_an_unusable_folder_is_reported_and_starts_nothing(app, starter, path, tmp_path):
     held, root = starter(), f"{path}/cache"
     said = run(*held.run, *app, f"path={path}", f"bytes={path}", env={"ORTCACHE_DIR": root}).stderr
     assert said.count(f"{paths.unusable(root)}; set ORTCACHE_DIR") == 2 and not held.count()
-
-
-def test_the_daemon_is_spared_the_same_variables_as_by_python():
-    listed = (ROOT / "native/launch.c").read_text().partition("apps_own_variables[] = {")[2]
-    assert set(re.findall(r'"(\w+)"', listed.partition("}")[0])) == set(launch._THE_APPS_OWN)

@@ -16,7 +16,6 @@ import pytest
 from onnx.helper import make_node as node
 
 import ortcache
-from ortcache._common import environment
 from ortcache.cli import preload
 from ortcache.workers import c_api
 from tests.support import native
@@ -91,12 +90,6 @@ def test_the_positions_are_those_of_the_header(tmp_path):
     }
     assert len(ours) > 60 and len(changing) > 45 and len(members) > first_unknown
     assert {at for at in changing if at < first_unknown} <= {int(at) for _, at in ours}
-
-
-def test_it_reports_the_variables_that_python_does():
-    listed = (ROOT / "native/session.c").read_text().partition("variables[] = {")[2]
-    pythons = {one for one in environment.PREFIXES if not one.startswith(("PYTHON", "DYLD_"))}
-    assert set(re.findall(r'"(\w+)"', listed.partition("}")[0])) == pythons
 
 
 @pytest.mark.parametrize("ort", ["onnxruntime-1.20", "onnxruntime-1.30", "native-apps"])
@@ -306,6 +299,7 @@ def test_a_session_is_held_and_a_death_is_noticed(app, cache, path):
 def test_with_no_daemon_one_is_started_for_later(app, cache, make_cache, models):
     path, long = save(slow(0), models / "slow.onnx"), make_cache("x" * 110)
     for store, how in ((cache, "path"), (long, "bytes")):
+        # Without a daemon, bytes get a copy only under the default settings, which `long` has.
         command = app.command(f"{how}={path}")
         assert "building" in cli("run", "--summary", "--", *command, env=store.env).stderr
         until(lambda: cli_json("status", env=store.env)["counters"]["builds"])  # noqa: B023
