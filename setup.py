@@ -47,4 +47,6 @@ libraries = [
     ),
     library("libortcache_audit", ["native/audit/audit.c"], [], []),
 ]
-setup(ext_modules=libraries * (sys.platform == "linux"), cmdclass={"build_ext": BuildLibraries})
+setup(
+    ext_modules=libraries if sys.platform == "linux" else [], cmdclass={"build_ext": BuildLibraries}
+)

@@ -1,3 +1,4 @@
+/* Reads and checks the daemon's answer to a lookup. See answer.h. */
 #include "answer.h"
 
 #include <stdlib.h>
@@ -22,7 +23,7 @@ bool answer_read(struct answer *answer, json result) {
         .confirm = json_get(result, "confirm"),
     };
     if (!answer->state) return false;
-    if (strcmp(answer->state, "hit") != 0) return answer->reason;
+    if (strcmp(answer->state, "hit") != 0) return answer->reason != NULL;
     json files = answer->files, first;
     answer->is_hit = answer->artifact && answer->key && answer->folder && answer->holds &&
                      answer->marks && json_next(&files, NULL, &first) &&
@@ -34,7 +35,7 @@ void answer_free(struct answer *answer) {
     char *strings[] = {answer->state,    answer->reason, answer->miss,
                        answer->artifact, answer->key,    answer->folder,
                        answer->holds,    answer->marks,  answer->added_metadata};
-    for (size_t i = 0; i < sizeof strings / sizeof *strings; i++) free(strings[i]);
+    for (size_t i = 0; i < COUNT(strings); i++) free(strings[i]);
     *answer = (struct answer){0};
 }
 

@@ -1,4 +1,4 @@
-/* The daemon's answer to a lookup, as docs/protocol.md gives it. */
+/* The daemon's answer to a lookup, whose members docs/protocol.md explains. */
 #pragma once
 
 #include "json.h"
@@ -12,10 +12,11 @@ struct answer {
     bool is_hit;
 };
 
-/* False unless it is a whole hit, or a miss with a reason. Free it either way. */
+/* Returns whether the result is a complete hit, or a miss with a reason. Call answer_free in either
+ * case. */
 bool answer_read(struct answer *answer, json result);
 void answer_free(struct answer *answer);
 
-/* The first of its files that does not have its signature here, for the caller to free.
- * Returns false if there is none. */
+/* Returns whether any file of a hit has another signature in this process than the daemon saw. If
+ * so, `path` names the first one, or is NULL if the list is malformed. The caller frees it. */
 bool answer_differs(const struct answer *answer, char **path);

@@ -1,3 +1,7 @@
+/* Holds, crash markers and hidden metadata for sessions that were hits. See holds.h.
+ *
+ * The static functions expect the library's mutex to be held, unless they take it themselves.
+ */
 #include "holds.h"
 
 #include <fcntl.h>
@@ -11,33 +15,44 @@
 #include "files.h"
 #include "lock.h"
 
-/* The bytes below this stand for artifacts, and those above it for processes. */
+/* In the holds file, the bytes below this offset stand for artifacts, and the rest for processes.
+ */
 #define FIRST_PROCESS_BYTE (1ULL << 32)
-enum { BYTE_DIGITS = 8, SPARE_DESCRIPTORS = 64 };
+enum {
+    /* An artifact's byte is given by this many hexadecimal digits at the end of its folder's name.
+     */
+    BYTE_DIGITS = 8,
+    /* The holds file is not kept open if that would leave the app fewer descriptors than this. */
+    SPARE_DESCRIPTORS = 64,
+};
 
 struct hold {
     struct hold *next;
-    /* A session, or a copy of its metadata, which holds no byte. */
+    /* The owner is an OrtSession, or an OrtModelMetadata that came from one. Metadata can outlive
+     * its session, and locks no byte. */
     word owner;
     bool is_metadata, has_run;
     off_t byte;
-    /* The start of its marks' names, and that of the metadata to hide. */
-    struct text marks, hidden;
-    struct text mark;
+    /* The path of the current crash marker, which is empty if there is none, and how it starts. */
+    struct text marker, marker_prefix;
+    /* Metadata keys with this prefix are hidden from the app. */
+    struct text hidden_prefix;
 };
 
 static struct hold *holds;
-/* So that a run takes no lock once every session has run. */
-static atomic_int yet_to_run;
-static unsigned long long token, marks_made;
-/* One for all holds. The app may close it, and get its number for another file. */
-static int descriptor = -1;
-static struct stat opened;
+/* Once this is 0, a run takes no lock. */
+static atomic_int sessions_not_yet_run;
+static unsigned long long token, marker_count;
+/* All holds share one descriptor. The app may close it and reuse its number, so the file's identity
+ * is checked before each use. */
+static int holds_fd = -1;
+static struct stat holds_file;
 
 static unsigned long long own_token(void) {
     if (!token) {
-        uint64_t random = (uint64_t)getpid() << 24 ^ (uint64_t)time(NULL);
-        if (getrandom(&random, sizeof random, GRND_NONBLOCK) < 0) random++;
+        uint64_t random = 0;
+        if (getrandom(&random, sizeof random, GRND_NONBLOCK) < 0)
+            random = ((uint64_t)getpid() << 24) ^ (uint64_t)time(NULL);
         token = FIRST_PROCESS_BYTE + random % (1ULL << 48);
     }
     return token;
@@ -50,75 +65,75 @@ unsigned long long holds_token(void) {
     return found;
 }
 
-static bool is_opened(const struct stat *found) {
-    return found->st_dev == opened.st_dev && found->st_ino == opened.st_ino;
+static bool is_holds_file(const struct stat *found) {
+    return found->st_dev == holds_file.st_dev && found->st_ino == holds_file.st_ino;
 }
 
-static bool is_ours(void) {
+static bool is_fd_valid(void) {
     struct stat found;
-    return descriptor >= 0 && fstat(descriptor, &found) == 0 && is_opened(&found);
+    return holds_fd >= 0 && fstat(holds_fd, &found) == 0 && is_holds_file(&found);
 }
 
 static bool set_lock(off_t byte, short kind) {
     struct flock range = {.l_type = kind, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
-    return is_ours() && fcntl(descriptor, F_SETLK, &range) == 0;
+    return is_fd_valid() && fcntl(holds_fd, F_SETLK, &range) == 0;
 }
 
-static bool take_all(void) {
+/* Locks the bytes of all artifacts in use and of this process. The app drops them all if it closes
+ * the file, so they are locked again each time. */
+static bool lock_all_bytes(void) {
     for (const struct hold *hold = holds; hold; hold = hold->next)
         if (!hold->is_metadata) set_lock(hold->byte, F_RDLCK);
     return set_lock((off_t)own_token(), F_RDLCK);
 }
 
-static void join(const char *file) {
+static void open_holds_file(const char *file) {
     struct stat found;
-    if (is_ours() && stat(file, &found) == 0 && is_opened(&found)) return;
-    if (is_ours()) close(descriptor);
-    int fd = open(file, O_RDONLY | O_CREAT | O_CLOEXEC, 0600);
-    /* Out of the way of an app that has closed its streams. */
-    descriptor = fd < 0 || fd > STDERR_FILENO ? fd : fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    if (fd >= 0 && descriptor != fd) close(fd);
-    if (descriptor < 0) return;
-    if (descriptor + SPARE_DESCRIPTORS >= sysconf(_SC_OPEN_MAX) || fstat(descriptor, &opened)) {
-        close(descriptor);
-        descriptor = -1;
+    if (is_fd_valid() && stat(file, &found) == 0 && is_holds_file(&found)) return;
+    if (is_fd_valid()) close(holds_fd);
+    holds_fd = above_standard_streams(open(file, O_RDONLY | O_CREAT | O_CLOEXEC, 0600));
+    if (holds_fd < 0) return;
+    if (holds_fd + SPARE_DESCRIPTORS >= sysconf(_SC_OPEN_MAX) || fstat(holds_fd, &holds_file)) {
+        close(holds_fd);
+        holds_fd = -1;
     }
 }
 
-/* Only while the token is locked, or the mark would stand for a death at once. */
-static void mark(struct hold *hold) {
-    if (hold->mark.size || !take_all()) return;
-    text_add(&hold->mark, "%s.%u.%u", text_of(&hold->marks), own_token(), marks_made++);
-    if (mkdir(text_of(&hold->mark), 0700)) text_free(&hold->mark);
+/* The token is locked first, because a marker whose token is not locked means a crash. */
+static void create_marker(struct hold *hold) {
+    if (hold->marker.size || !lock_all_bytes()) return;
+    text_add(&hold->marker, "%s.%u.%u", text_of(&hold->marker_prefix), own_token(), marker_count++);
+    if (mkdir(text_of(&hold->marker), 0700)) text_free(&hold->marker);
 }
 
-static void unmark(struct hold *hold) {
-    if (hold->mark.size) rmdir(text_of(&hold->mark));
-    text_free(&hold->mark);
+static void remove_marker(struct hold *hold) {
+    if (hold->marker.size) rmdir(text_of(&hold->marker));
+    text_free(&hold->marker);
 }
 
-static struct hold *find(word owner, bool is_metadata) {
+static struct hold *find_hold(word owner, bool is_metadata) {
     struct hold *hold = owner ? holds : NULL;
     while (hold && (hold->owner != owner || hold->is_metadata != is_metadata)) hold = hold->next;
     return hold;
 }
 
-static void end(struct hold *hold) {
+/* Frees the hold, and unlocks its byte unless another session uses the same artifact. */
+static void release_hold(struct hold *hold) {
     if (!hold) return;
-    bool is_shared = hold->is_metadata;
+    bool is_shared = false;
     for (struct hold **at = &holds; *at;) {
         if (*at == hold) {
             *at = hold->next;
         } else {
-            is_shared |= !(*at)->is_metadata && (*at)->byte == hold->byte;
+            if (!(*at)->is_metadata && (*at)->byte == hold->byte) is_shared = true;
             at = &(*at)->next;
         }
     }
-    if (!is_shared) set_lock(hold->byte, F_UNLCK);
-    if (!hold->has_run) yet_to_run--;
-    unmark(hold);
-    text_free(&hold->marks);
-    text_free(&hold->hidden);
+    if (!hold->is_metadata && !is_shared) set_lock(hold->byte, F_UNLCK);
+    if (!hold->has_run) sessions_not_yet_run--;
+    remove_marker(hold);
+    text_free(&hold->marker_prefix);
+    text_free(&hold->hidden_prefix);
     free(hold);
 }
 
@@ -129,107 +144,112 @@ struct hold *hold_begin(const struct answer *hit) {
     if (length >= BYTE_DIGITS)
         hold->byte =
             (off_t)(strtoull(hit->folder + length - BYTE_DIGITS, NULL, 16) % FIRST_PROCESS_BYTE);
-    text_add(&hold->marks, "%s/%s", hit->marks, hit->key);
-    if (hit->added_metadata) text_add(&hold->hidden, "%s", hit->added_metadata);
+    text_add(&hold->marker_prefix, "%s/%s", hit->marks, hit->key);
+    if (hit->added_metadata) text_add(&hold->hidden_prefix, "%s", hit->added_metadata);
     lock();
     hold->next = holds;
     holds = hold;
-    yet_to_run++;
-    join(hit->holds);
-    mark(hold);
+    sessions_not_yet_run++;
+    open_holds_file(hit->holds);
+    create_marker(hold);
     unlock();
     return hold;
 }
 
 void hold_loaded(struct hold *hold, word session) {
     lock();
-    unmark(hold);
+    remove_marker(hold);
     hold->owner = session;
-    if (!session) end(hold);
+    if (!session) release_hold(hold);
     unlock();
 }
 
-static word run(const struct runtime *runtime, int position, const word *a) {
-    if (!yet_to_run) return ort_call(runtime, position, a);
+/* A crash marker exists during each run, until one has succeeded. */
+static word run_session(const struct runtime *runtime, int position, const word *arguments) {
+    if (!sessions_not_yet_run) return ort_call(runtime, position, arguments);
     lock();
-    struct hold *hold = find(a[0], false);
+    struct hold *hold = find_hold(arguments[0], false);
     bool is_first = hold && !hold->has_run;
-    if (is_first) mark(hold);
+    if (is_first) create_marker(hold);
     unlock();
-    word status = ort_call(runtime, position, a);
+    word status = ort_call(runtime, position, arguments);
     if (!is_first) return status;
     lock();
-    if ((hold = find(a[0], false))) {
-        unmark(hold);
-        if (!status && !hold->has_run) yet_to_run--;
-        hold->has_run |= !status;
+    hold = find_hold(arguments[0], false);
+    if (hold) remove_marker(hold);
+    if (hold && !status && !hold->has_run) {
+        hold->has_run = true;
+        sessions_not_yet_run--;
     }
     unlock();
     return status;
 }
 
-static void follow_metadata(word session, word metadata) {
+static void track_metadata(word session, word metadata) {
     lock();
-    const struct hold *hold = find(session, false);
-    struct hold *copy = hold && hold->hidden.size ? calloc(1, sizeof *copy) : NULL;
+    const struct hold *hold = find_hold(session, false);
+    struct hold *copy = hold && hold->hidden_prefix.size ? calloc(1, sizeof *copy) : NULL;
     if (copy) {
         *copy =
             (struct hold){.next = holds, .owner = metadata, .is_metadata = true, .has_run = true};
-        text_add(&copy->hidden, "%s", text_of(&hold->hidden));
+        text_add(&copy->hidden_prefix, "%s", text_of(&hold->hidden_prefix));
         holds = copy;
     }
     unlock();
 }
 
-/* ORT adds entries to a model that it compiles, which a plain session would not show. */
-static void hide_keys(const struct runtime *runtime, const word *a) {
+/* ORT adds entries to a model that it compiles, which a plain session would not show. The arguments
+ * are those of ModelMetadataGetCustomMetadataMapKeys: (metadata, allocator, keys, count). */
+static void hide_keys(const struct runtime *runtime, const word *arguments) {
     struct text prefix = {0};
     lock();
-    const struct hold *hold = find(a[0], true);
-    if (hold) text_add(&prefix, "%s", text_of(&hold->hidden));
+    const struct hold *hold = find_hold(arguments[0], true);
+    if (hold) text_add(&prefix, "%s", text_of(&hold->hidden_prefix));
     unlock();
-    char ***keys = (char ***)a[2];
-    int64_t *count = (int64_t *)a[3], kept = 0;
+    char ***keys = (char ***)arguments[2];
+    int64_t *count = (int64_t *)arguments[3], shown = 0;
     if (*text_of(&prefix) && *count) {
         for (int64_t i = 0; i < *count; i++) {
             if (starts_with((*keys)[i], text_of(&prefix)))
-                ort_succeeded(runtime, ORT(runtime, AllocatorFree, a[1], (word)(*keys)[i]));
+                ort_succeeded(runtime, ORT(runtime, AllocatorFree, arguments[1], (word)(*keys)[i]));
             else
-                (*keys)[kept++] = (*keys)[i];
+                (*keys)[shown++] = (*keys)[i];
         }
-        if (!kept) {
-            ort_succeeded(runtime, ORT(runtime, AllocatorFree, a[1], (word)*keys));
+        if (!shown) {
+            ort_succeeded(runtime, ORT(runtime, AllocatorFree, arguments[1], (word)*keys));
             *keys = NULL;
         }
-        *count = kept;
+        *count = shown;
     }
     text_free(&prefix);
 }
 
-word holds_call(const struct runtime *runtime, int position, const word *a) {
-    if (position == Run || position == RunWithBinding) return run(runtime, position, a);
+word holds_call(const struct runtime *runtime, int position, const word *arguments) {
+    if (position == Run || position == RunWithBinding)
+        return run_session(runtime, position, arguments);
     if (position == ReleaseSession || position == ReleaseModelMetadata) {
         lock();
-        end(find(a[0], position == ReleaseModelMetadata));
+        release_hold(find_hold(arguments[0], position == ReleaseModelMetadata));
         unlock();
-        return ort_call(runtime, position, a);
+        return ort_call(runtime, position, arguments);
     }
-    word status = ort_call(runtime, position, a);
-    if (!status && position == SessionGetModelMetadata) follow_metadata(a[0], *(word *)a[1]);
-    if (!status && position == ModelMetadataGetCustomMetadataMapKeys) hide_keys(runtime, a);
+    word status = ort_call(runtime, position, arguments);
+    if (!status && position == SessionGetModelMetadata)
+        track_metadata(arguments[0], *(word *)arguments[1]);
+    if (!status && position == ModelMetadataGetCustomMetadataMapKeys) hide_keys(runtime, arguments);
     return status;
 }
 
-/* A child inherits the sessions, but no lock. The marks are its parent's. */
+/* A child inherits the sessions but not the locks. The existing markers stay its parent's. */
 void holds_after_fork(void) {
     token = 0;
-    for (struct hold *hold = holds; hold; hold = hold->next) hold->mark.size = 0;
-    if (holds) take_all();
+    for (struct hold *hold = holds; hold; hold = hold->next) text_cut(&hold->marker, 0);
+    if (holds) lock_all_bytes();
 }
 
-/* Another thread may be in its first run as the process ends, which is no death. */
-__attribute__((destructor)) static void unmark_all(void) {
-    if (!yet_to_run || !try_lock()) return;
-    for (struct hold *hold = holds; hold; hold = hold->next) unmark(hold);
+/* Another thread may be in its first run as the process ends, which is not a crash. */
+__attribute__((destructor)) static void remove_markers_at_exit(void) {
+    if (!sessions_not_yet_run || !try_lock()) return;
+    for (struct hold *hold = holds; hold; hold = hold->next) remove_marker(hold);
     unlock();
 }

@@ -59,6 +59,7 @@ static word call(const struct hook *hook, word a, word b, word c, word d, word e
 }
 
 // clang-format off
+/* A function cannot tell which hook it was called as, so these macros define one for each. */
 #define EIGHT(X, n) X(n, 0) X(n, 1) X(n, 2) X(n, 3) X(n, 4) X(n, 5) X(n, 6) X(n, 7)
 #define EACH_HOOK(X) \
     EIGHT(X, 0) EIGHT(X, 1) EIGHT(X, 2) EIGHT(X, 3) EIGHT(X, 4) EIGHT(X, 5) EIGHT(X, 6) EIGHT(X, 7)
@@ -82,7 +83,7 @@ static bool is_in_use(const struct hook *hook) {
            object.base + hook->symbol->st_value == address_of(hook);
 }
 
-/* The protection that the loader has given the page with this address. */
+/* Returns the protection that the loader has given the page with this address. */
 static int protection_of(const struct object *object, word address, word page) {
     const elf_segment *segment = object_segment(object, PT_LOAD, address);
     if (!segment) return PROT_NONE;
@@ -93,7 +94,7 @@ static int protection_of(const struct object *object, word address, word page) {
 }
 
 static bool overwrite(const struct object *object, void *place, word value) {
-    word page = (word)sysconf(_SC_PAGESIZE), start = (word)place & -page;
+    word page = (word)sysconf(_SC_PAGESIZE), start = (word)place - (word)place % page;
     size_t length = (word)place + sizeof value - start;
     int protection = protection_of(object, (word)place, page);
     bool is_protected = !(protection & PROT_WRITE);
@@ -122,7 +123,7 @@ static bool rebind_table(const struct object *object, const struct hook *hook,
     return true;
 }
 
-/* For dl_iterate_phdr. Returns nonzero on failure. */
+/* This is a callback of dl_iterate_phdr, and returns nonzero on failure. */
 static int rebind_object(struct dl_phdr_info *info, size_t size, void *hook) {
     (void)size;
     struct object object = object_from(info);
@@ -159,7 +160,7 @@ __attribute__((visibility("default"))) void ortcache_intercept(uintptr_t address
     struct object library;
     if (!object_at(address, &library)) return;
     lock();
-    /* In this order, so that no session comes from the cache if a provider could be added unseen.
+    /* The entry point comes last, so that no session is cached if a provider could be added unseen.
      */
     if (redirect_all(&library, APPEND_PROVIDER, false)) redirect_all(&library, ENTRY_POINT, true);
     unlock();

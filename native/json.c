@@ -1,18 +1,23 @@
+/* A small JSON reader that never reads outside its text. See json.h.
+ *
+ * Each function named after_* returns the position that follows what it has skipped, or NULL if the
+ * text is malformed there.
+ */
 #include "json.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DEPTH = 32, MAX_EXPONENT = 400 };
+enum { MAX_DEPTH = 32, MAX_EXPONENT = 400, LOWER_CASE_BIT = 0x20 };
 
 static const json absent = {NULL, NULL};
 
-static bool is_among(char c, const char *set) {
+static bool is_one_of(char c, const char *set) {
     return c && strchr(set, c);
 }
 
 static const char *after_spaces(const char *at, const char *end) {
-    while (at < end && is_among(*at, " \t\r\n")) at++;
+    while (at < end && is_one_of(*at, " \t\r\n")) at++;
     return at;
 }
 
@@ -27,6 +32,7 @@ static const char *after_string(const char *at, const char *end) {
 
 static const char *after_value(const char *at, const char *end, int depth);
 
+/* Skips one member of an object, or one item of a list if `name` is NULL. */
 static const char *after_member(const char *at, const char *end, int depth, json *name,
                                 json *value) {
     at = after_spaces(at, end);
@@ -41,13 +47,12 @@ static const char *after_member(const char *at, const char *end, int depth, json
     return value->end ? after_spaces(value->end, end) : NULL;
 }
 
-/* NULL if there is none. */
 static const char *after_value(const char *at, const char *end, int depth) {
     if (at >= end || depth > MAX_DEPTH) return NULL;
     if (*at == '"') return after_string(at, end);
     if (*at != '{' && *at != '[') {
         const char *start = at;
-        while (at < end && is_among(*at, "0123456789+-.Eaeflnrstu")) at++;
+        while (at < end && is_one_of(*at, "0123456789+-.Eaeflnrstu")) at++;
         return at > start ? at : NULL;
     }
     char closing = *at == '{' ? '}' : ']';
@@ -67,10 +72,10 @@ json json_parse(const char *text, size_t size) {
 }
 
 bool json_next(json *rest, json *name, json *value) {
-    if (rest->at == rest->end || !is_among(*rest->at, name ? "{," : "[,")) return false;
+    if (rest->at == rest->end || !is_one_of(*rest->at, name ? "{," : "[,")) return false;
     const char *after = after_member(rest->at + 1, rest->end, 0, name, value);
     *rest = after ? (json){after, rest->end} : absent;
-    return after;
+    return after != NULL;
 }
 
 json json_get(json object, const char *name) {
@@ -94,55 +99,60 @@ bool json_is_set(json value) {
     return value.at && !json_is(value, "null");
 }
 
-/* strtod would want the locale's decimal point. */
+/* strtod is not used, because it expects the decimal point of the app's locale. */
 double json_number(json value) {
     double number = 0;
-    int exponent = 0, decimals = -1;
+    int exponent = 0, decimals = 0;
+    bool is_fraction = false;
     const char *at = value.at;
-    for (; at != value.end && !is_among(*at, "eE"); at++) {
-        if (*at == '.') decimals = 0;
-        if (!is_among(*at, "0123456789")) continue;
+    for (; at != value.end && !is_one_of(*at, "eE"); at++) {
+        if (*at == '.') is_fraction = true;
+        if (!is_one_of(*at, "0123456789")) continue;
         number = number * 10 + (*at - '0');
-        decimals += decimals >= 0;
+        if (is_fraction) decimals++;
     }
-    bool shrinks = false;
+    bool is_negative_exponent = false;
     for (; at != value.end && exponent < MAX_EXPONENT; at++) {
-        shrinks |= *at == '-';
-        if (is_among(*at, "0123456789")) exponent = exponent * 10 + (*at - '0');
+        if (*at == '-') is_negative_exponent = true;
+        if (is_one_of(*at, "0123456789")) exponent = exponent * 10 + (*at - '0');
     }
-    exponent = (shrinks ? -exponent : exponent) - (decimals > 0 ? decimals : 0);
+    exponent = (is_negative_exponent ? -exponent : exponent) - decimals;
     for (; exponent > 0; exponent--) number *= 10;
     for (; exponent < 0; exponent++) number /= 10;
     return value.at && *value.at == '-' ? -number : number;
 }
 
-/* The four digits after a \u that starts here, or -1. */
+/* Returns the UTF-16 code unit of a \u escape that starts here, or -1 if there is none. */
 static long escaped_unit(const char *at, const char *end) {
     static const char digits[] = "0123456789abcdef";
     if (end - at < 6 || at[0] != '\\' || at[1] != 'u') return -1;
     long unit = 0;
     for (int i = 2; i < 6; i++) {
-        const char *digit = strchr(digits, at[i] | 0x20);
+        const char *digit = strchr(digits, at[i] | LOWER_CASE_BIT);
         if (!digit) return -1;
         unit = unit * 16 + (digit - digits);
     }
     return unit;
 }
 
+/* Writes a code point as UTF-8, and returns the position after it. */
 static char *put_character(char *out, long code) {
     /* A lone surrogate stands for a byte that is not UTF-8. */
     if (code < 0x80 || (code >= 0xDC80 && code <= 0xDCFF)) {
         *out++ = (char)(code & 0xFF);
         return out;
     }
-    int more = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-    *out++ = (char)(((0xFF80 >> more) | (code >> 6 * more)) & 0xFF);
-    while (more--) *out++ = (char)(0x80 | (code >> 6 * more & 0x3F));
+    static const long lead_bits[] = {[1] = 0xC0, [2] = 0xE0, [3] = 0xF0};
+    int continuations = 1;
+    if (code >= 0x800) continuations = 2;
+    if (code >= 0x10000) continuations = 3;
+    *out++ = (char)(lead_bits[continuations] | (code >> (6 * continuations)));
+    for (int i = continuations - 1; i >= 0; i--) *out++ = (char)(0x80 | ((code >> (6 * i)) & 0x3F));
     return out;
 }
 
 char *json_string(json value) {
-    static const char letters[] = "bfnrt\"\\/", meant[] = "\b\f\n\r\t\"\\/";
+    static const char letters[] = "bfnrt\"\\/", characters[] = "\b\f\n\r\t\"\\/";
     if (value.end - value.at < 2 || *value.at != '"') return NULL;
     char *string = malloc((size_t)(value.end - value.at)), *out = string;
     if (!string) return NULL;
@@ -157,8 +167,8 @@ char *json_string(json value) {
             at += is_pair ? 12 : 6;
         } else if (*at != '\\') {
             *out++ = *at++;
-        } else if (at + 1 < end && is_among(at[1], letters)) {
-            *out++ = meant[strchr(letters, at[1]) - letters];
+        } else if (at + 1 < end && is_one_of(at[1], letters)) {
+            *out++ = characters[strchr(letters, at[1]) - letters];
             at += 2;
         } else {
             break;

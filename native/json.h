@@ -1,4 +1,8 @@
-/* Reading JSON in place. A value is a range of the text, and an absent one is empty. */
+/* Reads the daemon's JSON in place, without building a tree.
+ *
+ * A value is a range of the text. An absent value has NULL pointers, and every function accepts
+ * one, so calls can be nested without a check in between.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -8,19 +12,24 @@ typedef struct {
     const char *at, *end;
 } json;
 
-/* Absent unless the whole text is one value. */
+/* Returns an absent value unless the whole text is one JSON value. */
 json json_parse(const char *text, size_t size);
+
+/* Returns the member of an object, or an absent value. */
 json json_get(json object, const char *name);
 
 /* Takes the first member off an object or a list, and leaves the rest in its place.
  * `name` is NULL for a list. */
 bool json_next(json *rest, json *name, json *value);
 
-/* Whether the value is written just so, with its quotes if it is a string. */
+/* Whether the value has exactly this text, with its quotes if it is a string. */
 bool json_is(json value, const char *written);
 bool json_same(json one, json other);
+
+/* Whether the value is present and not null. */
 bool json_is_set(json value);
 double json_number(json value);
 
-/* For the caller to free. NULL if it is no string, or has a NUL. */
+/* Returns a decoded string that the caller frees, or NULL if the value is not a string or contains
+ * a NUL. */
 char *json_string(json value);

@@ -127,7 +127,8 @@ static int run_detached(char *const *words, char *const *variables, int input, i
     return error;
 }
 
-/* Returns an error number. `program` is an interpreter, or else the `ortcache` command. */
+/* Starts the daemon, and returns 0 or an error number. `program` is an interpreter, or else the
+ * `ortcache` command. */
 static int spawn(const char *root, const char *program, bool is_python, int folder_lock,
                  const struct text *last_failure) {
     /* The shell ends at once. Its subshell is left as an orphan, and keeps the lock as descriptor 3
@@ -150,8 +151,10 @@ static int spawn(const char *root, const char *program, bool is_python, int fold
     if (!error) error = variables ? run_detached(shell, variables, folder_lock, log) : ENOMEM;
     if (log >= 0) close(log);
     free((void *)variables);
-    struct text *texts[] = {&folder, &config, &file, &line};
-    for (size_t i = 0; i < COUNT(texts); i++) text_free(texts[i]);
+    text_free(&folder);
+    text_free(&config);
+    text_free(&file);
+    text_free(&line);
     return error;
 }
 
@@ -160,14 +163,14 @@ static void start(const char *root, int folder_lock, const struct text *last_fai
                   struct text *problem) {
     const char *python = variable(DAEMON_PYTHON_VARIABLE), *name = python ? python : "ortcache";
     struct text found = {0};
-    bool has_folder = strchr(name, '/');
+    bool has_folder = strchr(name, '/') != NULL;
     if (has_folder && !is_program(name)) {
         text_add(problem, FAILED "%s, which " DAEMON_PYTHON_VARIABLE " names, cannot be run", name);
     } else if (!has_folder && !find_on_path(name, &found)) {
         text_add(problem, FAILED "there is no `%s` on PATH", name);
     } else {
-        int error =
-            spawn(root, has_folder ? name : text_of(&found), python, folder_lock, last_failure);
+        int error = spawn(root, has_folder ? name : text_of(&found), python != NULL, folder_lock,
+                          last_failure);
         if (error) text_add(problem, FAILED "%s", strerror(error));
     }
     text_free(&found);

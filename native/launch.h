@@ -1,4 +1,4 @@
-/* Starting the daemon from an app, in step with client/_resolvers/launch.py.
+/* Starts the daemon from an app, taking turns with client/_resolvers/launch.py.
  *
  * A start holds a lock on the cache folder until the daemon answers or has failed, so all apps
  * together run at most one start at a time. Its standard error goes to start.log, which a daemon

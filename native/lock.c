@@ -1,3 +1,4 @@
+/* The library's mutex, which stays usable across fork. See lock.h. */
 #include "lock.h"
 
 #include <pthread.h>
@@ -23,6 +24,7 @@ static void in_child(void) {
     unlock();
 }
 
+/* The mutex is held during a fork, so that the child never inherits a half-changed list. */
 __attribute__((constructor)) static void prepare_for_forks(void) {
     pthread_atfork(lock, unlock, in_child);
 }

@@ -1,4 +1,5 @@
-/* The one lock on this library's lists. It is never held during a load, a run or a wait. */
+/* The one mutex that guards this library's shared state. It is never held during a load, a run or a
+ * wait. */
 #pragma once
 
 #include <stdbool.h>

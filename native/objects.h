@@ -1,4 +1,4 @@
-/* Reading the ELF objects, the program and its libraries, that are loaded in this process.
+/* Reads the ELF objects, the program and its libraries, that are loaded in this process.
  *
  * This is also part of the preloaded library, so it allocates nothing and keeps no state.
  */
@@ -16,7 +16,7 @@ typedef ElfW(Phdr) elf_segment;
 typedef ElfW(Sym) elf_symbol;
 
 struct object {
-    /* Empty for the program itself. */
+    /* The path is empty for the program itself. */
     const char *path;
     uintptr_t base;
     const elf_segment *segments;
@@ -28,10 +28,12 @@ struct object object_from(const struct dl_phdr_info *info);
 /* Finds the object that contains the address. Returns false if there is none. */
 bool object_at(uintptr_t address, struct object *found);
 
-/* The object's first segment of this type (PT_LOAD, say) that contains the address, or NULL. */
+/* Returns the object's first segment of this type (PT_LOAD, say) that contains the address, or
+ * NULL. */
 const elf_segment *object_segment(const struct object *object, uint32_t type, uintptr_t address);
 
-/* An entry of the dynamic section, as a number or as an address. 0 if there is no such entry. */
+/* These return an entry of the dynamic section as a number or as an address, or 0 if it is absent.
+ */
 uintptr_t object_value(const struct object *object, intptr_t tag);
 void *object_table(const struct object *object, intptr_t tag);
 

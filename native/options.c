@@ -1,3 +1,9 @@
+/* Records the calls on session options, and derives the options for loading a hit. See options.h.
+ *
+ * A call is either described, as a member of the protocol's `ask`, or opaque. The daemon bypasses a
+ * request that has an opaque call. client/_ort/options.py and client/_ort/describing.py do the same
+ * for Python.
+ */
 #include "options.h"
 
 #include <stdlib.h>
@@ -8,32 +14,43 @@
 #define SUFFIX "ExecutionProvider"
 #define EXPORTED_CPU "OrtSessionOptionsAppendExecutionProvider_CPU"
 
-/* The members of the ask. In a JSON object the last of two values counts, as it does for ORT. */
+/* The parts of a record. All before APPENDED_AS are members of the `ask`, as JSON without the outer
+ * brackets. If a key is repeated, the last value counts, as it does for ORT. APPENDED_AS is the
+ * provider's name as the app gave it. */
 enum table { ATTRIBUTES, ENTRIES, DIMENSIONS, DENOTATIONS, PROVIDERS, OPAQUE, APPENDED_AS, TABLES };
-enum { MAX_PROVIDER_OPTIONS = 256, FLAGS_WITHIN = 256, QUICK_PLANNER = 32 };
+enum {
+    MAX_PROVIDER_OPTIONS = 256,
+    /* The memory flags lie within this many bytes from the start of an OrtSessionOptions. */
+    FLAGS_WITHIN_BYTES = 256,
+    /* From this minor release on, ORT plans the reuse of buffers quickly. */
+    FIRST_QUICK_PLANNER = 32,
+};
 
 struct record {
     struct record *next;
     const struct runtime *runtime;
     word options;
     struct text tables[TABLES];
-    /* A provider cannot be taken off again, so this twin gets every call but that one. */
+    /* A hit needs other provider options, and ORT cannot remove a provider. So this clone of the
+     * options gets every call except the one that appends it. */
     word without_provider;
+    /* The position of the function that appended a provider other than the CPU, or 0. */
     int appended_by;
     bool has_cpu;
 };
 
 static struct record *records;
 
-static struct record **place_of(word options) {
+/* Returns the list's pointer to the record of these options. It points to NULL if there is none. */
+static struct record **find_record(word options) {
     struct record **at = &records;
     while (*at && (*at)->options != options) at = &(*at)->next;
     return at;
 }
 
-static void forget(word options) {
+static void drop_record(word options) {
     lock();
-    struct record **at = place_of(options), *record = *at;
+    struct record **at = find_record(options), *record = *at;
     if (record) *at = record->next;
     unlock();
     if (!record) return;
@@ -43,32 +60,34 @@ static void forget(word options) {
     free(record);
 }
 
+/* Returns a clone of the options, or new options if they are 0. Returns 0 on failure. */
 static word clone_of(const struct runtime *runtime, word options) {
-    word twin = 0;
-    word status = options ? ORT(runtime, CloneSessionOptions, options, (word)&twin)
-                          : ORT(runtime, CreateSessionOptions, (word)&twin);
-    return ort_succeeded(runtime, status) ? twin : 0;
+    word clone = 0;
+    word status = options ? ORT(runtime, CloneSessionOptions, options, (word)&clone)
+                          : ORT(runtime, CreateSessionOptions, (word)&clone);
+    return ort_succeeded(runtime, status) ? clone : 0;
 }
 
 static void note_opaque(struct record *record, const char *call) {
     if (!record->tables[OPAQUE].size) text_add(&record->tables[OPAQUE], "%q", call);
 }
 
-/* Without memory there is no record, and the options then bypass the cache. */
-static void remember(const struct runtime *runtime, word options, word original) {
-    forget(options);
+/* Starts a record for new options, which are a clone of `original` unless that is 0. If memory runs
+ * out there is no record, and the options then bypass the cache. */
+static void start_record(const struct runtime *runtime, word options, word original) {
+    drop_record(options);
     struct record *record = calloc(1, sizeof *record);
     if (!record) return;
     lock();
-    const struct record *model = original ? *place_of(original) : NULL;
-    if (model) {
-        *record = *model;
+    const struct record *source = original ? *find_record(original) : NULL;
+    if (source) {
+        *record = *source;
         for (int table = 0; table < TABLES; table++) {
-            record->tables[table] = (struct text){.failed = model->tables[table].failed};
-            text_add(&record->tables[table], "%s", text_of(&model->tables[table]));
+            record->tables[table] = (struct text){.failed = source->tables[table].failed};
+            text_add(&record->tables[table], "%s", text_of(&source->tables[table]));
         }
-        if (model->without_provider)
-            record->without_provider = clone_of(runtime, model->without_provider);
+        if (source->without_provider)
+            record->without_provider = clone_of(runtime, source->without_provider);
     } else if (original) {
         note_opaque(record, "a call on options that ortcache did not see");
     }
@@ -79,6 +98,7 @@ static void remember(const struct runtime *runtime, word options, word original)
     unlock();
 }
 
+/* Starts a member of a JSON object, and returns the text to which its value is to be added. */
 static struct text *member(struct record *record, enum table table, const char *name) {
     struct text *text = &record->tables[table];
     text_separate(text);
@@ -94,22 +114,30 @@ static void note_switch(struct record *record, const char *name, bool is_on) {
     text_add(member(record, ATTRIBUTES, name), is_on ? "true" : "false");
 }
 
-static void note_dimension(struct record *record, enum table table, const word *a) {
-    struct text name = {0}, whole = {0};
-    text_add(&name, "%q:", (const char *)a[1]);
-    text_add(&whole, "%s%d,", text_of(&name), (long long)a[2]);
-    text_add(&record->tables[table], ",");
-    const char *known = text_of(&record->tables[table]);
-    if (strstr(known, text_of(&name)) && !strstr(known, text_of(&whole)))
+static void note_dimension(struct record *record, enum table table, const word *arguments) {
+    const char *name = (const char *)arguments[1];
+    long long size = (long long)arguments[2];
+    /* Each member ends with a comma here, so that the size 1 does not match the size 12. */
+    struct text known = {0}, with_any_size = {0}, with_this_size = {0};
+    text_add(&known, "%s,", text_of(&record->tables[table]));
+    text_add(&with_any_size, "%q:", name);
+    text_add(&with_this_size, "%q:%d,", name, size);
+    if (known.failed || with_this_size.failed) record->tables[table].failed = true;
+    if (strstr(text_of(&known), text_of(&with_any_size)) &&
+        !strstr(text_of(&known), text_of(&with_this_size)))
         note_opaque(record, "a dimension with two sizes");
-    record->tables[table].size -= !record->tables[table].failed;
-    text_add(member(record, table, (const char *)a[1]), "%d", (long long)a[2]);
-    text_free(&name);
-    text_free(&whole);
+    text_add(member(record, table, name), "%d", size);
+    text_free(&known);
+    text_free(&with_any_size);
+    text_free(&with_this_size);
 }
 
+/* `keys_values_count` are the three arguments that give the provider's options. */
 static void note_provider(struct record *record, int position, const char *name,
-                          const word *given) {
+                          const word *keys_values_count) {
+    const char *const *keys = (const char *const *)keys_values_count[0];
+    const char *const *values = (const char *const *)keys_values_count[1];
+    size_t count = keys_values_count[2];
     if (!record->appended_by && (strcmp(name, "CPU") == 0 || strcmp(name, "CPU" SUFFIX) == 0)) {
         record->has_cpu = true;
         return;
@@ -123,16 +151,16 @@ static void note_provider(struct record *record, int position, const char *name,
              strstr(name, SUFFIX) ? "" : SUFFIX);
     text_add(text, "{\"name\":%q,\"options\":{", text_of(&full));
     text_free(&full);
-    for (size_t i = 0; i < given[2]; i++) {
+    for (size_t i = 0; i < count; i++) {
         text_separate(text);
-        text_add(text, "%q:%q", ((const char *const *)given[0])[i],
-                 ((const char *const *)given[1])[i]);
+        text_add(text, "%q:%q", keys[i], values[i]);
     }
     text_add(text, "}}");
 }
 
-/* The calls that it leaves out only matter to a running session, and a clone has their effect. */
-static void note(struct record *record, int position, const word *a) {
+/* Records one successful call. The calls that are left out matter only to a running session, and a
+ * clone of the options keeps their effect. */
+static void note(struct record *record, int position, const word *arguments) {
 #define AS_OPAQUE(S, name, position) \
     case name: \
         note_opaque(record, #name); \
@@ -140,51 +168,53 @@ static void note(struct record *record, int position, const word *a) {
     switch (position) {
         OPAQUE_CALLS(AS_OPAQUE, 0)
     case SetSessionGraphOptimizationLevel:
-        note_number(record, "graph_optimization_level", a[1]);
+        note_number(record, "graph_optimization_level", arguments[1]);
         break;
     case SetSessionExecutionMode:
-        note_number(record, "execution_mode", a[1]);
+        note_number(record, "execution_mode", arguments[1]);
         break;
     case EnableCpuMemArena:
     case DisableCpuMemArena:
         note_switch(record, "enable_cpu_mem_arena", position == EnableCpuMemArena);
         break;
     case SetDeterministicCompute:
-        /* Python reports no default either, and the two are to share artifacts. */
-        if ((uint8_t)a[1] || strstr(text_of(&record->tables[ATTRIBUTES]), "deterministic"))
-            note_switch(record, "use_deterministic_compute", (uint8_t)a[1]);
+        /* The default is left out, as in Python, so that both clients share artifacts. */
+        if ((uint8_t)arguments[1] || strstr(text_of(&record->tables[ATTRIBUTES]), "deterministic"))
+            note_switch(record, "use_deterministic_compute", (uint8_t)arguments[1]);
         break;
     case AddSessionConfigEntry:
-        text_add(member(record, ENTRIES, (const char *)a[1]), "%q", (const char *)a[2]);
+        text_add(member(record, ENTRIES, (const char *)arguments[1]), "%q",
+                 (const char *)arguments[2]);
         break;
     case AddFreeDimensionOverride:
-        note_dimension(record, DENOTATIONS, a);
+        note_dimension(record, DENOTATIONS, arguments);
         break;
     case AddFreeDimensionOverrideByName:
-        note_dimension(record, DIMENSIONS, a);
+        note_dimension(record, DIMENSIONS, arguments);
         break;
     case SessionOptionsAppendExecutionProvider:
-        note_provider(record, position, (const char *)a[1], a + 2);
+        note_provider(record, position, (const char *)arguments[1], arguments + 2);
         break;
     case SessionOptionsAppendExecutionProvider_OpenVINO_V2:
-        note_provider(record, position, "OpenVINO", a + 1);
+        note_provider(record, position, "OpenVINO", arguments + 1);
         break;
     default:
         break;
     }
 }
 
-static word change(const struct runtime *runtime, int position, const word *a) {
+/* Makes a call that changes options, records it, and repeats it on the clone without a provider. */
+static word change(const struct runtime *runtime, int position, const word *arguments) {
     bool appends = position == SessionOptionsAppendExecutionProvider ||
                    position == SessionOptionsAppendExecutionProvider_OpenVINO_V2;
-    word before = appends && a[0] ? clone_of(runtime, a[0]) : 0, twin = 0;
-    word status = ort_call(runtime, position, a);
+    word before = appends && arguments[0] ? clone_of(runtime, arguments[0]) : 0, clone = 0;
+    word status = ort_call(runtime, position, arguments);
     lock();
-    struct record *record = status ? NULL : *place_of(a[0]);
+    struct record *record = status ? NULL : *find_record(arguments[0]);
     if (record) {
-        note(record, position, a);
+        note(record, position, arguments);
         if (record->runtime != runtime) note_opaque(record, "a call through another onnxruntime");
-        if (!record->tables[OPAQUE].size && !appends) twin = record->without_provider;
+        if (!record->tables[OPAQUE].size && !appends) clone = record->without_provider;
         if (appends && !record->without_provider) {
             record->without_provider = before;
             before = 0;
@@ -192,27 +222,30 @@ static word change(const struct runtime *runtime, int position, const word *a) {
     }
     unlock();
     if (before) ORT(runtime, ReleaseSessionOptions, before);
-    if (twin && !ort_succeeded(runtime, ORT(runtime, position, twin, a[1], a[2])))
-        options_touched(a[0], "a call that could not be repeated");
+    if (clone && !ort_succeeded(runtime, ORT(runtime, position, clone, arguments[1], arguments[2])))
+        options_touched(arguments[0], "a call that could not be repeated");
     return status;
 }
 
-word options_call(const struct runtime *runtime, int position, const word *a) {
+word options_call(const struct runtime *runtime, int position, const word *arguments) {
     if (position == ReleaseSessionOptions) {
-        forget(a[0]);
-        return ort_call(runtime, position, a);
+        drop_record(arguments[0]);
+        return ort_call(runtime, position, arguments);
     }
     if (position != CreateSessionOptions && position != CloneSessionOptions)
-        return change(runtime, position, a);
-    word status = ort_call(runtime, position, a);
-    bool is_clone = position == CloneSessionOptions;
-    if (!status) remember(runtime, *(word *)a[is_clone], is_clone ? a[0] : 0);
-    return status;
+        return change(runtime, position, arguments);
+    word status = ort_call(runtime, position, arguments);
+    if (status) return status;
+    if (position == CloneSessionOptions)
+        start_record(runtime, *(word *)arguments[1], arguments[0]);
+    else
+        start_record(runtime, *(word *)arguments[0], 0);
+    return 0;
 }
 
 void options_touched(word options, const char *call) {
     lock();
-    struct record *record = *place_of(options);
+    struct record *record = *find_record(options);
     /* ORT adds the CPU provider anyway. */
     if (record && !record->appended_by && strcmp(call, EXPORTED_CPU) == 0)
         record->has_cpu = true;
@@ -229,10 +262,10 @@ bool options_describe(const struct runtime *runtime, word options, struct text *
     };
     if (!options) return false;
     lock();
-    const struct record *record = *place_of(options);
+    const struct record *record = *find_record(options);
     bool is_known = record && record->runtime == runtime;
     for (int table = 0; is_known && table < APPENDED_AS; table++) {
-        ask->failed |= record->tables[table].failed;
+        if (record->tables[table].failed) ask->failed = true;
         if (record->tables[table].size)
             text_add(ask, formats[table], text_of(&record->tables[table]));
     }
@@ -244,11 +277,12 @@ bool options_describe(const struct runtime *runtime, word options, struct text *
 }
 
 /* Up to 1.31 most of a hit can be ORT planning to reuse buffers, and its C API has no switch for
- * that. In those releases the flag lies between two that have one, which shows where it is. */
+ * that. In those releases the flag lies between two that have one, which shows where it is: turning
+ * off its neighbours in a probe changes the bytes 1, 1, 1 to 0, 1, 0. */
 static void skip_reuse_planning(const struct runtime *runtime, word options) {
-    word probe = runtime->release < QUICK_PLANNER ? clone_of(runtime, 0) : 0;
+    word probe = runtime->release < FIRST_QUICK_PLANNER ? clone_of(runtime, 0) : 0;
     if (!probe) return;
-    unsigned char before[FLAGS_WITHIN];
+    unsigned char before[FLAGS_WITHIN_BYTES];
     const unsigned char *after = (const unsigned char *)probe;
     memcpy(before, after, sizeof before);
     ort_succeeded(runtime, ORT(runtime, DisableMemPattern, probe));
@@ -259,7 +293,7 @@ static void skip_reuse_planning(const struct runtime *runtime, word options) {
     ORT(runtime, ReleaseSessionOptions, probe);
 }
 
-/* The app's own values are in the clone already. */
+/* Applies the attributes that a hit changes. The app's own values are in the clone already. */
 static bool apply_attributes(const struct runtime *runtime, word options, json given) {
     bool ok = true;
     for (json name, value; ok && json_next(&given, &name, &value);) {
@@ -309,9 +343,9 @@ static bool append_provider(const struct runtime *runtime, word options, int pos
     else if (ok)
         ok = ort_succeeded(runtime,
                            ORT(runtime, position, options, (word)keys, (word)values, count));
-    while (count--) {
-        free(keys[count]);
-        free(values[count]);
+    for (size_t i = 0; i < count; i++) {
+        free(keys[i]);
+        free(values[i]);
     }
     return ok;
 }
@@ -319,16 +353,18 @@ static bool append_provider(const struct runtime *runtime, word options, int pos
 word options_for_load(const struct runtime *runtime, word options, json load_options) {
     struct text name = {0};
     lock();
-    const struct record *record = options ? *place_of(options) : NULL;
+    const struct record *record = options ? *find_record(options) : NULL;
     int position = record ? record->appended_by : 0;
     word base = position ? record->without_provider : options;
     if (position) text_add(&name, "%s", text_of(&record->tables[APPENDED_AS]));
     unlock();
     json providers = json_get(load_options, "providers"), first = {0};
     json_next(&providers, NULL, &first);
-    /* ORT took a provider that it does not list, so the daemon answered for the CPU. */
-    bool agrees = json_is(first, "\"CPU" SUFFIX "\"") == !position;
-    word chosen = agrees && (base || !position) ? clone_of(runtime, base) : 0;
+    /* If ORT accepted a provider that it does not list as available, the daemon has answered for
+     * the CPU. That answer does not fit these options. */
+    bool is_for_cpu = json_is(first, "\"CPU" SUFFIX "\"");
+    bool fits = position ? !is_for_cpu && base : is_for_cpu;
+    word chosen = fits ? clone_of(runtime, base) : 0;
     bool ok = chosen &&
               apply_attributes(runtime, chosen, json_get(load_options, "session_options")) &&
               apply_entries(runtime, chosen, json_get(load_options, "config_entries")) &&

@@ -1,4 +1,5 @@
-/* What this library knows of onnxruntime's table of functions, which only ever grows.
+/* The positions of functions in onnxruntime's OrtApi table, and a way to call them. Releases only
+ * append to that table, so the library is built without ORT's headers.
  *
  * Every entry is called as a function of machine words. In the 64-bit Linux conventions, integers
  * and pointers each take one word, and a function ignores the words that it does not declare.
@@ -9,9 +10,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The oldest supported minor release, and the newest ORT_API_VERSION that has been checked. */
 enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
 
-/* The calls on options that can be described, and the others that are stepped into. */
+/* Each list applies the macro X to (S, name, position). S is passed through, and is the number of a
+ * slot in table.c. */
+
+/* These calls on session options can be described to the daemon. */
 #define DESCRIBED_CALLS(X, S) \
     X(S, SetSessionExecutionMode, 13) \
     X(S, EnableProfiling, 14) \
@@ -38,6 +43,7 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
     X(S, SetDeterministicCompute, 273) \
     X(S, SessionOptionsAppendExecutionProvider_OpenVINO_V2, 275)
 
+/* These calls on session options cannot be described, so a session with one bypasses the cache. */
 #define OPAQUE_CALLS(X, S) \
     X(S, SetOptimizedModelFilePath, 11) \
     X(S, AddCustomOpDomain, 28) \
@@ -63,6 +69,7 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
     X(S, SessionOptionsSetEpSelectionPolicy, 305) \
     X(S, SessionOptionsSetEpSelectionPolicyDelegate, 306)
 
+/* These are intercepted too, to follow the lives of options and sessions. */
 #define OTHER_CALLS(X, S) \
     X(S, CreateSession, 7) \
     X(S, CreateSessionFromArray, 8) \
@@ -78,7 +85,7 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
     X(S, CreateSessionWithPrepackedWeightsContainer, 168) \
     X(S, CreateSessionFromArrayWithPrepackedWeightsContainer, 169)
 
-/* Those that are only called. */
+/* ortcache calls these, and does not intercept them. */
 #define USED_CALLS(X, S) \
     X(S, GetErrorMessage, 2) \
     X(S, AllocatorFree, 76) \
@@ -92,33 +99,39 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
 #define AS_POSITION(S, name, position) name = (position),
 enum position {
     WRAPPED_CALLS(AS_POSITION, 0) USED_CALLS(AS_POSITION, 0)
-    /* Any entry from here on is taken to change the options that it is given first. */
+    /* Any entry from here on is assumed to change its first argument, if that is session options.
+     */
     FIRST_UNKNOWN = 390,
-    TABLE_ROOM = 520,
+    TABLE_CAPACITY = 520,
 };
 
 typedef uintptr_t word;
 enum { MAX_ARGUMENTS = 8 };
 typedef void (*entry)(void);
 
-/* One library of onnxruntime in this process. */
+/* One onnxruntime library in this process. `real` is its own table, and `release` its minor
+ * version. */
 struct runtime {
-    entry real[TABLE_ROOM];
+    entry real[TABLE_CAPACITY];
     const char *version;
     int release;
     /* The file that a worker can load, or NULL. */
     char *library;
 };
 
-/* The result is a status, and 0 for success, unless the header says otherwise. */
-static inline word ort_call(const struct runtime *runtime, int position, const word *a) {
+/* Calls ORT's own function. Most return an OrtStatus, which is 0 for success. */
+static inline word ort_call(const struct runtime *runtime, int position, const word *arguments) {
     typedef word (*of_words)(word, word, word, word, word, word, word, word);
-    return ((of_words)runtime->real[position])(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+    return ((of_words)runtime->real[position])(arguments[0], arguments[1], arguments[2],
+                                               arguments[3], arguments[4], arguments[5],
+                                               arguments[6], arguments[7]);
 }
 
+/* The same with a list of arguments. The remaining ones are 0. */
 #define ORT(runtime, position, ...) \
     ort_call(runtime, position, (const word[MAX_ARGUMENTS]){__VA_ARGS__})
 
+/* Returns whether the status means success, and releases it otherwise. */
 static inline bool ort_succeeded(const struct runtime *runtime, word status) {
     if (status) ORT(runtime, ReleaseStatus, status);
     return !status;

@@ -15,7 +15,8 @@ extern "C" {
 
 struct OrtApiBase;
 
-/* Never fails: what it cannot wrap, it returns. The result is valid for as long as `base` is. */
+/* This never fails: it returns `base` itself if it cannot wrap it. The result is valid for as long
+ * as `base` is. */
 const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base);
 
 #ifdef __cplusplus

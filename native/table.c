@@ -29,7 +29,7 @@ static struct slot {
     struct OrtApiBase ours, theirs;
     const entry *their_table;
     struct runtime runtime;
-    entry table[TABLE_ROOM];
+    entry table[TABLE_CAPACITY];
 } slots[SLOTS];
 static atomic_int slots_used;
 
@@ -52,6 +52,7 @@ static word dispatch(const struct runtime *runtime, int position, const word *ar
     }
 }
 
+/* Makes the first argument opaque if it is session options, and returns ORT's own function. */
 __attribute__((noinline)) static entry before_unknown(int slot, int position, word first) {
     options_touched(first, "a function that is newer than ortcache's list");
     return slots[slot].runtime.real[position];
@@ -60,10 +61,10 @@ __attribute__((noinline)) static entry before_unknown(int slot, int position, wo
 /* Reports, once for each process, why the app gets onnxruntime's own table. None of its sessions
  * is seen after that. */
 static void pass_through(const char *format, long long number) {
-    static atomic_flag is_said = ATOMIC_FLAG_INIT;
+    static atomic_flag was_reported = ATOMIC_FLAG_INIT;
     struct text reason = {0};
     text_add(&reason, format, number);
-    if (!atomic_flag_test_and_set(&is_said)) report(NULL, "bypassed", text_of(&reason), NULL);
+    if (!atomic_flag_test_and_set(&was_reported)) report(NULL, "bypassed", text_of(&reason), NULL);
     text_free(&reason);
 }
 
@@ -76,8 +77,9 @@ static const entry *table_for(const struct slot *slot, uint32_t version) {
 }
 
 // clang-format off
+/* These macros define, for each slot S, one small function for each intercepted position. */
 #define WORDS word a, word b, word c, word d, word e, word f, word g, word h
-/* A function that is unknown may take more words, and numbers in their own registers. */
+/* An unknown function may take more words, and floating-point numbers in their own registers. */
 #define ANYTHING WORDS, word i, word j, word k, word l, word m, word n, \
     double p, double q, double r, double s, double t, double u, double v, double w
 #define DEFINE_KNOWN(S, name, position) \
@@ -92,7 +94,7 @@ static const entry *table_for(const struct slot *slot, uint32_t version) {
 #define TEN(X, S, tens) \
     X(S, tens##0) X(S, tens##1) X(S, tens##2) X(S, tens##3) X(S, tens##4) \
     X(S, tens##5) X(S, tens##6) X(S, tens##7) X(S, tens##8) X(S, tens##9)
-/* From FIRST_UNKNOWN to TABLE_ROOM. */
+/* These are the positions from FIRST_UNKNOWN up to TABLE_CAPACITY. */
 #define UNKNOWN_CALLS(X, S) \
     TEN(X, S, 39) TEN(X, S, 40) TEN(X, S, 41) TEN(X, S, 42) TEN(X, S, 43) TEN(X, S, 44) \
     TEN(X, S, 45) TEN(X, S, 46) TEN(X, S, 47) TEN(X, S, 48) TEN(X, S, 49) TEN(X, S, 50) \
@@ -107,7 +109,7 @@ EACH_SLOT(DEFINE_SLOT)
 #define LIST_UNKNOWN(S, position) [position] = (entry)unknown_##S##_##position,
 #define LIST_SLOT(S) {WRAPPED_CALLS(LIST_KNOWN, S) UNKNOWN_CALLS(LIST_UNKNOWN, S)},
 #define LIST_GET_API(S) get_api_##S,
-static const entry ours[SLOTS][TABLE_ROOM] = {EACH_SLOT(LIST_SLOT)};
+static const entry ours[SLOTS][TABLE_CAPACITY] = {EACH_SLOT(LIST_SLOT)};
 static const entry *(*const get_apis[SLOTS])(uint32_t) = {EACH_SLOT(LIST_GET_API)};
 // clang-format on
 
@@ -119,10 +121,10 @@ static size_t readable_entries(const entry *table) {
     const elf_segment *segment = object_segment(&object, PT_LOAD, (word)table);
     size_t count =
         (object.base + segment->p_vaddr + segment->p_memsz - (word)table) / sizeof *table;
-    return count < TABLE_ROOM ? count : TABLE_ROOM;
+    return count < TABLE_CAPACITY ? count : TABLE_CAPACITY;
 }
 
-/* The file that a worker can load to get this onnxruntime, or NULL. */
+/* Returns the file that a worker can load to get this onnxruntime, or NULL. */
 static char *library_of(const struct OrtApiBase *base) {
     struct object object;
     bool is_library =
@@ -140,8 +142,9 @@ static bool forwards_to_us(const entry *table) {
     return false;
 }
 
-/* Our base for this library, if it has one already. The functions are compared too, because a
- * library that was unloaded may have left its addresses to another. */
+/* Returns our base for this library, if it has one already. It needs no lock, since a slot is
+ * complete before `slots_used` counts it. The functions are compared too, because a library that
+ * was unloaded may have left its addresses to another. */
 static const struct OrtApiBase *wrapped(const struct OrtApiBase *base, const entry *table) {
     for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
         if (slot->theirs.GetApi == base->GetApi && slot->their_table == table &&
@@ -152,8 +155,9 @@ static const struct OrtApiBase *wrapped(const struct OrtApiBase *base, const ent
 }
 
 EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
-    if (!base || (word)base - (word)slots < sizeof slots || sizeof(word) < sizeof(int64_t))
-        return base;
+    bool is_ours = (word)base >= (word)slots && (word)base < (word)(slots + SLOTS);
+    bool is_64_bit = sizeof(word) == sizeof(int64_t);
+    if (!base || is_ours || !is_64_bit) return base;
     const char *version = base->GetVersionString();
     long release = starts_with(version, "1.") ? strtol(version + 2, NULL, 10) : 0;
     const entry *table = release >= OLDEST_RELEASE ? base->GetApi(OLDEST_RELEASE) : NULL;

@@ -8,15 +8,15 @@
 
 void text_append(struct text *text, const char *bytes, size_t count) {
     if (text->failed) return;
-    if (text->size + count >= text->room) {
-        size_t room = 2 * (text->size + count) + 64;
-        char *grown = realloc(text->data, room);
+    if (text->size + count >= text->capacity) {
+        size_t capacity = 2 * (text->size + count) + 64;
+        char *grown = realloc(text->data, capacity);
         if (!grown) {
             text->failed = true;
             return;
         }
         text->data = grown;
-        text->room = room;
+        text->capacity = capacity;
     }
     memcpy(text->data + text->size, bytes, count);
     text->size += count;
@@ -29,13 +29,20 @@ void text_cut(struct text *text, size_t size) {
     text->data[size] = '\0';
 }
 
-/* The length of the valid UTF-8 character that starts here, or 0. */
+/* Returns the length of the valid UTF-8 character that starts here, or 0. */
 static size_t character_length(const unsigned char *at) {
     if (at[0] < 0x80) return 1;
     if (at[0] < 0xC2 || at[0] > 0xF4) return 0;
-    size_t length = at[0] < 0xE0 ? 2 : at[0] < 0xF0 ? 3 : 4;
-    unsigned lowest = at[0] == 0xE0 ? 0xA0 : at[0] == 0xF0 ? 0x90 : 0x80;
-    unsigned highest = at[0] == 0xED ? 0x9F : at[0] == 0xF4 ? 0x8F : 0xBF;
+    size_t length = 2;
+    if (at[0] >= 0xE0) length = 3;
+    if (at[0] >= 0xF0) length = 4;
+    /* These limits on the second byte exclude overlong forms, surrogates and values above U+10FFFF.
+     */
+    unsigned lowest = 0x80, highest = 0xBF;
+    if (at[0] == 0xE0) lowest = 0xA0;
+    if (at[0] == 0xF0) lowest = 0x90;
+    if (at[0] == 0xED) highest = 0x9F;
+    if (at[0] == 0xF4) highest = 0x8F;
     if (at[1] < lowest || at[1] > highest) return 0;
     for (size_t i = 2; i < length; i++)
         if ((at[i] & 0xC0) != 0x80) return 0;
@@ -59,28 +66,36 @@ static void add_quoted(struct text *text, const char *string) {
     text_append(text, "\"", 1);
 }
 
+/* Writes whole microseconds with an exponent, which needs no decimal point. */
+static void format_seconds(char *number, size_t size, double seconds) {
+    long long microseconds = seconds > -1e9 && seconds < 1e9 ? (long long)(seconds * 1e6) : 0;
+    (void)snprintf(number, size, "%llde-6", microseconds);
+}
+
 void text_add(struct text *text, const char *format, ...) {
     va_list values;
     va_start(values, format);
     for (const char *at = format; *at; at++) {
-        char number[32] = "";
-        const char *plain = number;
         if (*at != '%') {
-            number[0] = *at;
-        } else if (*++at == 's') {
+            text_append(text, at, 1);
+            continue;
+        }
+        char conversion = *++at, number[32] = "";
+        const char *plain = number;
+        if (conversion == 's') {
             plain = va_arg(values, const char *);
-        } else if (*at == 'q') {
+        } else if (conversion == 'q') {
             const char *string = va_arg(values, const char *);
-            if (string) add_quoted(text, string);
-            plain = string ? "" : "null";
-        } else if (*at == 'd') {
+            if (string)
+                add_quoted(text, string);
+            else
+                plain = "null";
+        } else if (conversion == 'd') {
             (void)snprintf(number, sizeof number, "%lld", va_arg(values, long long));
-        } else if (*at == 'u') {
+        } else if (conversion == 'u') {
             (void)snprintf(number, sizeof number, "%llu", va_arg(values, unsigned long long));
         } else {
-            double seconds = va_arg(values, double);
-            long long micro = seconds > -1e9 && seconds < 1e9 ? (long long)(seconds * 1e6) : 0;
-            (void)snprintf(number, sizeof number, "%llde-6", micro);
+            format_seconds(number, sizeof number, va_arg(values, double));
         }
         text_append(text, plain, strlen(plain));
     }

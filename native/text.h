@@ -7,21 +7,22 @@
 
 struct text {
     char *data;
-    size_t size, room;
+    size_t size, capacity;
     bool failed;
 };
 
 void text_append(struct text *text, const char *bytes, size_t count);
-/* Shortens it to this size. */
+/* Shortens the text to this size. */
 void text_cut(struct text *text, size_t size);
 
-/* %s is a plain string, %q a JSON string or null, %d a long long, %u an unsigned long long, and
- * %t a double as seconds. Unlike printf, it does not depend on the app's locale. */
+/* Appends formatted text. %s is a plain string, %q a JSON string or null, %d a long long, %u an
+ * unsigned long long, and %t a double as seconds. Unlike printf, it does not depend on the app's
+ * locale. */
 void text_add(struct text *text, const char *format, ...);
 
-/* A comma, unless the text is empty or has just opened an object or a list. */
+/* Appends a comma, unless the text is empty or has just opened an object or a list. */
 void text_separate(struct text *text);
 
-/* Empty if it has failed. */
+/* Returns the content, or an empty string if memory has run out. */
 const char *text_of(const struct text *text);
 void text_free(struct text *text);

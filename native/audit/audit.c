@@ -1,5 +1,5 @@
-/* For shells and service units that still have release 0.2.0's LD_AUDIT, which names this file.
- * Nothing sets that variable any more.
+/* This module serves shells and service units that still have release 0.2.0's LD_AUDIT, which names
+ * it. Nothing sets that variable any more.
  *
  * If the file were missing, the loader would print an error in every process. An empty module would
  * not do either: as soon as LD_AUDIT is set, glibc leaves too little thread-local storage for
@@ -30,7 +30,7 @@ static bool remove_module(char *list, const char *module) {
     char *to = list;
     for (char *rest = list, *one; (one = strsep(&rest, ":"));) {
         bool is_module = strcmp(one, module) == 0;
-        was_there |= is_module;
+        if (is_module) was_there = true;
         if (is_module || !*one) continue;
         if (to != list) *to++ = ':';
         size_t length = strlen(one);
@@ -41,7 +41,7 @@ static bool remove_module(char *list, const char *module) {
     return was_there;
 }
 
-/* The variable with the preloaded library that lies beside this module, or NULL to leave it. */
+/* Returns LD_PRELOAD with the library beside this module added, or NULL to leave it unchanged. */
 static char *with_preload(const char *list, const char *module) {
     const char *slash = strrchr(module, '/');
     char *variable = NULL;
@@ -52,8 +52,8 @@ static char *with_preload(const char *list, const char *module) {
     return length > 0 ? variable : NULL;
 }
 
-/* The arguments that `path` was executed with, or NULL if they are not known. For a script, the
- * kernel has put its interpreter and at most one option before them. */
+/* Returns the arguments that `path` was executed with, or NULL if they are not known. For a script,
+ * the kernel has put its interpreter and at most one option before them. */
 static char **original_arguments(const char *path, int count, char **arguments) {
     struct stat running, named;
     if (stat("/proc/self/exe", &running) || stat(path, &named)) return NULL;
@@ -95,7 +95,8 @@ __attribute__((constructor)) static void switch_to_preload(int count, char **giv
     free((void *)variables);
 }
 
-/* Reached only if the program could not be executed again. On 0 the loader drops us silently. */
+/* This is reached only if the program could not be executed again. On 0 the loader drops us
+ * silently. */
 __attribute__((visibility("default"))) unsigned la_version(unsigned version) {
     (void)version;
     return 0;

@@ -38,9 +38,10 @@ __attribute__((visibility("default"))) void __gmon_start__(void);
 static struct link_map *hidden_entry;
 static char *hidden_path;
 
-/* AddressSanitizer ends the program unless its runtime is the first library that has a name, lest
- * another one replace malloc. We replace nothing, so we go without a name until the program starts.
- * Exporting __asan_default_options would not do, since a program's own definition overrides it.
+/* AddressSanitizer ends the program unless its runtime is the first library that has a name, so
+ * that no other can replace malloc. We replace nothing, so we go without a name until the program
+ * starts. Exporting __asan_default_options would not do, since a program's own definition overrides
+ * it.
  *
  * The linker's `-z initfirst` makes this run before the sanitizer and libc are initialized. */
 __attribute__((constructor)) static void hide_from_address_sanitizer(void) {
@@ -60,7 +61,7 @@ static void restore_name(void) {
     hidden_entry = NULL;
 }
 
-/* The libortcache that the app embeds, or else the one beside this library. */
+/* Opens the libortcache that the app embeds, or else the one beside this library. */
 static void *open_library(void) {
     void *embedded = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
     struct object own;

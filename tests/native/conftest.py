@@ -1,4 +1,4 @@
 from tests.support.systems import WINDOWS
 
 # The C library is for Linux only, and so is what these tests import.
-collect_ignore_glob = ["test_*.py"] * WINDOWS
+collect_ignore_glob = ["test_*.py"] if WINDOWS else []

@@ -12,10 +12,13 @@ from tests.support.graphs import external, model, rand, save, tensor, value
 from tests.support.harness import ORTCACHE, ROOT, cli, download, missing, program, run, tool
 
 SANITIZED = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# The sources of libortcache.so.
 CORE = sorted(ROOT.glob("native/*.c"))
 SHARED = ("-shared", "-fPIC")
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
+# Three real apps. Each prints its results. With one more argument, the first two print the seconds
+# that their load took instead.
 NODE = """const ort = require("onnxruntime-node"), started = performance.now();
 ort.InferenceSession.create(process.argv[1]).then(async (session) => {
   if (process.argv[2]) return console.log((performance.now() - started) / 1000);
@@ -46,51 +49,65 @@ print(list(generator.get_sequence(0)))"""
 
 
 def installed(name, pattern):
+    """Return the first file of this tool that matches, or skip the test."""
     found = sorted((ROOT / ".tools" / name).glob(pattern))
     return found[0].resolve() if found else missing(f"{name} is not installed; run `make tools`")
 
 
 def library(name="onnxruntime-cpp"):
-    return installed(
-        name, "lib/**/libonnxruntime.so.*" if name != "onnxruntime-cpp" else "lib/libonnxruntime.so"
-    )
+    """Return the libonnxruntime of conda-forge's package, or of the tool with this name."""
+    if name == "onnxruntime-cpp":
+        return installed(name, "lib/libonnxruntime.so")
+    return installed(name, "lib/**/libonnxruntime.so.*")
 
 
 def headers():
+    """Return the folder of ORT's C headers."""
     return installed("onnxruntime-cpp", "include/**/onnxruntime_c_api.h").parent
 
 
-def compile_c(target, *words, compiler="cc"):
+def compile_c(target, *arguments, compiler="cc"):
+    """Compile and link with the headers of ORT and of ortcache, and return ``target``."""
     flags = ("-D_GNU_SOURCE", f"-I{headers()}", f"-I{ROOT}/native", "-pthread", "-o", target)
-    run(program(compiler), *flags, *words)
+    run(program(compiler), *flags, *arguments)
     return target
 
 
 def compile_text(target, text, *flags, compiler="cc"):
+    """As ``compile_c``, for source code in a string."""
     source = target.with_name(target.name + (".c" if compiler == "cc" else ".cc"))
     source.write_text(text)
     return compile_c(target, source, *flags, compiler=compiler)
 
 
-def same_as_under_env(*command, before=(), flags=(), **how):
-    """Checks that `run` changes nothing that the command prints or returns, and returns that."""
-    plain = run(*before, "env", *command, code=None, **how)
-    ours = run(*before, ORTCACHE, "run", *flags, "--", *command, code=None, **how)
+def same_as_under_env(*command, before=(), flags=(), **run_options):
+    """Check that `ortcache run` changes neither the output nor the exit status of the command.
+
+    ``before`` is a wrapper for both runs, and ``flags`` are those of `run`. Return the second run.
+    """
+    plain = run(*before, "env", *command, code=None, **run_options)
+    ours = run(*before, ORTCACHE, "run", *flags, "--", *command, code=None, **run_options)
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout), ours.stderr
-    theirs = [line for line in ours.stderr.splitlines() if not line.startswith("ortcache: ")]
-    assert (theirs if flags else ours.stderr.splitlines()) == plain.stderr.splitlines()
+    errors = ours.stderr.splitlines()
+    if flags:  # they may ask for lines of ortcache's own
+        errors = [line for line in errors if not line.startswith("ortcache: ")]
+    assert errors == plain.stderr.splitlines()
     return ours
 
 
 def linked_with_ort():
+    """Return the flags that link a program with ``library()``."""
     folder = library().parent
     return f"-L{folder}", f"-Wl,-rpath,{folder}", f"-Wl,-rpath-link,{folder}", "-lonnxruntime"
 
 
-def served(*command, flags=(), **how):
-    """Each session's state, with the rest of its line. The output must be the plain one."""
-    plain = run(*command, **how)
-    done = cli("run", "--summary", "--wait", *flags, "--", *command, **how)
+def served(*command, flags=(), **run_options):
+    """Run the command plainly and under `ortcache run --wait`, and check that both print the same.
+
+    Return each session's state, paired with the rest of its line in the summary.
+    """
+    plain = run(*command, **run_options)
+    done = cli("run", "--summary", "--wait", *flags, "--", *command, **run_options)
     lines = done.stderr.splitlines()
     ours = [line.removeprefix("ortcache: ") for line in lines if line.startswith("ortcache: ")]
     assert plain.stdout and done.stdout == plain.stdout
@@ -98,11 +115,13 @@ def served(*command, flags=(), **how):
     return [tuple(line.split(None, 1)) for line in ours]
 
 
-def states(*command, **how):
-    return [state for state, _ in served(*command, **how)]
+def states(*command, **run_options):
+    """As ``served``, but return only the states."""
+    return [state for state, _ in served(*command, **run_options)]
 
 
 def node_command(path):
+    """Return the command of a Node app that loads and runs this model."""
     return (
         "env",
         f"NODE_PATH={installed('node', 'node_modules')}",
@@ -114,11 +133,13 @@ def node_command(path):
 
 
 def sherpa_command(folder):
-    """sherpa-onnx reads from the voice's metadata what Piper reads from its JSON."""
-    voice, config = (
-        onnx.load(download(*PIPER)),
-        json.loads(download(PIPER[0], PIPER[1] + ".json").read_text()),
-    )
+    """Write a Piper voice into the folder, and return the command of an app that speaks with it.
+
+    sherpa-onnx reads from the voice's metadata what Piper reads from its JSON file.
+    """
+    repository, file = PIPER
+    voice = onnx.load(download(repository, file))
+    config = json.loads(download(repository, f"{file}.json").read_text())
     about = {"model_type": "vits", "comment": "piper", "language": "English", "voice": "en-us"}
     onnx.helper.set_model_props(
         voice, about | {"has_espeak": "1", "n_speakers": "1", "sample_rate": "22050"}
@@ -129,8 +150,11 @@ def sherpa_command(folder):
     return tool("native-apps"), "-c", SHERPA, path, folder / "tokens.txt"
 
 
-def genai_command(folder, seed=0, words=64, width=32):
-    """A decoder of one layer, whose logits follow the mean of all that it has seen."""
+def genai_command(folder, seed=0, vocabulary_size=64, width=32):
+    """Write a small decoder, and return the command of an onnxruntime-genai app that runs it.
+
+    It has one layer, and its logits depend on the mean of all earlier tokens' embeddings.
+    """
     past, present = (("batch", 1, length, width) for length in ("past", "total"))
     nodes = [
         node("Gather", ["embedding", "input_ids"], ["hidden"]),
@@ -145,12 +169,12 @@ def genai_command(folder, seed=0, words=64, width=32):
     ]
     nodes.insert(0, node("Constant", [], ["one"], value=tensor("one", np.int64([1]))))
     weights = [
-        tensor("embedding", rand(seed, words, width)),
-        tensor("head", rand(seed + 1, width, words)),
+        tensor("embedding", rand(seed, vocabulary_size, width)),
+        tensor("head", rand(seed + 1, width, vocabulary_size)),
     ]
     inputs = [value("input_ids", ("batch", "length"), T.INT64)]
     inputs += [value(f"past.0.{kind}", past) for kind in "kv"]
-    outputs = [value("logits", ("batch", "length", words))]
+    outputs = [value("logits", ("batch", "length", vocabulary_size))]
     outputs += [value(f"present.0.{kind}", present) for kind in "kv"]
     save(external(model(nodes, weights, inputs, outputs)), Path(folder, "model.onnx"))
     decoder = {
@@ -169,7 +193,12 @@ def genai_command(folder, seed=0, words=64, width=32):
             "present_value_names": "present.%d.v",
         },
     }
-    about = {"type": "llama", "context_length": 32, "vocab_size": words, "decoder": decoder}
+    about = {
+        "type": "llama",
+        "context_length": 32,
+        "vocab_size": vocabulary_size,
+        "decoder": decoder,
+    }
     about |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     Path(folder, "genai_config.json").write_text(json.dumps({"model": about, "search": {}}))
     return tool("native-apps"), "-c", GENAI, folder
