@@ -55,6 +55,6 @@ END
 
 source=$(mktemp -d)
 trap 'rm -rf "$source"' EXIT
-cp -r cli client compiler config daemon model native store workers pyproject.toml setup.py README.md LICENSE "$source"
+cp -r cli client compiler config daemon host model native store workers pyproject.toml setup.py README.md LICENSE "$source"
 scripts/wine.sh "$tools/venv/Scripts/python.exe" -m pip install --quiet --disable-pip-version-check \
     --no-deps --no-index --no-build-isolation --no-compile --force-reinstall "Z:$source"

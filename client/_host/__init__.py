@@ -1,6 +1,11 @@
-"""The one seam to the operating system: a module for each, with the same names.
+"""The client's interface to the operating system.
 
-``posix`` has what Linux and macOS share.
+``linux``, ``darwin`` and ``windows`` offer the same names, so no other part of the client tests the
+platform. Each name is documented in ``posix`` or ``linux``. The other modules only say what
+differs.
+
+Every app imports this package, so it holds only what the client needs. The calls that only the
+daemon, its workers and the command line make are in ``ortcache.host``.
 """
 
 import sys

@@ -1,26 +1,20 @@
-"""macOS. ``linux`` describes each function."""
+"""The system calls of the client on macOS. ``linux`` documents each function."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from ortcache._host.generic import *  # noqa: F403
 from ortcache._host.posix import *  # noqa: F403
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
-    from collections.abc import Callable
     from typing import Any
 
-SERVICE_MANAGER = "launchd"
-HAS_NATIVE_LIBRARY = False
 LIBRARY_SUFFIX = ".dylib"
 LIBRARY_FOLDERS: tuple[str, ...] = ()
 LIBRARY_PATH = "DYLD_LIBRARY_PATH"
-WATCHDOG_OPTIONS: dict[str, Any] = {}
-REPORTS_LOST_EVENTS = False
 
 
 def cache_home() -> str:
@@ -32,71 +26,31 @@ def peer_uid(connected: socket) -> int:
     return int.from_bytes(credentials[4:8], sys.byteorder)
 
 
-def peer_pid(connected: socket) -> int:
-    return connected.getsockopt(0, 2)  # SOL_LOCAL, LOCAL_PEERPID
-
-
-class Process:
-    def __init__(self, pid: int) -> None:
-        pass
-
-    def has_ended(self) -> bool:
-        return True
-
-    def exit_code(self) -> int | None:
-        return None
-
-    def close(self) -> None:
-        pass
-
-
-def has_writer(fd: int) -> bool | None:
-    return None
-
-
-def is_remote(path: str) -> bool:
-    return False
-
-
-def is_on_network(path: str) -> bool:
-    return not _output("/bin/df", "-l", path).partition("\n")[2]  # -l lists only local ones
-
-
-def is_daemon(pid: int, lock: str) -> bool:
-    if "ortcache.daemon" not in _output("/bin/ps", "-ww", "-o", "command=", "-p", str(pid)):
-        return False
-    return _output("/usr/sbin/lsof", "-t", "-a", "-p", str(pid), "--", lock) == str(pid)
-
-
-def _output(*command: str) -> str:
-    import subprocess
-
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    return done.stdout.strip()
-
-
-def kill_on_close(read_end: int, group: int) -> None:
-    """Workers end when their standard input does."""
-
-
-def free_memory() -> int | None:
-    return None
-
-
-def make_first_victim(pid: int) -> None:
-    pass
-
-
-def end_with_parent() -> None:
-    pass
-
-
 def is_byte_locked(fd: int, offset: int) -> bool:
     import fcntl
     import struct
 
-    asked = struct.pack("qqihh", offset, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
-    return bool(struct.unpack("qqihh", fcntl.fcntl(fd, fcntl.F_GETLK, asked))[3] != fcntl.F_UNLCK)
+    request = struct.pack("qqihh", offset, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
+    return bool(struct.unpack("qqihh", fcntl.fcntl(fd, fcntl.F_GETLK, request))[3] != fcntl.F_UNLCK)
+
+
+def usable_cores() -> int:
+    return os.cpu_count() or 1
+
+
+def map_safely(fd: int, offset: int, length: int) -> Any:
+    """Return None, because macOS has no leases to keep a mapped file from being truncated."""
+    return None
+
+
+def is_daemon(pid: int, lock: str) -> bool:
+    if "ortcache.daemon" not in output_of("/bin/ps", "-ww", "-o", "command=", "-p", str(pid)):
+        return False
+    return output_of("/usr/sbin/lsof", "-t", "-a", "-p", str(pid), "--", lock) == str(pid)
+
+
+def activity(pid: int) -> tuple[bool, str] | None:
+    return None
 
 
 def cpu_features() -> str:
@@ -115,22 +69,9 @@ def gpus(driver: str) -> list[str]:
     return []
 
 
-def limit_memory(more: int) -> Callable[[], None]:
-    return lambda: None  # mappings count toward no limit
+def output_of(*command: str) -> str:
+    """Run a command, and return its standard output."""
+    import subprocess
 
-
-def make_durable(path: str | os.PathLike[str]) -> None:
-    """fsync leaves the data in the drive's cache. Some file systems know nothing stronger."""
-    import fcntl
-
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-    except OSError:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def activity(pid: int) -> tuple[bool, str] | None:
-    return None
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return done.stdout.strip()

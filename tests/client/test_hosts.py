@@ -10,7 +10,7 @@ from tests.support import systems
 @systems.unix("it stands in for fcntl")
 @pytest.mark.parametrize("is_supported", [True, False])
 def test_macos_flushes_the_drives_cache_where_it_can(path, monkeypatch, is_supported):
-    from ortcache._host import darwin
+    from ortcache.host import darwin
 
     def full_sync(fd, request):
         calls.append(request)

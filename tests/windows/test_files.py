@@ -83,7 +83,7 @@ def test_whoever_waits_for_a_model_ends_the_reading_of_its_data(
 ):
     with Files(save(external(seeded(0)), models / "model.onnx")) as files:
         model, data = files.model(), files.data("model.data")
-        oplock = reading._reading[model.fd][1]
+        oplock = reading.readers[model.fd][1]
         data.open()
         # As the system breaks it, for a write and for a rename. Wine grants none.
         monkeypatch.setattr(oplock, "is_broken", lambda: True)

@@ -13,8 +13,9 @@ import pytest
 import ortcache
 from ortcache import host
 from ortcache._common import paths
-from ortcache._host.windows import api, jobs, pipes, security, switchboard
+from ortcache._host.windows import api, pipes, security, spawn
 from ortcache.daemon.crashes import judge
+from ortcache.host.windows import switchboard
 from tests.support.graphs import observe, plain
 from tests.support.harness import ORTCACHE, Client, app, cli, freeze, run, until
 from tests.support.systems import WINE
@@ -79,13 +80,14 @@ def test_a_frozen_daemon_costs_one_deadline_also_with_no_instance_left(cache, pa
 
 def test_the_daemon_outlives_its_app_and_its_workers_do_not_outlive_it(cache, path, gate):
     code = """import os, sys, ortcache
-from ortcache._host.windows import api, jobs
+from ortcache._host.windows import api
+from ortcache.host.windows import jobs
 job = jobs.create(jobs.KILL_ON_CLOSE | 0x800)  # as a terminal's, it may be left on request
 api.kernel.AssignProcessToJobObject(job, api.kernel.GetCurrentProcess())
 ortcache.lookup(sys.argv[1])"""
     run(sys.executable, "-c", code, path, cwd=path.parent)
     worker, daemon = psutil.Process(gate.await_arrival()), psutil.Process(cache.pid())
-    assert (worker.nice(), daemon.nice()) == (jobs.BELOW_NORMAL, jobs.NORMAL)
+    assert (worker.nice(), daemon.nice()) == (spawn.BELOW_NORMAL, spawn.NORMAL)
     assert daemon.cwd().lower() == os.environ["SYSTEMROOT"].lower()
     window = f"""import ctypes
 kernel = ctypes.windll.kernel32
@@ -98,7 +100,7 @@ print(ctypes.windll.user32.IsWindowVisible(kernel.GetConsoleWindow()))"""
         ask=ortcache._ort.describing.describe(None, None, None, {}),
         wait=0.1,
     )
-    assert worker.nice() == jobs.NORMAL
+    assert worker.nice() == spawn.NORMAL
     worker.suspend()
     daemon.kill()
     until(lambda: not cache.processes())

@@ -1,4 +1,8 @@
-"""Calling Windows. The libraries are our own objects, so an app's prototypes stay as they are."""
+"""Calling the Win32 API through ctypes.
+
+The libraries are loaded as private objects. Setting prototypes on the shared ``ctypes.windll``
+would change them for the app too.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,18 @@ ACCESS_DENIED, SHARING_VIOLATION, LOCK_VIOLATION, IO_PENDING = 5, 32, 33, 997
 _STATUS_PENDING = 0x103
 # The functions that return a handle or an address. All others return 32 bits.
 _RETURN_WORDS = (
-    *("CreateFileW", "CreateFile2", "CreateNamedPipeW", "CreateEventW", "CreateJobObjectW"),
-    *("OpenProcess", "OpenEventW", "GetCurrentProcess", "GetCurrentThread", "GetModuleHandleW"),
-    *("FindFirstFileW", "SetupDiGetClassDevsW", "RtlGetCurrentPeb"),
-)
+    "CreateFileW", "CreateFile2", "CreateNamedPipeW", "CreateEventW", "CreateJobObjectW",
+    "OpenProcess", "OpenEventW", "GetCurrentProcess", "GetCurrentThread", "GetModuleHandleW",
+    "FindFirstFileW", "SetupDiGetClassDevsW", "RtlGetCurrentPeb",
+)  # fmt: skip
 
 
 class _Library:
-    """Each argument is one machine word: a number, a text, bytes, an array or a reference."""
+    """A DLL whose functions are looked up on first use.
+
+    Each argument is passed as one machine word: an integer, a string, bytes, an array or a
+    reference.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -45,19 +53,20 @@ last_error = ctypes.get_last_error
 
 
 def error(path: str | None = None, code: int | None = None) -> OSError:
+    """Return an OSError for a Windows error code, by default that of the last failed call."""
     code = last_error() if code is None else code
     return OSError(0, ctypes.FormatError(code).strip(), path, code)
 
 
 def checked(result: int, path: str | None = None) -> int:
-    """For a function that returns a handle, or whether it has worked."""
+    """Return a call's handle or BOOL result, or raise OSError if it signals a failure."""
     if result in (0, -1):
         raise error(path)
     return result
 
 
 class Handle:
-    """It is closed at the end of a ``with`` block."""
+    """Checks a handle, and closes it at the end of a ``with`` block."""
 
     def __init__(self, result: int, path: str | None = None) -> None:
         self._value = checked(result, path)
@@ -70,7 +79,7 @@ class Handle:
 
 
 class Overlapped(ctypes.Structure):
-    """It must live until its operation has ended."""
+    """Windows' OVERLAPPED structure. It must stay alive until its operation has completed."""
 
     _fields_ = (("status", WORD), ("count", WORD), ("offset", ctypes.c_uint64), ("event", WORD))
 
@@ -79,4 +88,5 @@ class Overlapped(ctypes.Structure):
 
 
 def milliseconds(seconds: float) -> int:
+    """Convert a timeout for a wait function. It is rounded up, and is never infinite."""
     return int(min(max(0, seconds) * 1000 + 0.999, INFINITE - 1))

@@ -1,4 +1,4 @@
-"""Locks that end with their holder."""
+"""File and folder locks that Windows releases when their holder exits."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from ctypes import byref
 from ortcache._host.windows import api, files, pipes
 from ortcache._host.windows.api import kernel
 
-_AT_ONCE, _EXCLUSIVE = 1, 2
-# A lock keeps others from reading its bytes, so that on a whole file lies beyond any content.
+_FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
+# Windows blocks reads of locked bytes. So a lock on a whole file is a lock on this one byte, which
+# lies far beyond any content.
 _WHOLE_FILE = 1 << 62
 
 
@@ -24,7 +25,7 @@ def lock_byte(fd: int, offset: int) -> bool:
 
 
 def unlock_byte(fd: int, offset: int) -> None:
-    """Locks on one byte pile up."""
+    """Release every lock on the byte. Windows counts repeated locks separately."""
     while _unlock(fd, offset):
         pass
 
@@ -34,7 +35,10 @@ def is_byte_locked(fd: int, offset: int) -> bool:
 
 
 def lock_folder(path: str) -> int | None:
-    """A folder takes no lock, and a file in it would be in the way. A pipe's name has one maker."""
+    """Create a named pipe as the lock, since only one process can own a pipe's name.
+
+    Windows cannot lock a folder, and a lock file inside would prevent renaming or deleting it.
+    """
     if not (seen := files.signature(path)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     try:
@@ -48,12 +52,12 @@ def lock_folder(path: str) -> int | None:
 
 
 def unlock_folder(fd: int) -> None:
-    pass
+    """Do nothing. Closing the descriptor is enough, because Windows has no fork."""
 
 
 def _lock(fd: int, offset: int, flags: int) -> bool:
     where = byref(api.Overlapped(offset=offset))
-    if kernel.LockFileEx(msvcrt.get_osfhandle(fd), flags | _AT_ONCE, 0, 1, 0, where):
+    if kernel.LockFileEx(msvcrt.get_osfhandle(fd), flags | _FAIL_IMMEDIATELY, 0, 1, 0, where):
         return True
     if api.last_error() in (api.LOCK_VIOLATION, api.IO_PENDING):
         return False

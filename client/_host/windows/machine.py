@@ -1,4 +1,4 @@
-"""The CPU, the memory, the devices and their libraries."""
+"""The facts about this machine that go into a cache key: its CPU, devices and libraries."""
 
 from __future__ import annotations
 
@@ -12,18 +12,10 @@ from ortcache._host.windows import api
 from ortcache._host.windows.api import kernel, setupapi
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-HAS_NATIVE_LIBRARY = False
 LIBRARY_SUFFIX = ".dll"
 LIBRARY_FOLDERS = (os.path.join(os.environ.get("SYSTEMROOT", "\\"), "System32"),)
 LIBRARY_PATH = "PATH"
-# Everything but our own reading.
-WATCHDOG_OPTIONS: dict[str, Any] = {"notify_filter": 0x15F}
-REPORTS_LOST_EVENTS = True
-
-# By the numbers of IsProcessorFeaturePresent.
+# The instruction sets, by their numbers in IsProcessorFeaturePresent.
 _X86 = {
     10: "sse2",
     13: "sse3",
@@ -46,39 +38,36 @@ _ARM = {
 }
 _PROCESSOR = "HARDWARE\\DESCRIPTION\\System\\CentralProcessor\\0"
 _DRIVERS = "SYSTEM\\CurrentControlSet\\Control\\Class\\"
-# Display adapters, and compute accelerators.
+# The device classes of display adapters and compute accelerators.
 _CLASSES = ("4d36e968-e325-11ce-bfc1-08002be10318", "f01a9d53-3ff6-48d2-9f97-c8a7004be10c")
 _PRESENT, _HARDWARE_ID, _DRIVER = 2, 1, 9
 _GPU_DRIVERS = {"cuda": ("nvcuda.dll", "0x10de"), "hip": ("amdhip64_6.dll", "0x1002")}
-# Once one of these is loaded, a provider gets it, wherever it came from.
+# Once the app has loaded one of these DLLs, from any folder, its providers use that copy.
 _SDKS = (
-    *("openvino.dll", "cudart64_12.dll", "cudart64_13.dll", "cudnn64_9.dll"),
-    *("nvinfer_10.dll", "QnnHtp.dll"),
-)
+    "openvino.dll", "cudart64_12.dll", "cudart64_13.dll", "cudnn64_9.dll", "nvinfer_10.dll",
+    "QnnHtp.dll",
+)  # fmt: skip
 _MACHINES = {0x8664: "AMD64", 0xAA64: "ARM64", 0x14C: "x86"}
 
 
 class _Device(ctypes.Structure):
+    """Windows' SP_DEVINFO_DATA structure."""
+
     _fields_ = (("size", api.DWORD), ("rest", api.DWORD * 5), ("reserved", api.WORD))
 
 
-def free_memory() -> int | None:
-    status = (ctypes.c_uint64 * 8)(64)
-    return min(status[2], status[4]) if kernel.GlobalMemoryStatusEx(status) else None
-
-
 def cpu_features() -> str:
-    """Windows names only the older instruction sets. The CPU's model stands for the others."""
+    """Include the CPU model, because Windows reports only the older instruction sets."""
     is_arm = "ARM64" in sys.version
     known = (_ARM if is_arm else _X86).items()
     flags = sorted(name for number, name in known if kernel.IsProcessorFeaturePresent(number))
-    model = _registered(_PROCESSOR, "VendorIdentifier").split()[:1]
-    model += _registered(_PROCESSOR, "Identifier").partition("Family")[2].split()[::2]
+    model = _registry_value(_PROCESSOR, "VendorIdentifier").split()[:1]
+    model += _registry_value(_PROCESSOR, "Identifier").partition("Family")[2].split()[::2]
     return " ".join(["ARM64" if is_arm else "AMD64", *flags, "-".join(model)])
 
 
 def runtime_facts(folder: str) -> dict[str, str]:
-    """An Arm machine also runs x64 apps, with an onnxruntime of the same version and build."""
+    """Add the architecture. An Arm machine also runs x64 builds, with the same build string."""
     try:
         with open(f"{folder}/capi/onnxruntime_pybind11_state.pyd", "rb") as module:
             head = module.read(4096)
@@ -89,7 +78,7 @@ def runtime_facts(folder: str) -> dict[str, str]:
 
 
 def library_variables() -> dict[str, str]:
-    """PATH, after the folders of the SDKs that the app has loaded in some other way."""
+    """Return PATH, preceded by the folders of the SDK libraries that the app has loaded."""
     folders, name = [], None
     for module in filter(None, map(kernel.GetModuleHandleW, _SDKS)):
         name = name or ctypes.create_unicode_buffer(1024)
@@ -100,7 +89,7 @@ def library_variables() -> dict[str, str]:
 
 
 def accelerators() -> str:
-    """Not the virtual ones, which come and go with a remote desktop."""
+    """Leave out virtual adapters, which come and go with remote desktop sessions."""
     import re
 
     found = []
@@ -108,7 +97,7 @@ def accelerators() -> str:
         if hardware.upper().startswith(("PCI\\", "ACPI\\")):
             ids = re.search(r"VEN_([\dA-F]{4})&DEV_([\dA-F]{4})", hardware.upper())
             name = f"0x{ids[1]}:0x{ids[2]}".lower() if ids else hardware.partition("&SUBSYS")[0]
-            found.append(f"{name} {_registered(_DRIVERS + driver, 'DriverVersion')}".strip())
+            found.append(f"{name} {_registry_value(_DRIVERS + driver, 'DriverVersion')}".strip())
     return ", ".join(sorted(found))
 
 
@@ -123,7 +112,7 @@ def gpus(driver: str) -> list[str]:
 
 
 def _devices(kind: str) -> list[tuple[str, str]]:
-    """Each one's hardware id, and the key of its driver."""
+    """Return the hardware id and the driver's registry key of each device in a class."""
     first, second, third, *rest = (bytes.fromhex(part) for part in kind.split("-"))
     guid = b"".join([first[::-1], second[::-1], third[::-1], *rest])
     if (listed := setupapi.SetupDiGetClassDevsW(guid, None, None, _PRESENT)) == -1:
@@ -143,7 +132,7 @@ def _devices(kind: str) -> list[tuple[str, str]]:
     return found
 
 
-def _registered(key: str, name: str) -> str:
+def _registry_value(key: str, name: str) -> str:
     import winreg
 
     try:
@@ -151,3 +140,7 @@ def _registered(key: str, name: str) -> str:
             return str(winreg.QueryValueEx(opened, name)[0])
     except OSError:
         return ""
+
+
+def usable_cores() -> int:
+    return os.cpu_count() or 1

@@ -1,4 +1,8 @@
-"""Named pipes in the place of the socket, with a limit on each wait."""
+"""The connection to the daemon, as a named pipe with a timeout on every operation.
+
+Python on Windows has no Unix sockets. A named pipe also has an owner and an access list, so each
+end can check the other's user.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import errno
 import msvcrt
 import os
 import time
-from ctypes import byref
 
 from ortcache._host.windows import api, files, places, security
 from ortcache._host.windows.api import kernel
@@ -17,22 +20,24 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ortcache._host.windows.switchboard import Switchboard
-
+TYPE_CHECKING = False
 PREFIX = "\\\\.\\pipe\\ortcache-"
 BUSY = 231
 _BOTH_WAYS, _FIRST_INSTANCE, _REJECT_REMOTE_CLIENTS, _ANY_NUMBER = 3, 0x80000, 8, 255
 _BUFFER_BYTES = 1 << 16
-# The server may learn who we are, and cannot act in our name.
+# The server may identify the client, but may not act with the client's rights.
 _IDENTIFICATION = 0x110000
+# ERROR_BROKEN_PIPE, ERROR_NO_DATA and ERROR_PIPE_NOT_CONNECTED.
 _CLOSED = (109, 232, 233)
-
-# The pipes on which a connection has been waited for in vain.
+# The pipes on which the last attempt to connect timed out.
 _frozen: set[str] = set()
 
 
 class Channel:
-    """It has as much of a socket's interface as is used. A limit ends in BlockingIOError."""
+    """One end of a pipe, with the socket methods that ortcache uses.
+
+    A timeout raises BlockingIOError, as a socket's SO_RCVTIMEO does.
+    """
 
     def __init__(self, handle: int, is_server: bool = False) -> None:
         self.handle, self.is_server = handle, is_server
@@ -42,17 +47,17 @@ class Channel:
     def settimeout(self, seconds: float) -> None:
         self.receiving = self.sending = seconds
 
-    def recv(self, most: int) -> bytes:
-        data = self.unread or receive([self], self.receiving, most)[0]
+    def recv(self, max_bytes: int) -> bytes:
+        data = self.unread or receive([self], self.receiving, max_bytes)[0]
         if data is None:
             raise BlockingIOError(errno.EAGAIN, "timed out")
-        self.unread = data[most:]
-        return data[:most]
+        self.unread = data[max_bytes:]
+        return data[:max_bytes]
 
     def sendall(self, data: bytes) -> None:
         try:
             writing = _winapi.WriteFile(self.handle, data, overlapped=True)[0]
-            _await([writing], self.sending)
+            _wait_for_any([writing], self.sending)
             count = writing.GetOverlappedResult(True)[0]
         except OSError as error:
             if error.winerror in _CLOSED:
@@ -77,19 +82,25 @@ class Channel:
 
 
 def receive(
-    channels: list[Channel], seconds: float, most: int = _BUFFER_BYTES
+    channels: list[Channel], seconds: float, max_bytes: int = _BUFFER_BYTES
 ) -> list[bytes | None]:
-    """Wait until any has something. For each: its data, which is empty at its end, or None."""
-    reads = [_unless_closed(_winapi.ReadFile, one.handle, most, True) for one in channels]
-    _await([read[0] for read in reads if read], seconds if all(reads) else 0)
-    results = [read and _unless_closed(read[0].GetOverlappedResult, True) for read in reads]
-    return [
-        read[0].getbuffer() or None if result else b""
-        for read, result in zip(reads, results, strict=True)
-    ]
+    """Wait up to ``seconds`` until any channel is readable.
+
+    Return for each channel its data, b"" if it has closed, or None if nothing has arrived.
+    """
+    reads = [_unless_closed(_winapi.ReadFile, one.handle, max_bytes, True) for one in channels]
+    _wait_for_any([read[0] for read in reads if read], seconds if all(reads) else 0)
+    received: list[bytes | None] = []
+    for read in reads:
+        if read and _unless_closed(read[0].GetOverlappedResult, True):
+            received.append(read[0].getbuffer() or None)
+        else:
+            received.append(b"")
+    return received
 
 
 def _unless_closed(call: Callable[..., Any], *arguments: object) -> Any:
+    """Return the result of a call, or None if the other end has closed the pipe."""
     try:
         return call(*arguments)
     except OSError as error:
@@ -98,8 +109,8 @@ def _unless_closed(call: Callable[..., Any], *arguments: object) -> Any:
         raise
 
 
-def _await(operations: list[Any], seconds: float) -> None:
-    """Until any has ended. The others are cancelled, which loses no data."""
+def _wait_for_any(operations: list[Any], seconds: float) -> None:
+    """Wait until any operation completes, and cancel the others. Cancelling loses no data."""
     events = (api.WORD * len(operations))(*(one.event for one in operations))
     try:
         if operations:
@@ -110,17 +121,22 @@ def _await(operations: list[Any], seconds: float) -> None:
 
 
 def create(path: str, is_only: bool = False) -> int:
-    """An instance that only this user can open, and only from this machine."""
-    mode = _BOTH_WAYS | api.OVERLAPPED | _FIRST_INSTANCE * is_only
+    """Create a pipe instance that only this user can open, and only from this machine.
+
+    With ``is_only``, this fails if the pipe already exists.
+    """
+    mode = _BOTH_WAYS | api.OVERLAPPED
+    if is_only:
+        mode |= _FIRST_INSTANCE
     sizes = (1 if is_only else _ANY_NUMBER, _BUFFER_BYTES, _BUFFER_BYTES, 0)
     handle = kernel.CreateNamedPipeW(
-        path, mode, _REJECT_REMOTE_CLIENTS, *sizes, security.private(True)
+        path, mode, _REJECT_REMOTE_CLIENTS, *sizes, security.private(is_pipe=True)
     )
     return api.checked(handle, path)
 
 
 def pair() -> tuple[Channel, int]:
-    """Our end, and a plain handle for a child."""
+    """Create a pipe. Return our end, and a synchronous handle of the other end for a child."""
     path = PREFIX + os.urandom(16).hex()
     ours = Channel(create(path, is_only=True), is_server=True)
     try:
@@ -149,13 +165,12 @@ def socket_parts(path: str) -> tuple[str, ...]:
     return ()
 
 
-def link_socket(root: str) -> None:
-    pass
-
-
 def connect(path: str, seconds: float) -> int:
-    """Once every instance of a frozen daemon is taken, only the first call waits for one."""
-    # Counted and not timed, since an app's tests may have stopped the clock.
+    """Retry while every pipe instance is busy.
+
+    If that has timed out before, the daemon is probably frozen, and only one attempt is made.
+    """
+    # The attempts are counted and not timed, because the app's tests may have frozen the clock.
     for _ in range(1 if path in _frozen else 1 + int(seconds / 0.01)):
         try:
             handle = _open(path, api.OVERLAPPED)
@@ -178,23 +193,7 @@ def send_all(connected: Channel, data: bytes) -> None:
     connected.sendall(data)
 
 
-def limit_waits(connected: Channel, receiving: float, sending: float) -> None:
-    connected.receiving, connected.sending = receiving, sending
-
-
 def peer_uid(connected: Channel) -> str:
     if connected.is_server:
         return security.client_identity(connected.handle)[0]
     return security.pipe_owner(connected.handle)
-
-
-def peer_pid(connected: Channel) -> int:
-    pid = api.DWORD()
-    kernel.GetNamedPipeClientProcessId(connected.handle, byref(pid))
-    return pid.value
-
-
-def open_switchboard(path: str, admits: Callable[[Channel], bool]) -> Switchboard:
-    from ortcache._host.windows.switchboard import Switchboard
-
-    return Switchboard(path, admits)

@@ -1,55 +1,46 @@
-"""Paths. Each file has one spelling: with backslashes, in its own case, and with no prefix."""
+"""Paths on Windows, and the standard folders.
+
+Paths are compared as text, so each file gets one spelling: with backslashes, with long names in the
+case that they have on disk, and without the extended-length prefix.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import sys
 
-from ortcache._host.windows import api
 from ortcache._host.windows.api import kernel
 
+# The working directory of the daemon and its workers, so that they keep no folder busy.
 NOWHERE = os.environ.get("SYSTEMROOT") or "\\"
 PROGRAM_SUFFIX = ".exe"
-ENVIRONMENT_PYTHONS = ("Scripts\\python.exe", "python.exe")
-SITE_PACKAGES = "Lib/site-packages"
-HAS_LINKS = False
-
+# The extended-length prefixes, for a drive and for a network share.
 _LITERAL, _LITERAL_SHARE = "\\\\?\\", "\\\\?\\UNC\\"
-# MAX_PATH, less room for the name of a tensor's file beside a graph.
+# Longer paths get the prefix. This is MAX_PATH, less room for a tensor's file beside a graph.
 _LONGEST_PLAIN = 210
-_DRIVE_REMOTE = 4
-# In WIN32_FIND_DATAW.
+# In WIN32_FIND_DATAW: the directory attribute, the offset of the name, and the size.
 _IS_FOLDER, _NAME_AT, _FOUND_BYTES = 0x10, 44, 592
-# In the process environment block.
-_FLAGS_AT, _LONG_PATH_AWARE = 3, 0x80
 _MAX_FOLDERS = 1024
-
-# The folders that were found, by the way in which they were written.
+# A cache from a folder's path as it was given to its spelling on disk.
 _folders: dict[str, str] = {}
 
 
 def absolute(name: str) -> str:
     plain = _without_prefix(name)
     full = os.path.abspath(plain)
-    # With the prefix, a name that ends in a dot is another file than without.
+    # Keep the prefix where it matters: without it, Windows drops a trailing dot from a name.
     if plain != name and full != plain.rstrip("\\") and full != plain:
         return name
     return _in_own_case(full)
 
 
 def real_path(path: str) -> str:
-    """As far as it can be had: some virtual drives cannot name an open file."""
+    """Resolve as much of the path as possible. Some virtual drives cannot name an open file."""
     try:
         return os.path.realpath(path)
     except OSError:
         folder, name = os.path.split(os.path.abspath(path))
         return os.path.join(real_path(folder), name) if name else folder
-
-
-def is_absolute(name: str) -> bool:
-    drive, rest = os.path.splitdrive(name)
-    return len(drive) > 2 or (bool(drive) and rest[:1] in ("\\", "/"))
 
 
 def beside(folder: str, location: str) -> str:
@@ -68,7 +59,7 @@ def openable(path: str) -> str:
 
 
 def for_providers(path: str) -> str:
-    """Some take a path in the legacy code page, so folders beyond ASCII get their short names."""
+    """Use the short names of non-ASCII folders, since some providers use the legacy code page."""
     if path.isascii():
         return path
     folder, name = os.path.split(path)
@@ -80,49 +71,12 @@ def for_providers(path: str) -> str:
     return os.path.join(os.path.dirname(for_providers(folder)), own, name)
 
 
-def as_typed(written: str) -> str:
-    """Windows PowerShell turns the last backslash of 'my models\\' into a quote."""
-    return written.removesuffix('"') or written
-
-
-def store_warnings(root: str) -> list[tuple[str, str]]:
-    found = []
-    if os.path.isdir(root) and not for_providers(os.path.join(root, "_")).isascii():
-        text = f"{root} has no name in ASCII, and some providers can use no other"
-        found.append((text, "set ORTCACHE_DIR to a path in ASCII"))
-    if "\\windowsapps\\" in sys.base_prefix.lower() and "\\appdata\\" in root.lower():
-        text = f"the Microsoft Store's Python hides what it writes to {root} from other Pythons"
-        found.append((text, "use another Python, or set ORTCACHE_DIR to a folder outside AppData"))
-    return found
-
-
-def path_of_url(rest: str) -> str:
-    if rest.lstrip("/")[1:2] == ":":
-        return rest.lstrip("/")
-    return rest if rest.startswith(("/", "\\", "~")) else f"//{rest}"
-
-
-def allow_long_paths() -> None:
-    """Set the flag that the machine's LongPathsEnabled would, as Go's runtime does."""
-    flags = ctypes.c_ubyte.from_address(api.ntdll.RtlGetCurrentPeb() + _FLAGS_AT)
-    flags.value |= _LONG_PATH_AWARE
-
-
 def cache_home() -> str:
     return os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
 
 
 def config_home() -> str:
     return os.environ.get("APPDATA") or os.path.expanduser("~\\AppData\\Roaming")
-
-
-def is_remote(path: str) -> bool:
-    drive = os.path.splitdrive(real_path(path))[0]
-    return drive.startswith("\\\\") or kernel.GetDriveTypeW(f"{drive}\\") == _DRIVE_REMOTE
-
-
-def is_on_network(path: str) -> bool:
-    return is_remote(path)
 
 
 def machine_name() -> str:
@@ -136,10 +90,13 @@ def _without_prefix(name: str) -> str:
 
 
 def _in_own_case(path: str) -> str:
-    """Short names, such as RUNNER~1, become long. Links stay, and so does what is missing."""
+    """Spell a path as it is on disk, and expand short names such as RUNNER~1.
+
+    Links are not resolved, and parts that do not exist stay as they are.
+    """
     if path in _folders:
         return _folders[path]
-    # The last five would be wildcards.
+    # FindFirstFileW would treat the last five of these characters as wildcards.
     if path.startswith((_LITERAL, "\\\\.\\")) or set(path) & set('\0*?<>"'):
         return path
     folder, name = os.path.split(path)
@@ -151,7 +108,7 @@ def _in_own_case(path: str) -> str:
         return os.path.join(folder, name)
     kernel.FindClose(search)
     spelled = os.path.join(folder, ctypes.wstring_at(ctypes.addressof(found) + _NAME_AT))
-    # A short name may pass to another folder.
+    # Short names are not cached, because Windows can give the same one to another folder later.
     if found.raw[0] & _IS_FOLDER and "~" not in path and len(_folders) < _MAX_FOLDERS:
         _folders[path] = spelled
     return spelled

@@ -1,4 +1,8 @@
-"""A worker's process, with all that it starts. It does not outlive this one."""
+"""A worker process, with pipes to its standard streams.
+
+The worker leads its own process group, so that whatever it starts is killed with it. It also holds
+the read end of a "lifeline" pipe, through which Linux kills the group if the daemon dies.
+"""
 
 import contextlib
 import os
@@ -7,9 +11,8 @@ import signal
 import subprocess
 import time
 
-from ortcache import _host
-from ortcache._host.posix.calls import optional
-from ortcache._host.posix.processes import attempt
+from ortcache import host
+from ortcache._host.posix import optional
 
 _LOW_NICENESS = 10
 _POLL_MILLISECONDS = 100
@@ -25,12 +28,12 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                cwd=_host.NOWHERE,
+                cwd=host.NOWHERE,
                 env=env,
                 pass_fds=[lifeline],
                 process_group=0,
             )
-            _host.kill_on_close(lifeline, process.pid)
+            host.kill_on_close(lifeline, process.pid)
         except BaseException:
             os.close(self._lifeline)
             raise
@@ -42,18 +45,18 @@ class Child:
         self._poll = select.poll()
         for pipe in self._pipes[1:]:
             self._poll.register(pipe, select.POLLIN)
-        _host.make_first_victim(process.pid)
+        host.make_first_victim(process.pid)
         if is_low:
             self.set_low(True)
 
     def set_low(self, is_low: bool) -> None:
-        """Its priority. Most systems let only root take niceness back."""
+        """Lower or restore the worker's priority. Most systems let only root restore it."""
         with optional():
             niceness = os.getpriority(os.PRIO_PROCESS, 0) + (_LOW_NICENESS if is_low else 0)
             os.setpriority(os.PRIO_PGRP, self._process.pid, niceness)
 
     def send(self, data: bytes, seconds: float) -> None:
-        """Write to its standard input, and give up after ``seconds``, or if it has ended."""
+        """Write to the worker's standard input. Give up after ``seconds``, or if it has exited."""
         stdin, unsent, deadline = self._pipes[0], memoryview(data), time.monotonic() + seconds
         writable = select.poll()
         writable.register(stdin, select.POLLOUT)
@@ -63,28 +66,38 @@ class Child:
                 unsent = unsent[stdin.write(unsent) or 0 :]
 
     def receive(self, seconds: float) -> tuple[bytes | None, bytes]:
-        """What has come on standard output, or None at its end; and on standard error."""
+        """Wait up to ``seconds``, and return new data from standard output and standard error.
+
+        The first value is None once standard output has closed.
+        """
         ready = {fd: os.read(fd, 1 << 16) for fd, _ in self._poll.poll(seconds * 1000)}
         output, error = (ready.get(pipe.fileno()) for pipe in self._pipes[1:])
         if error == b"":
             self._poll.unregister(self._pipes[2])
-        return None if output == b"" else output or b"", error or b""
+        if output == b"":
+            return None, error or b""
+        return output or b"", error or b""
 
     def activity(self) -> tuple[bool, str] | None:
-        """Whether it is stopped, and a text that changes with any work. None if it can run."""
-        return _host.activity(self._process.pid)
+        """Return the worker's state, as ``host.activity`` describes it."""
+        return host.activity(self._process.pid)
 
     def exit_code(self, seconds: float = 0) -> int | None:
+        """Wait up to ``seconds`` for the worker to exit. Return None if it is still running."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds) if seconds else self._process.poll()
         return None
 
     def kill(self) -> None:
         if self._process.returncode is None:
-            attempt(os.kill, -self._process.pid, signal.SIGKILL)
+            with optional():
+                os.kill(-self._process.pid, signal.SIGKILL)
 
     def close(self, seconds: float) -> None:
-        """One that hangs on a mount cannot even die. subprocess reaps it later."""
+        """Kill the worker, and wait up to ``seconds`` for it to exit.
+
+        A process that hangs on a mount cannot even be killed. ``subprocess`` reaps it later.
+        """
         if self._lifeline >= 0:
             self.kill()
             os.close(self._lifeline)

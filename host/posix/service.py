@@ -1,4 +1,4 @@
-"""Turning this process into a daemon.
+"""Turning this process into a daemon, and setting up its socket.
 
 Any app may start the daemon, which then serves all others. So it must not keep that app's terminal,
 descriptors, signal handling, priority or resource limits.
@@ -6,17 +6,28 @@ descriptors, signal handling, priority or resource limits.
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import os
 
-from ortcache._host.posix.calls import optional
-from ortcache._host.posix.files import soft_limit
+from ortcache._host.posix import (
+    SOCKET_NAME,
+    Channel,
+    optional,
+    socket_path,
+    soft_limit,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ortcache.host.posix.switchboard import Switchboard
+
+TYPE_CHECKING = False
+# The resource limits that can make a build fail, with their names in messages.
 _LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "CPU time"}
+# Below any of these limits, the daemon cannot work at all.
 _LOWEST_LIMITS = {"NOFILE": 128, "FSIZE": 1 << 20, "CPU": 600}
 _STACK_BYTES = 8 << 20
 
@@ -73,7 +84,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _set_soft_limit(name: str, value: int | None) -> None:
-    """With None, raise it to the hard limit."""
+    """Set the soft ``RLIMIT_<name>``. None stands for the hard limit."""
     with optional():
         import resource
 
@@ -83,30 +94,66 @@ def _set_soft_limit(name: str, value: int | None) -> None:
 
 
 def inherited() -> tuple[list[str], list[str]]:
-    """Describe what still holds this process back: its resource limits, and anything else."""
+    """Describe the restrictions that the daemon could not undo: resource limits, and others."""
     limits = [words for name, words in _LIMITS.items() if soft_limit(name) != float("inf")]
     other = []
     with optional():
         if (niceness := os.getpriority(os.PRIO_PROCESS, 0)) > 0:
             other.append(f"the niceness of {niceness}")
     for name, what in (("NOFILE", "open files"), ("NPROC", "processes")):
-        if (most := soft_limit(name)) < 1024:
-            other.append(f"the limit of {most} {what}")
+        if (limit := soft_limit(name)) < 1024:
+            other.append(f"the limit of {limit} {what}")
     return limits, other
 
 
 def is_crippled() -> bool:
     """Whether this process's limits are too low to serve any app."""
-    return any(soft_limit(name) < least for name, least in _LOWEST_LIMITS.items())
+    return any(soft_limit(name) < minimum for name, minimum in _LOWEST_LIMITS.items())
 
 
 def stop_signals() -> Callable[[], object]:
-    """Return a function that waits for a signal to stop. A handler that locked could deadlock."""
+    """Return a function that blocks until this process is asked to stop.
+
+    The signals go through a pipe, because a handler that took a lock could deadlock.
+    """
     import signal
 
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
-    signal.set_wakeup_fd(told)
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    return lambda: os.read(heard, 1)
+    return lambda: os.read(reader, 1)
+
+
+TYPE_CHECKING = False
+
+
+def link_socket(root: str) -> None:
+    """If the socket is outside the cache folder, link to it from its usual place inside.
+
+    A client then does not have to compute where the socket is.
+    """
+    if (link := os.path.join(os.path.realpath(root), SOCKET_NAME)) != (path := socket_path(root)):
+        if os.path.lexists(link):
+            os.unlink(link)
+        os.symlink(path, link)
+
+
+def limit_waits(connected: Channel, receiving: float, sending: float) -> None:
+    """Set the timeouts for receiving and sending, in seconds.
+
+    They are socket options, because Python's own timeouts cost an extra system call each time.
+    """
+    import struct
+
+    for option, seconds in ((_socket.SO_RCVTIMEO, receiving), (_socket.SO_SNDTIMEO, sending)):
+        limit = struct.pack("ll", *divmod(int(seconds * 1e6), 10**6))
+        connected.setsockopt(_socket.SOL_SOCKET, option, limit)
+
+
+def open_switchboard(path: str, admits: Callable[[Channel], bool]) -> Switchboard:
+    """Create the daemon's listener. ``admits`` decides whether to keep each new connection."""
+    from ortcache.host.posix.switchboard import Switchboard
+
+    return Switchboard(path, admits)

@@ -1,4 +1,8 @@
-"""The daemon's end of the socket: one thread holds all the connections that are quiet."""
+"""The daemon's listening socket, and its idle connections.
+
+Apps keep their connections open between requests. One thread watches all of the idle ones, so a
+connection needs a thread of its own only while it is active.
+"""
 
 import contextlib
 import os
@@ -10,21 +14,26 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ortcache._host.posix.sockets import Channel
+from ortcache._host.posix import Channel
 
 
 class Switchboard:
+    """Accepts connections, and watches idle ones until they have a request."""
+
     def __init__(self, path: str, admits: Callable[[Channel], bool]) -> None:
         self._path, self._admits = Path(path), admits
         self._listener: socket.socket | None = None
         self._inode = 0
-        # For ``ready``: new listeners, and connections that have gone quiet.
+        # New listeners and idle connections, on their way to the thread that runs ``ready``.
         self._handed: queue.SimpleQueue[Channel] = queue.SimpleQueue()
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
 
     def listen(self) -> None:
-        """Only the holder of the daemon's lock calls this, so any socket in the way is dead."""
+        """Create the socket, replacing any old one.
+
+        Only the holder of the daemon's lock calls this, so no other daemon can be using it.
+        """
         self.close()
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
         self._path.unlink(missing_ok=True)
@@ -37,6 +46,7 @@ class Switchboard:
         self.park(self._listener)
 
     def is_reachable(self) -> bool:
+        """Whether the socket file is still ours, and has not been deleted or replaced."""
         try:
             return self._path.stat().st_ino == self._inode
         except OSError:
@@ -48,36 +58,39 @@ class Switchboard:
         self._listener = None
 
     def park(self, connection: Channel) -> None:
-        """From any thread. It comes out of ``ready`` again."""
+        """Hand back an idle connection, from any thread. ``ready`` yields it when it has data."""
         self._handed.put(connection)
-        with contextlib.suppress(BlockingIOError):  # it has enough to wake for
+        with contextlib.suppress(BlockingIOError):  # a wake-up is already pending
             self._wake.send(b".")
 
-    def ready(self, most: int) -> Iterator[Channel]:
-        """Each that has something to read. Beyond ``most`` quiet ones, the oldest is closed."""
-        selector, quiet = selectors.DefaultSelector(), dict[Channel, None]()
+    def ready(self, max_idle: int) -> Iterator[Channel]:
+        """Yield each connection that becomes readable, for ever.
+
+        If more than ``max_idle`` connections are idle, the oldest is closed.
+        """
+        selector, idle = selectors.DefaultSelector(), dict[Channel, None]()
         selector.register(self._woken, selectors.EVENT_READ)
         while True:
             for key, _ in selector.select():
-                one: Any = key.fileobj
+                source: Any = key.fileobj
                 try:
-                    if one in quiet:
-                        del quiet[one]
-                        selector.unregister(one)
-                        yield one
-                    elif one is self._woken:
-                        one.recv(4096)
+                    if source in idle:
+                        del idle[source]
+                        selector.unregister(source)
+                        yield source
+                    elif source is self._woken:
+                        source.recv(4096)
                         while not self._handed.empty():
                             selector.register(handed := self._handed.get(), selectors.EVENT_READ)
-                            if handed.getblocking():  # a listener is not
-                                quiet[handed] = None
-                    elif connection := self._accept(one):
+                            if handed.getblocking():  # only listeners are non-blocking
+                                idle[handed] = None
+                    elif connection := self._accept(source):
                         selector.register(connection, selectors.EVENT_READ)
-                        quiet[connection] = None
+                        idle[connection] = None
                 except (OSError, MemoryError):  # out of descriptors, or of memory
                     time.sleep(0.01)
-            while len(quiet) > most:
-                del quiet[oldest := next(iter(quiet))]
+            while len(idle) > max_idle:
+                del idle[oldest := next(iter(idle))]
                 selector.unregister(oldest)
                 oldest.close()
 

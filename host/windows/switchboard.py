@@ -1,7 +1,7 @@
-"""The daemon's end of the pipe.
+"""The daemon's end of the named pipe, with the same methods as in ``posix/switchboard.py``.
 
-One thread has a connect or a read of one byte pending on each instance. All of them signal one
-event, since a wait takes at most 64.
+One thread keeps a connect or a one-byte read pending on each pipe instance. All of these signal the
+same event, because a wait accepts at most 64 handles.
 """
 
 import contextlib
@@ -13,37 +13,40 @@ import time
 from collections.abc import Callable, Iterator
 from ctypes import byref
 
-from ortcache._host.windows import api, pipes, security, service
+from ortcache._host.windows import api, pipes, security
 from ortcache._host.windows.api import kernel
 from ortcache._host.windows.pipes import Channel
+from ortcache.host.windows import service
 
-# So many apps can connect before the thread has had its turn.
+# How many apps can connect at once before the thread has to create more pipe instances.
 _LISTENING = 8
 _CONNECTED = 535
 
 
 class _Pending:
+    """A pipe instance with an overlapped connect or read in progress."""
+
     def __init__(self, channel: Channel, event: int, is_new: bool) -> None:
         self.channel, self.is_new, self.has_failed = channel, is_new, False
         self._byte, self._operation = ctypes.create_string_buffer(1), api.Overlapped(event=event)
 
     def connect(self) -> "_Pending":
-        return self._begun(kernel.ConnectNamedPipe(self.channel.handle, byref(self._operation)))
+        return self._started(kernel.ConnectNamedPipe(self.channel.handle, byref(self._operation)))
 
     def read(self) -> "_Pending":
-        return self._begun(
+        return self._started(
             kernel.ReadFile(self.channel.handle, self._byte, 1, None, byref(self._operation))
         )
 
-    def _begun(self, result: int) -> "_Pending":
+    def _started(self, result: int) -> "_Pending":
         if not result and (code := api.last_error()) != api.IO_PENDING:
             self._operation.status, self.has_failed = 0, code != _CONNECTED
         return self
 
-    def has_ended(self) -> bool:
+    def has_completed(self) -> bool:
         return not self._operation.is_pending()
 
-    def has_worked(self) -> bool:
+    def has_succeeded(self) -> bool:
         return not (self.has_failed or self._operation.status)
 
     def byte(self) -> bytes:
@@ -53,16 +56,20 @@ class _Pending:
 class Switchboard:
     def __init__(self, path: str, admits: Callable[[Channel], bool]) -> None:
         self._path, self._admits, self._is_open = path, admits, False
-        self._done, self._woken = (api.checked(kernel.CreateEventW(None, 0, 0, None)) for _ in "ab")
-        # For ``ready``: each instance, and whether it has yet to be connected.
+        self._done = api.checked(kernel.CreateEventW(None, 0, 0, None))
+        self._woken = api.checked(kernel.CreateEventW(None, 0, 0, None))
+        # Instances on their way to the thread that runs ``ready``, with True if not yet connected.
         self._handed: queue.SimpleQueue[tuple[Channel, bool]] = queue.SimpleQueue()
         self._listening: list[_Pending] = []
-        self._quiet: list[_Pending] = []
-        # Until they have ended, the system may write to these.
+        self._idle: list[_Pending] = []
+        # Cancelled operations. Windows may write to their buffers until they have completed.
         self._closed: list[_Pending] = []
 
     def listen(self) -> None:
-        """It need not be the first instance: an app may still hold its end of an earlier one."""
+        """Create a pipe instance, and check that this user owns the pipe.
+
+        It need not be the first instance, since an app may still hold its end of an earlier one.
+        """
         first = Channel(pipes.create(self._path), is_server=True)
         if security.pipe_owner(first.handle) != security.user_id():
             first.close()
@@ -82,35 +89,39 @@ class Switchboard:
         self._handed.put((connection, False))
         kernel.SetEvent(self._woken)
 
-    def ready(self, most: int) -> Iterator[Channel]:
+    def ready(self, max_idle: int) -> Iterator[Channel]:
         events = (api.WORD * 2)(self._done, self._woken)
         while True:
-            is_short = not self._begin()
-            while len(self._quiet) > most:
-                self._drop(self._quiet.pop(0))
-            # Beginning an operation resets the event, so only a look that finds none may wait.
-            connected, heard = _take_ended(self._listening), _take_ended(self._quiet)
-            _take_ended(self._closed)
+            is_short = not self._start_operations()
+            while len(self._idle) > max_idle:
+                self._drop(self._idle.pop(0))
+            # Starting an operation resets the event. So wait only after a pass that found nothing
+            # completed, and therefore started nothing.
+            connected, readable = _take_completed(self._listening), _take_completed(self._idle)
+            _take_completed(self._closed)
             for one in connected:
-                if one.has_worked():
-                    self._quiet.append(_Pending(one.channel, self._done, is_new=True).read())
+                if one.has_succeeded():
+                    self._idle.append(_Pending(one.channel, self._done, is_new=True).read())
                 else:
                     one.channel.close()
-            for one in heard:
-                if one.has_worked() and (not one.is_new or self._accepts(one.channel)):
+            for one in readable:
+                if one.has_succeeded() and (not one.is_new or self._accepts(one.channel)):
                     one.channel.unread += one.byte()
                     yield one.channel
                 else:
                     one.channel.close()
-            if not (connected or heard):
+            if not (connected or readable):
                 kernel.WaitForMultipleObjects(2, events, 0, 10 if is_short else api.INFINITE)
 
-    def _begin(self) -> bool:
-        """Return False if the system is short of something."""
+    def _start_operations(self) -> bool:
+        """Start the pending connects and reads. Return False if the system is out of resources."""
         while not self._handed.empty():
             channel, is_new = self._handed.get()
             one = _Pending(channel, self._done, is_new)
-            self._listening.append(one.connect()) if is_new else self._quiet.append(one.read())
+            if is_new:
+                self._listening.append(one.connect())
+            else:
+                self._idle.append(one.read())
         while self._listening and not self._is_open:
             self._drop(self._listening.pop())
         try:
@@ -128,8 +139,9 @@ class Switchboard:
                 return False
             if security.client_identity(channel.handle)[1] >= security.own_identity()[1]:
                 return True
-            # A request names a program to run, which must not get an administrator's rights by
-            # that. So this daemon makes way for one that the app starts.
+            # The daemon is elevated and the client is not. A request names a program to run, which
+            # must not gain an administrator's rights. So this daemon stops, and the app starts
+            # another.
             self.close()
             service.ask_to_stop(os.getpid())
         return False
@@ -140,8 +152,8 @@ class Switchboard:
         self._closed.append(one)
 
 
-def _take_ended(pending: list[_Pending]) -> list[_Pending]:
-    ended = [one for one in pending if one.has_ended()]
+def _take_completed(pending: list[_Pending]) -> list[_Pending]:
+    ended = [one for one in pending if one.has_completed()]
     for one in ended:
         pending.remove(one)
     return ended

@@ -1,7 +1,8 @@
-"""Linux's events for single folders.
+"""File change events from inotify, for one folder at a time.
 
-watchdog watches every folder below a root or none, also those that we skip, and loses the watch on
-one that is renamed at once. Here a scan adds each folder that it enters.
+watchdog watches either every folder below a root, including those that ortcache skips, or none. It
+also loses the watch on a folder that is renamed right after its creation. Here the scan adds each
+folder that it enters.
 """
 
 from __future__ import annotations
@@ -12,28 +13,34 @@ import select
 import struct
 from collections.abc import Iterator
 
-from ortcache._host import libc
 from ortcache._host.posix import optional
+from ortcache.host import libc
 
 _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 4, 8, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _IGNORED, _ONLYDIR, _ISDIR = 0x4000, 0x8000, 0x1000000, 0x40000000
 _MODIFY, _OPEN, _MOVE_SELF = 2, 0x20, 0x800
-# Not opens and reads, which our own would feed. Not each write either, since closing is reported.
+# Opens and reads are left out, because ortcache's own reading would cause them. Single writes are
+# left out too, because closing the file is reported.
 _MASK = _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _ONLYDIR
 _HEADER = struct.Struct("iIII")
 
 
 class Inotify:
+    """Watches the folders that are added to it. Each folder's name must end in a slash."""
+
     def __init__(self, root: str) -> None:
         self._fd = libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
         self._poll = select.poll()
         self._poll.register(self._fd, select.POLLIN)
         self._folders: dict[int, str] = {}
-        # By each folder's name, which ends in a slash: its watch, and the folders in it.
+        # For each folder: its watch descriptor, and its watched subfolders.
         self._watches: dict[str, tuple[int, set[str]]] = {}
 
     def add(self, folder: str) -> bool:
-        """Return False if it is watched under another name. Raises OSError when watches run out."""
+        """Watch a folder, and return False if it is already watched under another name.
+
+        Raises OSError if the user's limit of watches is reached.
+        """
         try:
             number = libc.call("inotify_add_watch", self._fd, os.fsencode(folder), _MASK)
         except OSError as error:
@@ -50,24 +57,26 @@ class Inotify:
         return True
 
     def has(self, folder: str) -> bool:
-        """A folder that is deleted and made again may have the same inode, but has no watch."""
+        """Whether the folder is watched. One that was deleted and created again is not."""
         return folder in self._watches and self._watches[folder][0] in self._folders
 
     def remove(self, folder: str) -> None:
-        """With all that is below it."""
+        """Stop watching a folder and all folders below it."""
         if parent := self._watches.get(_parent(folder)):
             parent[1].discard(folder)
-        doomed = [folder]
-        while doomed:
-            number, children = self._watches.pop(doomed.pop(), (-1, set()))
-            doomed += children
+        pending = [folder]
+        while pending:
+            number, children = self._watches.pop(pending.pop(), (-1, set()))
+            pending += children
             if self._folders.pop(number, None):
                 with optional():  # the kernel has removed the watch if the folder is gone
                     libc.call("inotify_rm_watch", self._fd, number)
 
     def read(self, seconds: float) -> Iterator[tuple[str, bool] | None]:
-        """Each path that has changed, and whether it is or was a folder; None if some were lost."""
-        data, at = os.read(self._fd, 1 << 16) if self._poll.poll(seconds * 1000) else b"", 0
+        """Yield each changed path and whether it is a folder, or None if events were lost."""
+        if not self._poll.poll(seconds * 1000):
+            return
+        data, at = os.read(self._fd, 1 << 16), 0
         while at < len(data):
             number, mask, _, length = _HEADER.unpack_from(data, at)
             at += _HEADER.size + length
@@ -84,7 +93,10 @@ class Inotify:
 
 
 class AnyEvent:
-    """Also opens count here, since a write through a mapping raises no event of its own."""
+    """When called, says whether a file in the folder may have changed since the last call.
+
+    Opening a file counts as a change, because a write through a mapping raises no event.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder, self._fd = os.fsencode(folder), -1
@@ -98,7 +110,7 @@ class AnyEvent:
             return False
         while self._poll.poll(0):
             os.read(self._fd, 1 << 16)
-        # Again, in case the folder has been replaced.
+        # Add the watch again, in case the folder has been replaced.
         mask = _MASK | _MODIFY | _OPEN | _MOVE_SELF
         try:
             libc.call("inotify_add_watch", self._fd, self._folder, mask)

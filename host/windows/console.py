@@ -1,4 +1,4 @@
-"""The console, and the shells."""
+"""Writing to the Windows console, and quoting for its shells."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ESCAPE_SEQUENCES = 4
 
 
 def is_terminal(stream: TextIO) -> bool:
-    """NUL passes for one, and a console understands escape sequences only once it is told to."""
+    """Check for a real console, since NUL passes ``isatty``, and turn on its escape sequences."""
     if not stream.isatty():
         return False
     handle, mode = msvcrt.get_osfhandle(stream.fileno()), api.DWORD()
@@ -34,7 +34,7 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def for_pipe(text: str, stream: TextIO) -> bytes:
-    """In UTF-8 if the code page lacks a letter, since an escape would name another file."""
+    """Use UTF-8 if the code page lacks a character, since an escape would name another file."""
     try:
         return text.encode(stream.encoding)
     except UnicodeEncodeError:

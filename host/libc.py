@@ -1,8 +1,8 @@
-"""Calls into Linux's C library, for what Python may not offer.
+"""Calls into Linux's C library, for functions that Python may not offer.
 
-Python leaves a function out of ``os`` if the machine that built it lacked one, as conda's builders
-do, so those are called by name or number here. Each call may still be missing or denied, and a
-Python may have no ctypes at all. All of that is reported as an OSError.
+Python leaves a function out of ``os`` if the machine that built it lacked that function, as conda's
+builders do. So such functions are called by name or number here. A call may still be missing or
+denied, and a Python may have no ctypes at all. Each of these raises OSError.
 """
 
 from __future__ import annotations
