@@ -1,12 +1,16 @@
-"""onnxruntime's C API through ctypes, as far as a build and its trial need it."""
+"""The part of onnxruntime's C API that builds and trial runs need, called through ctypes.
+
+A native app has only ``libonnxruntime``, and its artifacts must be built by that same library.
+"""
 
 import ctypes
 import re
 from pathlib import Path
 from typing import Any
 
-# The oldest release that is served. The table only ever grows.
+# The API version of the oldest supported release. Later releases only append to the table.
 API_VERSION = 20
+# The index of each function in the OrtApi table.
 POSITIONS = {
     "GetErrorMessage": 2, "CreateEnv": 3, "DisableTelemetryEvents": 6, "CreateSession": 7,
     "Run": 9, "CreateSessionOptions": 10, "SetOptimizedModelFilePath": 11,
@@ -39,11 +43,14 @@ POSITIONS = {
     "SetDeterministicCompute": 273, "SessionOptionsAppendExecutionProvider_OpenVINO_V2": 275,
 }  # fmt: skip
 _WORD = ctypes.c_void_p
-_WARNINGS = 2
+_LOG_WARNINGS = 2
 
 
 def located(library: str) -> dict[str, str]:
-    """The fields of its runtime that its place tells. A wheel's are those that Python reports."""
+    """Return the runtime's ``library``, ``package`` and ``folder``, from the library's path.
+
+    For a library inside a wheel, the values are those that the Python package reports.
+    """
     folder, info = Path(library).parent, Path(library).with_name("build_and_package_info.py")
     try:
         package = re.search(r"package_name\s*=\s*.([\w-]+)", info.read_text())
@@ -55,6 +62,7 @@ def located(library: str) -> dict[str, str]:
 
 
 def words(values: list[Any], kind: Any = _WORD) -> Any:
+    """Return a C array of these values, by default of pointers."""
     return (kind * len(values))(*values)
 
 
@@ -63,47 +71,55 @@ def strings(values: list[bytes]) -> Any:
 
 
 def read(address: int, count: int, kind: Any = _WORD) -> list[Any]:
+    """Return ``count`` values from the C array at this address."""
     return list((kind * count).from_address(address)) if count else []
 
 
 class Api:
+    """A loaded ``libonnxruntime``, with its OrtEnv and its default allocator."""
+
     def __init__(self, library: str) -> None:
-        self.library, get_base = library, ctypes.CDLL(library).OrtGetApiBase
+        self.library = library
+        get_base = ctypes.CDLL(library).OrtGetApiBase
         get_base.restype = _WORD
         get_api, get_version = read(get_base(), 2)
         self.version: str = ctypes.CFUNCTYPE(ctypes.c_char_p)(get_version)().decode()
         if not (table := ctypes.CFUNCTYPE(_WORD, ctypes.c_uint32)(get_api)(API_VERSION)):
             raise OSError(f"{library} is onnxruntime {self.version}, which is too old")
         self._table = read(table, max(POSITIONS.values()) + 1)
-        self.env = self.get("CreateEnv", _WARNINGS, b"ortcache")
+        self.env = self.get("CreateEnv", _LOG_WARNINGS, b"ortcache")
         self.call("DisableTelemetryEvents", self.env)
         self.allocator = self.get("GetAllocatorWithDefaultOptions")
 
     def raw(self, name: str, *arguments: Any) -> Any:
-        """Each argument is one machine word: a number, bytes, an array or a reference."""
+        """Call a function, and return its result unchecked.
+
+        Each argument is passed as one machine word: an integer, bytes, an array or a reference.
+        """
         function = ctypes.CFUNCTYPE(_WORD, *[_WORD] * len(arguments))(self._table[POSITIONS[name]])
         return function(*arguments)
 
     def call(self, name: str, *arguments: Any) -> None:
+        """Call a function that returns an OrtStatus, and raise RuntimeError if it fails."""
         if status := self.raw(name, *arguments):
-            said = ctypes.string_at(self.raw("GetErrorMessage", status)).decode(errors="replace")
+            message = ctypes.string_at(self.raw("GetErrorMessage", status)).decode(errors="replace")
             self.raw("ReleaseStatus", status)
-            raise RuntimeError(said)
+            raise RuntimeError(message)
 
     def get(self, name: str, *arguments: Any) -> int:
-        """For a function whose last argument takes its result, which may be narrower."""
+        """Call a function whose last parameter receives the result, and return that result."""
         result = ctypes.c_uint64()
         self.call(name, *arguments, ctypes.byref(result))
         return result.value
 
-    def taken(self, address: int) -> bytes:
-        """A string that the allocator has made."""
+    def take_string(self, address: int) -> bytes:
+        """Return a string that the default allocator has allocated, and free it."""
         text = ctypes.string_at(address)
         self.call("AllocatorFree", self.allocator, address)
         return text
 
-    def listed(self, name: str, *arguments: Any) -> list[int]:
-        """For a function whose last arguments take an array and its length."""
+    def get_array(self, name: str, *arguments: Any) -> list[int]:
+        """Call a function whose last two parameters receive an array and its length."""
         array = ctypes.c_uint64()
         count = self.get(name, *arguments, ctypes.byref(array))
         return read(array.value, count)

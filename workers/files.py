@@ -1,6 +1,8 @@
-"""The worker for all that reads models or moves many bytes, under the daemon's interpreter.
+"""The file worker, which parses models, hashes and copies files, and talks to the remote cache.
 
-It takes jobs from standard input until that ends. A crash or a held GIL here reaches no lookup.
+It runs under the daemon's interpreter, in a separate process so that a crash or a held GIL cannot
+delay a lookup. Each line of standard input is a JSON job that names one of ``TASKS`` and gives its
+arguments. The worker answers each with a line of JSON, and exits when its input ends.
 """
 
 import contextlib
@@ -40,11 +42,15 @@ def stamp(
     tune: bool = False,
     pool: str | None = None,
 ) -> Any:
-    """Write the graph with the source's metadata, and return that as ORT will show it.
+    """Copy a saved graph to ``target`` with the source model's metadata.
 
-    With ``data``, the name that its data file has and the one that it is to have, both are mended.
-    With ``tune``, the graph is also changed to load faster.
-    With ``pool``, the folder of the stored tensors, each large tensor gets a file of its own.
+    Return that metadata as ORT will show it, and whether the external data was rewritten.
+    ``expected`` is the hash that the source's metadata must still have.
+
+    ``data`` is the current and the final path of the graph's external data file. If it is given,
+    the graph is repaired and its data is rearranged. ``pool`` is the folder of the shared tensors.
+    If it is given too, each large tensor gets a file of its own. With ``tune``, the graph is also
+    rewritten to load faster.
     """
     model = pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
     with Files(source) as files:
@@ -73,11 +79,12 @@ def pin_outputs(graph: str, names: list[str]) -> None:
 
 
 def write_tiny(path: str) -> None:
+    """Write the tiny model on which a toolchain is tested."""
     Path(path).write_bytes(tiny.model().SerializeToString())
 
 
 def rest() -> None:
-    """Answering shows that the worker is fit for another job."""
+    """Do nothing. The reply shows that the worker is ready for another job."""
 
 
 def seal(folder: str, known: dict[str, str] | None = None) -> Any:
@@ -122,6 +129,8 @@ def _shared_cache(remote: dict[str, Any]) -> Any:
 
 
 class _Progress:
+    """Reports a transfer's progress to the daemon, at most once in ``PROGRESS_SECONDS``."""
+
     replies: TextIO
 
     def __init__(self) -> None:
@@ -153,6 +162,7 @@ TASKS: dict[str, Callable[..., Any]] = {
 
 
 def _answer(job: dict[str, Any]) -> dict[str, Any]:
+    """Run one job. Return its result, or its error with the kind of failure."""
     try:
         return {"result": msgspec.to_builtins(TASKS[job.pop("task")](**job))}
     except Unfinished as error:
@@ -161,7 +171,7 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
         return {"error": str(error), "kind": "file"}
     except OrtcacheError as error:
         return {"error": str(error), "kind": getattr(error, "kind", "refused")}
-    except DecodeError as error:  # a graph that ORT saved is cut short, as on a full disk
+    except DecodeError as error:  # ORT saved a truncated graph, as it does on a full disk
         return {"error": f"the saved graph is damaged: {error}", "kind": "file"}
     except Exception as error:
         failure = failure_of(error)
@@ -170,6 +180,7 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     host.allow_long_paths()
+    # Keep standard output for the replies. Whatever a library prints goes to standard error.
     _Progress.replies = replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with contextlib.suppress(BrokenPipeError):

@@ -1,7 +1,8 @@
-"""Reading a model for the index.
+"""Reading and hashing a model to produce its row in the index.
 
-Beside the index, each model has a note that only this task reads: its outline, to say later what
-changed, and the digests of its data files' ranges, so that only a changed file is read again.
+Each model also has a note file, which only this module reads. It holds the model's outline, so that
+a later read can say what has changed. It also holds the digests of the tensors in external data
+files, so that only the files that have changed are read again.
 """
 
 import contextlib
@@ -22,27 +23,34 @@ from ortcache.store.records import Model
 
 class Note(msgspec.Struct):
     outline: Outline
+    # For each file's signature: the offset, length and digest of each tensor in it.
     ranges: list[tuple[Signature, list[tuple[int, int, bytes]]]]
 
 
 def read(path: str, note: str, background: bool) -> dict[str, Any]:
-    """Return the model's record, how many bytes were read, and what has changed."""
+    """Return the model's index row, the number of bytes read, and what has changed.
+
+    ``note`` is the path of the model's note. A ``background`` read gives way to a writer.
+    """
     before = _load(Path(note))
-    memo = {
-        (file, *place[:2]): place[2]
-        for file, places in (before.ranges if before else ())
-        for place in places
+    known_digests = {
+        (signature, offset, length): digest
+        for signature, ranges in (before.ranges if before else ())
+        for offset, length, digest in ranges
     }
     changes: list[str] = []
     with Files(path, leave_to_writers=background) as files:
         try:
-            found = analyze(files, memo)
+            found = analyze(files, known_digests)
         except ModelError as error:
             cause = error.__cause__
-            lasting = not isinstance(cause, OSError) or isinstance(cause, _LASTING)
+            is_lasting = not isinstance(cause, OSError) or isinstance(cause, _LASTING)
             kinds = {"unfinished": Unfinished, "writing": Writing, "ort": OrtFormat}
             traits = {trait for trait, kind in kinds.items() if isinstance(error, kind)}
-            fields: dict[str, Any] = {"trusted": lasting and files.trusted, "problem": str(error)}
+            fields: dict[str, Any] = {
+                "trusted": is_lasting and files.trusted,
+                "problem": str(error),
+            }
         else:
             traits = found.traits
             fields = {"trusted": files.trusted, "layout": found.layout, **vars(found.fingerprint)}
@@ -57,7 +65,7 @@ def read(path: str, note: str, background: bool) -> dict[str, Any]:
     return {"model": model, "bytes_read": files.bytes_read, "changes": changes}
 
 
-# Errors that will stay as long as the signature does, unlike one from a failing disk.
+# Errors that repeat for as long as the signature is the same, unlike those of a failing disk.
 _LASTING = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 

@@ -1,6 +1,8 @@
-"""A native app's ``libonnxruntime`` behind as much of Python's interface as ``session.py`` uses.
+"""An imitation of the ``onnxruntime`` module on top of a native app's ``libonnxruntime``.
 
-Names, types and shapes are shown as the Python binding shows them, since the two share artifacts.
+It offers as much as ``session.py`` and ``trial.py`` use, so that they work for both kinds of app.
+Names, types and shapes are reported exactly as the Python binding reports them, because the two
+share artifacts.
 """
 
 import ctypes
@@ -16,24 +18,26 @@ import numpy as np
 
 from ortcache.workers.c_api import Api, located, strings, words
 
-# By their numbers in the C API.
+# The values of ONNXType, and the names of ONNXTensorElementDataType in the order of their values.
 _TENSOR, _SEQUENCE, _MAP, _OPAQUE, _SPARSE, _OPTIONAL = range(1, 7)
 _ELEMENTS = (
-    *("undefined", "float", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"),
-    *("float16", "double", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
-    *("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4", "int4"),
-    *("float4e2m1", "uint2", "int2", "float8e8m0"),
-)
+    "undefined", "float", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool",
+    "float16", "double", "uint32", "uint64", "complex64", "complex128", "bfloat16",
+    "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4", "int4",
+    "float4e2m1", "uint2", "int2", "float8e8m0",
+)  # fmt: skip
 _NUMPY = {"float": "float32", "double": "float64", "string": "object"}
 _DTYPES = {n: np.dtype(_NUMPY.get(name, name)) for n, name in enumerate(_ELEMENTS[:14]) if n}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 _SUFFIX = "ExecutionProvider"
 _CPU = "CPU" + _SUFFIX
+# How many bytes of OrtSessionOptions are searched for the memory flags.
 _FLAGS_WITHIN = 256
 
 
 def module(api: Api) -> SimpleNamespace:
-    providers = [ctypes.string_at(name).decode() for name in api.listed("GetAvailableProviders")]
+    """Return the object that takes the place of the ``onnxruntime`` module."""
+    providers = [ctypes.string_at(name).decode() for name in api.get_array("GetAvailableProviders")]
     build = ctypes.string_at(api.raw("GetBuildInfoString")).decode()
     runtime = {"version": api.version, "build": build, "providers": providers}
     return SimpleNamespace(
@@ -45,7 +49,7 @@ def module(api: Api) -> SimpleNamespace:
 
 
 class _Owned:
-    """One of ORT's objects, of the kind that the subclass names."""
+    """An ORT object that is released with this one. ``kind`` is its name in the C API."""
 
     kind: str
 
@@ -59,7 +63,8 @@ class _Owned:
 
 
 class RunOptions(_Owned):
-    kind, _terminate = "RunOptions", False
+    kind = "RunOptions"
+    _terminate = False
 
     @property
     def terminate(self) -> bool:
@@ -68,13 +73,16 @@ class RunOptions(_Owned):
     @terminate.setter
     def terminate(self, value: bool) -> None:
         self._terminate = value
-        self.api.call(f"RunOptions{'Set' if value else 'Unset'}Terminate", self.handle)
+        function = "RunOptionsSetTerminate" if value else "RunOptionsUnsetTerminate"
+        self.api.call(function, self.handle)
 
 
 class SessionOptions(_Owned):
     kind = "SessionOptions"
-    graph_optimization_level, optimized_model_filepath = 99, ""
-    use_deterministic_compute, enable_mem_reuse = False, True
+    graph_optimization_level = 99
+    optimized_model_filepath = ""
+    use_deterministic_compute = False
+    enable_mem_reuse = True
 
     def add_session_config_entry(self, name: str, value: str) -> None:
         self.api.call("AddSessionConfigEntry", self.handle, os.fsencode(name), os.fsencode(value))
@@ -85,7 +93,8 @@ class SessionOptions(_Owned):
     def add_free_dimension_override_by_denotation(self, name: str, size: int) -> None:
         self.api.call("AddFreeDimensionOverride", self.handle, os.fsencode(name), size)
 
-    def finished(self, providers: list[tuple[str, dict[str, str]]]) -> int:
+    def apply(self, providers: list[tuple[str, dict[str, str]]]) -> int:
+        """Pass the attributes and the providers to ORT, and return the handle of the options."""
         api, handle = self.api, self.handle
         api.call("SetSessionGraphOptimizationLevel", handle, self.graph_optimization_level)
         api.call("SetDeterministicCompute", handle, int(self.use_deterministic_compute))
@@ -95,20 +104,30 @@ class SessionOptions(_Owned):
             )
         if not self.enable_mem_reuse:
             self._skip_reuse_planning()
-        for name, given in (one for one in providers if one[0] != _CPU):
-            pairs = (strings(list(map(os.fsencode, part))) for part in (given, given.values()))
-            short = name.removesuffix(_SUFFIX).replace("WebGpu", "WebGPU").encode()
-            how = ("_OpenVINO_V2", handle) if short == b"OpenVINO" else ("", handle, short)
-            try:
-                api.call(
-                    f"SessionOptionsAppendExecutionProvider{how[0]}", *how[1:], *pairs, len(given)
-                )
-            except RuntimeError as error:
-                raise OSError(f"{name} did not start: {error}") from error
+        for name, options in providers:
+            if name != _CPU:
+                self._append_provider(name, options)
         return handle
 
+    def _append_provider(self, name: str, options: dict[str, str]) -> None:
+        keys = strings([os.fsencode(key) for key in options])
+        values = strings([os.fsencode(value) for value in options.values()])
+        short_name = name.removesuffix(_SUFFIX).replace("WebGpu", "WebGPU").encode()
+        append = "SessionOptionsAppendExecutionProvider"
+        try:
+            if short_name == b"OpenVINO":
+                self.api.call(f"{append}_OpenVINO_V2", self.handle, keys, values, len(options))
+            else:
+                self.api.call(append, self.handle, short_name, keys, values, len(options))
+        except RuntimeError as error:
+            raise OSError(f"{name} did not start: {error}") from error
+
     def _skip_reuse_planning(self) -> None:
-        """As ``native/options.c`` does, and for the same reason."""
+        """Clear ``enable_mem_reuse``, for which the C API has no function.
+
+        The flag lies between two that do have one, so changing those in a spare object shows its
+        offset. ``native/options.c`` does the same when an app loads the artifact.
+        """
         probe = SessionOptions(self.api)
         before = ctypes.string_at(probe.handle, _FLAGS_WITHIN)
         self.api.call("DisableMemPattern", probe.handle)
@@ -124,31 +143,33 @@ class InferenceSession(_Owned):
 
     def __init__(self, api: Api, path: Any, options: SessionOptions, providers: Any, **_: Any):
         self.handle = 0
-        super().__init__(api, api.env, os.fsencode(path), options.finished(providers))
-        # A provider that does not start is an error here, and no reason to fall back.
+        super().__init__(api, api.env, os.fsencode(path), options.apply(providers))
+        # The C API fails if a provider does not start, so every requested provider is in use.
         self._providers = list(dict.fromkeys([*(name for name, _ in providers), _CPU]))
 
     def get_providers(self) -> list[str]:
         return self._providers
 
     def get_inputs(self) -> list[SimpleNamespace]:
-        return list(self._values("Input"))
+        return list(self._describe_values("Input"))
 
     def get_outputs(self) -> list[SimpleNamespace]:
-        return list(self._values("Output"))
+        return list(self._describe_values("Output"))
 
     def get_overridable_initializers(self) -> list[SimpleNamespace]:
-        return list(self._values("OverridableInitializer"))
+        return list(self._describe_values("OverridableInitializer"))
 
     def get_modelmeta(self) -> SimpleNamespace:
         api = self.api
         meta = api.get("SessionGetModelMetadata", self.handle)
 
         def text(name: str, *key: bytes) -> str:
-            return api.taken(api.get(f"ModelMetadata{name}", meta, api.allocator, *key)).decode()
+            return api.take_string(
+                api.get(f"ModelMetadata{name}", meta, api.allocator, *key)
+            ).decode()
 
         try:
-            keys = api.listed("ModelMetadataGetCustomMetadataMapKeys", meta, api.allocator)
+            keys = api.get_array("ModelMetadataGetCustomMetadataMapKeys", meta, api.allocator)
             return SimpleNamespace(
                 producer_name=text("GetProducerName"),
                 graph_name=text("GetGraphName"),
@@ -158,7 +179,7 @@ class InferenceSession(_Owned):
                 version=ctypes.c_int64(api.get("ModelMetadataGetVersion", meta)).value,
                 custom_metadata_map={
                     key.decode(): text("LookupCustomMetadataMap", key)
-                    for key in map(api.taken, keys)
+                    for key in map(api.take_string, keys)
                 },
             )
         finally:
@@ -168,43 +189,46 @@ class InferenceSession(_Owned):
         names = [output.name.encode() for output in self.get_outputs()]
         results = words([None] * len(names))
         with ExitStack() as values:
-            given = words([self._made(value, values) for value in feed.values()])
+            given = words([self._to_ort(value, values) for value in feed.values()])
             inputs = (strings([name.encode() for name in feed]), given, len(feed))
             outputs = (strings(names), len(names), results)
             self.api.call("Run", self.handle, run_options.handle, *inputs, *outputs)
-            return [self._read(one, values) for one in [self._own(r, values) for r in results]]
+            return [self._from_ort(one, values) for one in [self._own(r, values) for r in results]]
 
-    def _values(self, role: str) -> Iterator[SimpleNamespace]:
+    def _describe_values(self, role: str) -> Iterator[SimpleNamespace]:
         api = self.api
         for number in range(api.get(f"SessionGet{role}Count", self.handle)):
-            name = api.taken(api.get(f"SessionGet{role}Name", self.handle, number, api.allocator))
-            kind, shape = self._typed(api.get(f"SessionGet{role}TypeInfo", self.handle, number))
+            name = api.take_string(
+                api.get(f"SessionGet{role}Name", self.handle, number, api.allocator)
+            )
+            kind, shape = self._take_type(api.get(f"SessionGet{role}TypeInfo", self.handle, number))
             yield SimpleNamespace(name=name.decode(), type=kind, shape=shape)
 
-    def _typed(self, info: int) -> tuple[str, list[Any]]:
-        """Releases it."""
+    def _take_type(self, info: int) -> tuple[str, list[Any]]:
+        """Return the type and the shape that an OrtTypeInfo describes, and release it."""
         get = self.api.get
         try:
             kind = get("GetOnnxTypeFromTypeInfo", info)
             if kind in (_TENSOR, _SPARSE):
-                number, shape = self._shaped(get("CastTypeInfoToTensorInfo", info))
-                return f"{'sparse_' * (kind == _SPARSE)}tensor({_element(number)})", shape
+                number, shape = self._element_and_shape(get("CastTypeInfoToTensorInfo", info))
+                container = "sparse_tensor" if kind == _SPARSE else "tensor"
+                return f"{container}({_element(number)})", shape
             if kind == _SEQUENCE:
                 inner = get("GetSequenceElementType", get("CastTypeInfoToSequenceTypeInfo", info))
-                return f"seq({self._typed(inner)[0]})", []
+                return f"seq({self._take_type(inner)[0]})", []
             if kind == _MAP:
                 pair = get("CastTypeInfoToMapTypeInfo", info)
-                value = self._typed(get("GetMapValueType", pair))[0]
+                value = self._take_type(get("GetMapValueType", pair))[0]
                 return f"map({_element(get('GetMapKeyType', pair))},{value})", []
             if kind == _OPTIONAL:
                 optional = get("CastTypeInfoToOptionalTypeInfo", info)
-                value, shape = self._typed(get("GetOptionalContainedTypeInfo", optional))
+                value, shape = self._take_type(get("GetOptionalContainedTypeInfo", optional))
                 return f"optional({value})", shape
             return "opaque", []
         finally:
             self.api.raw("ReleaseTypeInfo", info)
 
-    def _shaped(self, info: int) -> tuple[int, list[Any]]:
+    def _element_and_shape(self, info: int) -> tuple[int, list[Any]]:
         rank = self.api.get("GetDimensionsCount", info)
         sizes, names = words([0] * rank, ctypes.c_int64), strings([b""] * rank)
         self.api.call("GetDimensions", info, sizes, rank)
@@ -214,13 +238,15 @@ class InferenceSession(_Owned):
         return self.api.get("GetTensorElementType", info), shape
 
     def _own(self, value: int, values: ExitStack) -> int:
+        """Have the OrtValue released when ``values`` closes, and return it."""
         values.callback(self.api.raw, "ReleaseValue", value)
         return value
 
-    def _made(self, given: Any, values: ExitStack) -> int:
+    def _to_ort(self, given: Any, values: ExitStack) -> int:
+        """Convert a numpy array, or a list of them, to an OrtValue."""
         api = self.api
         if isinstance(given, list):
-            parts = words([self._made(part, values) for part in given])
+            parts = words([self._to_ort(part, values) for part in given])
             return self._own(api.get("CreateValue", parts, len(given), _SEQUENCE), values)
         shape = (words(given.shape, ctypes.c_int64), given.ndim)
         value = api.get("CreateTensorAsOrtValue", api.allocator, *shape, _NUMBERS[given.dtype])
@@ -232,17 +258,18 @@ class InferenceSession(_Owned):
             ctypes.memmove(api.get("GetTensorMutableData", value), given.tobytes(), given.nbytes)
         return value
 
-    def _read(self, value: int, values: ExitStack) -> Any:
+    def _from_ort(self, value: int, values: ExitStack) -> Any:
+        """Convert an OrtValue to a numpy array, a list, or None for an empty optional."""
         api = self.api
         if not value or not api.get("HasValue", value):
             return None
         if api.get("GetValueType", value) in (_SEQUENCE, _MAP):
             count = api.get("GetValueCount", value)
             parts = (api.get("GetValue", value, number, api.allocator) for number in range(count))
-            return [self._read(self._own(part, values), values) for part in parts]
+            return [self._from_ort(self._own(part, values), values) for part in parts]
         info = api.get("GetTensorTypeAndShape", value)
         values.callback(api.raw, "ReleaseTensorTypeAndShapeInfo", info)
-        number, shape = self._shaped(info)
+        number, shape = self._element_and_shape(info)
         if (dtype := _DTYPES.get(number)) is None:
             raise RuntimeError(f"numpy has no value for a result of type {_element(number)}")
         if dtype.kind == "O":

@@ -1,4 +1,8 @@
-"""Worker processes: JSON lines in and out, a time limit, and no life beyond the daemon's."""
+"""The daemon's side of its worker processes: starting, reusing, timing out and killing them.
+
+A job is one line of JSON on the worker's standard input. The worker may send progress lines, and
+then answers with one line that holds a result or an error. No worker outlives the daemon.
+"""
 
 import contextlib
 import errno
@@ -18,25 +22,28 @@ from ortcache._common import environment
 from ortcache._common.protocol import OrtcacheError, one_line
 from ortcache.config.units import format_duration
 
-# Long enough to serve a burst of files with one start, short enough to look idle soon.
+# How long an idle worker is kept. One start then serves a burst of files, and the daemon still
+# frees the memory soon.
 IDLE_SECONDS = 3.0
-# Enough for two builds and a reader.
+# How many idle workers are kept. This is enough for two builds and one reader.
 MAX_IDLE = 10
-# For work with no limit of its own, such as reading a file from a disk that has hung.
+# The timeout of a file job. It only matters if a disk hangs.
 FILE_SECONDS = 3600.0
 PROBE_SECONDS = 120.0
-# A worker with nothing to do that is slower than this to say so is replaced.
+# An idle worker is replaced if it takes longer than this to answer an empty job.
 ANSWER_SECONDS = 1.0
-# A worker is stuck once it has been stopped for this many looks, a second apart...
-STOPPED_LOOKS = 4
-# ...or has done nothing at all for this many. But a compile may wait for its device.
-INACTIVE_LOOKS = 120
+# A silent worker is checked once a second. It is stuck if it is suspended for this many checks.
+STOPPED_CHECKS = 4
+# A file worker is also stuck if it uses no CPU and does no I/O for this many checks. A session
+# worker has no such limit, because a compile may be waiting for its device.
+INACTIVE_CHECKS = 120
 _OUTPUT_KEPT_BYTES = 4000
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
-# ``daemon/policy.py`` has what follows from each. Those that it lacks:
-# corrupt: the remote's content is wrong. damaged: a stored artifact is of no use.
+# The kinds of failure. ``daemon/failures.py`` says what most of them block, and for how long. Of
+# the others, "corrupt" means that the remote cache has wrong content, and "damaged" that a stored
+# artifact is unusable.
 Trouble = Literal[
     "refused", "bypassed", "oversize", "unsound", "crashed", "file", "changed", "setup", "provider",
     "memory", "killed", "timeout", "disk", "internal", "corrupt", "damaged", "cancelled",
@@ -45,11 +52,14 @@ Progress = Callable[[int, int], None]
 
 
 class WorkerError(OrtcacheError):
+    """A failed job. Its ``kind`` decides whether and when the work is retried."""
+
     def __init__(self, message: str, kind: Trouble = "refused") -> None:
         super().__init__(message)
         self.kind = kind
 
     def within(self, context: str) -> "WorkerError":
+        """Return the same failure, with ``context`` in front of its message."""
         return WorkerError(f"{context}: {self}", self.kind)
 
 
@@ -66,6 +76,8 @@ def failure_of(error: Exception) -> WorkerError:
 
 
 class Worker:
+    """One worker process, which runs one job at a time."""
+
     def __init__(self, command: list[str], env: dict[str, str], urgent: bool) -> None:
         env = {**env, "ORTCACHE_DISABLE": "1", "ORT_DISABLE_TELEMETRY": "1"}
         try:
@@ -75,64 +87,73 @@ class Worker:
             kind: Trouble = "memory" if getattr(error, "errno", 0) in _SHORTAGES else "setup"
             raise WorkerError(f"{command[0]} cannot be run: {cause}", kind) from error
         self.urgent = urgent
+        # The end of what the worker has written to standard error.
         self.output = b""
         self.idle_since = 0.0
-        # Set once it has not answered a job, after which it cannot be given another.
+        # True while a job has no final reply. If the call ends like that, the worker cannot be
+        # reused.
         self.lost = False
         self.is_stuck = False
-        self.inactive_looks = math.inf
+        self.max_inactive_checks = math.inf
         self._activity: object = None
-        self._looks = 0
+        self._inactive_checks = 0
 
     def hurry(self) -> None:
+        """Raise the worker to normal priority, where the system allows that."""
         self._child.set_low(False)
 
-    def call(self, job: object, patience: float, progress: Progress | None = None) -> Any:
-        """Do one job, which must end or report progress within ``patience`` seconds."""
-        unread, deadline = bytearray(), time.monotonic() + patience
-        self.lost, self._looks = True, 0
-        self._child.send(json.dumps(job).encode() + b"\n", patience)
+    def call(self, job: object, timeout: float, progress: Progress | None = None) -> Any:
+        """Run one job and return its result. Each progress report restarts the timeout."""
+        unread, deadline = bytearray(), time.monotonic() + timeout
+        self.lost, self._inactive_checks = True, 0
+        self._child.send(json.dumps(job).encode() + b"\n", timeout)
         while (left := deadline - time.monotonic()) > 0:
-            data, said = self._child.receive(min(left, 1))
-            self.output = (self.output + said)[-_OUTPUT_KEPT_BYTES:]
+            data, errors = self._child.receive(min(left, 1))
+            self.output = (self.output + errors)[-_OUTPUT_KEPT_BYTES:]
             if data is None:
                 raise self._crash()
-            if not (data or said):
+            if not (data or errors):
                 self._check_not_stuck()
             unread += data
             while (end := unread.find(b"\n")) >= 0:
                 line, unread = unread[:end], unread[end + 1 :]
                 # The interpreter's own start-up may have printed something.
-                reply = json.loads(line) if line.startswith(_REPLIES) else {}
+                reply = json.loads(line) if line.startswith(_REPLY_PREFIXES) else {}
                 self.lost = not reply.keys() & {"error", "result"}
                 if "error" in reply:
                     raise WorkerError(one_line(reply["error"]), reply["kind"])
                 if "result" in reply:
                     return reply["result"]
                 if "progress" in reply and progress:
-                    deadline = time.monotonic() + patience
+                    deadline = time.monotonic() + timeout
                     progress(*reply["progress"])
-        raise WorkerError(f"it did not finish within {format_duration(patience)}", "timeout")
+        raise WorkerError(f"it did not finish within {format_duration(timeout)}", "timeout")
 
     def _check_not_stuck(self) -> None:
+        """Kill the worker and raise WorkerError if it has shown no activity for too long."""
         activity = self._child.activity()
-        self._looks = self._looks + 1 if activity and activity == self._activity else 0
+        if activity and activity == self._activity:
+            self._inactive_checks += 1
+        else:
+            self._inactive_checks = 0
         self._activity = activity
-        if self._looks >= (STOPPED_LOOKS if activity and activity[0] else self.inactive_looks):
+        is_stopped = activity is not None and activity[0]
+        if self._inactive_checks >= (STOPPED_CHECKS if is_stopped else self.max_inactive_checks):
             self.is_stuck = True
             self.kill()
             raise WorkerError("the worker was stuck", "killed")
 
     def last_words(self) -> str:
+        """Return the last line that the worker wrote to standard error."""
         lines = self.output.decode(errors="replace").strip().splitlines()
         return one_line(lines[-1]) if lines else ""
 
     def _crash(self) -> WorkerError:
         code = self._child.exit_code(1) or 0
-        how = host.describe_exit(code)
-        words = self.last_words()
-        kind: Trouble = "crashed" if host.is_crash(code) else "killed"
-        return WorkerError(f"the worker {how}{words and ': ' + words}", kind)
+        message = f"the worker {host.describe_exit(code)}"
+        if last_line := self.last_words():
+            message += f": {last_line}"
+        return WorkerError(message, "crashed" if host.is_crash(code) else "killed")
 
     def is_alive(self) -> bool:
         return not self.lost and self._child.exit_code() is None
@@ -144,17 +165,18 @@ class Worker:
         self._child.close(ANSWER_SECONDS)
 
 
-_REPLIES = (b'{"result"', b'{"error"', b'{"progress"')
+_REPLY_PREFIXES = (b'{"result"', b'{"error"', b'{"progress"')
 
 
 class Pool:
-    """Workers that have nothing to do just now, each with what it is fit for."""
+    """Idle workers, each with a ``purpose`` that says which jobs it may be reused for."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[Hashable, Worker]] = []
         self._lock = threading.Lock()
 
     def take(self, purpose: Hashable, urgent: bool) -> Worker | None:
+        """Remove and return the most recently used worker with this purpose and priority."""
         with self._lock:
             for entry in reversed(self._idle):
                 if (entry[0], entry[1].urgent) == (purpose, urgent) and entry[1].is_alive():
@@ -172,6 +194,7 @@ class Pool:
             old.close()
 
     def reap(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """Close the workers that have been idle for at least ``idle_seconds``."""
         with self._lock:
             old = [e for e in self._idle if time.monotonic() - e[1].idle_since >= idle_seconds]
             self._idle = [entry for entry in self._idle if entry not in old]
@@ -188,39 +211,44 @@ class Interpreter:
     sites: dict[str, str]
 
     def start(self, urgent: bool) -> Worker:
+        """Start a session worker under this interpreter."""
         # numpy's idle BLAS threads would spin beside the build.
         own = {"ORTCACHE_SITES": json.dumps(self.sites), "OPENBLAS_NUM_THREADS": "1"}
-        if "library" in self.sites:  # then the interpreter is the daemon's
+        if "library" in self.sites:  # a native app's worker uses the daemon's interpreter
             own |= {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
         command = [self.python, str(Path(__file__).with_name("session.py"))]
         return Worker(command, with_variables(self.env) | own, urgent)
 
 
-def with_variables(apps: dict[str, str]) -> dict[str, str]:
-    """The daemon's environment, with an app's variables in place of those that it inherited."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)} | apps
+def with_variables(app_variables: dict[str, str]) -> dict[str, str]:
+    """Return the daemon's environment, with an app's variables in place of its own."""
+    return {
+        k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIXES)
+    } | app_variables
 
 
 def file_worker(env: dict[str, str], urgent: bool) -> Worker:
+    """Start a worker that runs ``files.py``."""
     worker = Worker([sys.executable, "-P", "-m", "ortcache.workers.files"], env, urgent)
-    worker.inactive_looks = INACTIVE_LOOKS
+    worker.max_inactive_checks = INACTIVE_CHECKS
     return worker
 
 
 class WorkerGroup:
-    """The workers of one piece of work, one at a time. Another thread may hurry or cancel it."""
+    """Runs the jobs of one task, one at a time. Another thread may hurry or cancel it."""
 
     def __init__(self, pool: Pool, urgent: bool) -> None:
         self.urgent = urgent
         self.cancelled = False
-        # A sentence for each worker that was stuck.
+        # One message for the model's history for each worker that was stuck.
         self.replaced: list[str] = []
         self._pool = pool
         self._current: Worker | None = None
         self._lock = threading.Lock()
 
     def on_files(self, name: str, /, **arguments: object) -> Any:
-        worker = self._rested("files") or file_worker(dict(os.environ), self.urgent)
+        """Run the task ``name`` of ``files.py`` in a pooled file worker, and return its result."""
+        worker = self._take_responsive("files") or file_worker(dict(os.environ), self.urgent)
         try:
             result = self.run(worker, {"task": name, **arguments}, FILE_SECONDS)
         except BaseException:
@@ -233,21 +261,28 @@ class WorkerGroup:
         self,
         name: str,
         env: dict[str, str],
-        patience: float,
+        timeout: float,
         progress: Progress | None,
         /,
         **arguments: object,
     ) -> Any:
-        """In a process of its own, for its environment or for the size of its imports."""
+        """Run a task of ``files.py`` in a new worker that is not reused.
+
+        This is for tasks that need their own environment, or that import large libraries.
+        """
         with contextlib.closing(file_worker(env, self.urgent)) as worker:
-            return self.run(worker, {"task": name, **arguments}, patience, progress)
+            return self.run(worker, {"task": name, **arguments}, timeout, progress)
 
     @contextlib.contextmanager
     def session_worker(
         self, interpreter: Interpreter, purpose: Hashable = None
     ) -> Iterator[Worker]:
-        """With a ``purpose``, one that did well serves the next build with the same."""
-        worker = self._rested(purpose) or self._pool.take(repr(interpreter), self.urgent)
+        """Provide a session worker for the duration of a ``with`` block.
+
+        If a ``purpose`` is given and the block succeeds, the worker is kept for the next caller
+        with the same purpose.
+        """
+        worker = self._take_responsive(purpose) or self._pool.take(repr(interpreter), self.urgent)
         worker = worker or interpreter.start(self.urgent)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(worker.close)
@@ -259,17 +294,17 @@ class WorkerGroup:
                     self._pool.give_back(purpose, worker)
 
     def start_ahead(self, interpreter: Interpreter) -> None:
-        """It imports onnxruntime meanwhile, and the next ``session_worker`` takes it."""
+        """Start a worker for the next ``session_worker``, so that it imports onnxruntime now."""
         with contextlib.suppress(WorkerError):
             self._pool.give_back(repr(interpreter), interpreter.start(self.urgent))
 
     def probe(self, interpreter: Interpreter) -> Any:
-        """What an interpreter says about its onnxruntime: ``runtime`` and ``stamp``."""
+        """Return the ``runtime`` description and the ``stamp`` of an interpreter's onnxruntime."""
         with self.session_worker(interpreter) as worker:
             return self.run(worker, {"task": "probe"}, PROBE_SECONDS)
 
-    def _rested(self, purpose: Hashable) -> Worker | None:
-        """An idle worker that still answers."""
+    def _take_responsive(self, purpose: Hashable) -> Worker | None:
+        """Take an idle worker from the pool, if there is one and it still answers."""
         if worker := self._pool.take(purpose, self.urgent):
             try:
                 self.run(worker, {"task": "rest"}, ANSWER_SECONDS)
@@ -279,12 +314,13 @@ class WorkerGroup:
         return worker
 
     def beside(self) -> "WorkerGroup":
-        """For a short step that runs at the same time as one of this group's."""
+        """Return another group, for a short step that runs in parallel with this group's job."""
         return WorkerGroup(self._pool, self.urgent)
 
     def run(
-        self, worker: Worker, job: object, patience: float, progress: Progress | None = None
+        self, worker: Worker, job: object, timeout: float, progress: Progress | None = None
     ) -> Any:
+        """Run a job in this worker, so that ``hurry`` and ``cancel`` apply to it."""
         with self._lock:
             self._current = worker
             if self.cancelled:
@@ -292,9 +328,9 @@ class WorkerGroup:
             elif self.urgent and not worker.urgent:
                 worker.hurry()
         try:
-            return worker.call(job, patience, progress)
+            return worker.call(job, timeout, progress)
         except WorkerError as error:
-            if worker.is_stuck or (patience == ANSWER_SECONDS and error.kind == "timeout"):
+            if worker.is_stuck or (timeout == ANSWER_SECONDS and error.kind == "timeout"):
                 self.replaced.append("a worker was stuck, and was replaced")
             if self.cancelled:
                 raise WorkerError("it was cancelled", "cancelled") from error

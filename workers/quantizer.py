@@ -1,4 +1,7 @@
-"""Dynamic int8 quantization of a staged copy. The only module that imports onnx itself."""
+"""Dynamic int8 quantization of a copy of a model.
+
+This is the only module that imports ``onnx`` itself, which is slow, so it is imported on use.
+"""
 
 import os
 
@@ -7,12 +10,13 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from ortcache.model import metadata
 
-# protobuf cannot hold more than 2 GB, and only some of the weights shrink.
+# A larger model is saved with external data. protobuf cannot hold more than 2 GB, and only some of
+# the weights shrink.
 EXTERNAL_ABOVE_BYTES = 1 << 30
 
 
 def quantize(source: str, target: str) -> None:
-    """The quantizer writes beside its input, so ``source`` must be a copy."""
+    """Quantize a model. ``source`` must be a copy, because the quantizer writes beside it."""
     walked = os.walk(os.path.dirname(source))
     size = sum(os.path.getsize(f"{folder}/{name}") for folder, _, names in walked for name in names)
     described = metadata.take(onnx.load(source, format="protobuf", load_external_data=False))

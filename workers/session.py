@@ -1,10 +1,12 @@
-"""Creates an ORT session, to build an artifact or to try one, and says what it saw.
+"""The session worker, which creates ORT sessions to build artifacts and to test them.
 
 The daemon runs this file by its path under the app's own interpreter, where ortcache may not be
-installed. So it has only the standard library, onnxruntime and our client, and keeps to 3.10.
-For a native app it runs under the daemon's, with ``native.py`` in onnxruntime's place.
-It knows nothing about providers: the job has every option. Each job is a line of JSON, and so is
-its answer.
+installed. So it uses only the standard library, onnxruntime, the client and ``ortcache.host``, and
+must run on Python 3.10. For a native app it runs under the daemon's interpreter, with ``native.py``
+in place of onnxruntime.
+
+Each job is a line of JSON that names a method of ``Tasks``, and each reply is a line of JSON. The
+job spells out every option, so this file knows nothing about particular providers.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from typing import Any
 
 HERE = os.path.dirname(os.path.realpath(__file__))
 CLIENT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+# For each kind of failure: the error messages that blame the machine and not the model.
 SHORTAGES = {
     "memory": "MemoryError|bad_alloc|allocate memory|[Oo]ut of memory|pthread_create|new thread"
     "|Resource temporarily unavailable|Too many open files|failed to map segment|paging file",
@@ -41,7 +44,7 @@ METADATA = (
 
 
 class BytesPath:
-    """ORT takes a file name that is not UTF-8 only in this form."""
+    """A path in the only form in which ORT accepts a file name that is not UTF-8."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -51,13 +54,17 @@ class BytesPath:
 
 
 def load(spec: Any) -> Any:
+    """Import a module from its spec."""
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
 def from_client(name: str) -> Any:
-    """Of the client that lies beside us, whichever the app has, and without the rest of it."""
+    """Import a module of the ortcache that this file belongs to, even if the app has another.
+
+    The package's ``__init__`` is skipped, so that only the requested module is loaded.
+    """
     if getattr(sys.modules.get("ortcache"), "__path__", None) != [CLIENT]:
         for known in [one for one in sys.modules if one.partition(".")[0] == "ortcache"]:
             del sys.modules[known]
@@ -67,12 +74,16 @@ def from_client(name: str) -> Any:
 
 
 def import_runtime(host: Any) -> tuple[Any, list[int] | None]:
-    """Also the signature of its libraries' folder, taken first in case an upgrade is under way."""
-    # The app may have found its packages through a sys.path of its own making.
+    """Import the app's onnxruntime, and return it with the signature of its libraries.
+
+    The signature is taken first, so an upgrade during the import shows up later as a change.
+    """
+    # The folders in which the app found its packages, since it may have changed sys.path.
     sites = json.loads(os.environ["ORTCACHE_SITES"])
     if library := sites.get("library"):
         stamp = host.signature(library)
-        # Before numpy, which would bring in the system's C++ library in place of this one's own.
+        # Load the library before numpy, which would otherwise load the system's C++ runtime in
+        # place of the one that this library needs.
         api = importlib.import_module("ortcache.workers.c_api").Api(library)
         return importlib.import_module("ortcache.workers.native").module(api), stamp
     sys.path += sites.values()
@@ -99,6 +110,7 @@ def describe_runtime(ort: Any) -> dict[str, Any]:
 
 
 def create_session(ort: Any, job: dict[str, Any], chosen: dict[str, list[Any]]) -> Any:
+    """Create the job's session. ``chosen`` holds the devices selected for plugin providers."""
     given = job["options"]
     options = ort.SessionOptions()
     # Idle threads would spin on the cores that apps need.
@@ -125,6 +137,8 @@ def create_session(ort: Any, job: dict[str, Any], chosen: dict[str, list[Any]]) 
 
 
 class Tasks:
+    """The jobs that the daemon can request. The worker holds at most one open session."""
+
     def __init__(self, host: Any) -> None:
         self.ort, self.stamp = import_runtime(host)
         self.host, self.devices = host, from_client("_ort.plugins")
@@ -133,15 +147,20 @@ class Tasks:
         self.has_libraries = False
 
     def probe(self, job: dict[str, Any]) -> dict[str, Any]:
+        """Describe this onnxruntime."""
         return {"runtime": describe_runtime(self.ort), "stamp": self.stamp}
 
     def plugins(self, job: dict[str, Any]) -> dict[str, Any]:
-        """Each as an app would describe it. One that is only named gets its first device."""
+        """Register the job's plugin providers, and describe each as an app's client would.
+
+        A provider without a library is looked up in the installed packages, and gets its first
+        device.
+        """
         self.load_libraries(())
         installed: dict[str, str] = {}
         found = {}
         for package in job["packages"]:
-            with contextlib.suppress(Exception):  # most are no plugins
+            with contextlib.suppress(Exception):  # most candidates are not plugins
                 module = importlib.import_module(package)
                 installed |= dict.fromkeys(module.get_ep_names(), module.get_library_path())
         for provider in job["providers"]:
@@ -153,7 +172,10 @@ class Tasks:
         return found
 
     def load_libraries(self, packages: Any) -> None:
-        """Before any plugin, which may need them. In an app, importing torch often does this."""
+        """Load the GPU libraries once, before any plugin that may need them.
+
+        In the app, importing torch often has this effect.
+        """
         if not self.has_libraries:
             self.has_libraries = True
             if getattr(self.ort, "cuda_version", "") and hasattr(self.ort, "preload_dlls"):
@@ -163,7 +185,7 @@ class Tasks:
                     importlib.import_module(package)
 
     def register(self, provider: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The devices that the app has chosen, if any, and their description."""
+        """Register a plugin provider. Return the devices that the app chose, and a description."""
         ort, name = self.ort, provider["name"]
         if provider.get("library") and not self.devices.offered(ort, name):
             ort.register_execution_provider_library(name, provider["library"])
@@ -180,6 +202,7 @@ class Tasks:
         return [], self.devices.by_name(ort, name)
 
     def open(self, job: dict[str, Any]) -> dict[str, Any]:
+        """Create a session, which saves an artifact if the options say so, and describe it."""
         self.session = None
         result = self.probe(job)
         if job["accelerated"]:
@@ -189,7 +212,7 @@ class Tasks:
         chosen = {name: devices for name, (devices, _) in registered.items() if devices}
         result["started"], cpu_before = time.time(), time.process_time()
         with contextlib.ExitStack() as limits:
-            # Folded constants can make a saved model any size.
+            # Constant folding can make the saved model arbitrarily large.
             if job["max_file_bytes"] is not None:
                 limits.callback(self.host.limit_files(job["max_file_bytes"]))
             self.session = session = create_session(self.ort, job, chosen)
@@ -205,54 +228,65 @@ class Tasks:
         return result
 
     def observe(self, job: dict[str, Any]) -> Any:
+        """Run the source model's session on one test case."""
         with contextlib.ExitStack() as limits:
             if job["limit_memory"]:
                 limits.callback(self.host.limit_memory(self.trial.MAX_RUN_BYTES))
             return self.trial.observe(self.session, self.ort.RunOptions(), job)
 
     def compare(self, job: dict[str, Any]) -> Any:
+        """Run the artifact's session on one test case, and say how its results differ."""
         return self.trial.compare(self.session, self.ort.RunOptions(), job)
 
     def rest(self, job: dict[str, Any]) -> None:
+        """Close the session, so that the worker is ready for another job."""
         self.session = None
 
 
 def read_jobs(jobs: queue.SimpleQueue[str]) -> None:
-    """In a thread, so that the worker ends with the daemon in the middle of a job too."""
+    """Queue the jobs from standard input, and exit the process when it closes.
+
+    This runs in a thread, so that the worker ends with the daemon even in the middle of a job.
+    """
     while line := sys.stdin.readline():
         jobs.put(line)
-    os._exit(1)  # some providers crash or hang on their way out
+    os._exit(1)  # some providers crash or hang in a normal shutdown
 
 
 def failure(error: Exception) -> dict[str, str]:
-    """Only ORT's own word is a refusal of the model, and not even that if it names a shortage."""
+    """Return the reply for an exception, with the kind of failure.
+
+    "refused" is permanent, so it is used only for ORT's own errors that name no shortage.
+    """
     text = str(error) or repr(error)
     kind = next((kind for kind, words in SHORTAGES.items() if re.search(words, text)), None)
     if isinstance(error, (ImportError, OSError)):
         kind = kind or "setup"
     if isinstance(error, (AttributeError, NameError, TypeError, KeyError, IndexError)):
         return {"error": f"an internal error in ortcache: {error!r}", "kind": "internal"}
-    is_orts = type(error) is RuntimeError or type(error).__module__.startswith("onnxruntime")
-    return {"error": text, "kind": kind or ("refused" if is_orts else "file")}
+    is_from_ort = type(error) is RuntimeError or type(error).__module__.startswith("onnxruntime")
+    return {"error": text, "kind": kind or ("refused" if is_from_ort else "file")}
 
 
 def main() -> None:
-    # ORT and its providers print to standard output.
+    # Keep standard output for the replies. What ORT and its providers print goes to standard error.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != HERE]
-    (host := from_client("host")).allow_long_paths()
+    host = from_client("host")
+    host.allow_long_paths()
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
     if host.READS_IN_BACKGROUND:
         threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()
     tasks = None
     while True:
         try:
-            # Before a job arrives: the daemon starts a worker while the step before is under way.
+            # Import onnxruntime before the first job arrives, since workers are started early.
             tasks = tasks or Tasks(host)
-            job = json.loads(
-                jobs.get() if host.READS_IN_BACKGROUND else sys.stdin.readline() or os._exit(1)
-            )
+            line = jobs.get() if host.READS_IN_BACKGROUND else sys.stdin.readline()
+            if not line:
+                os._exit(1)
+            job = json.loads(line)
             reply = {"result": getattr(tasks, job["task"])(job)}
         except Exception as error:
             reply = failure(error)

@@ -1,4 +1,8 @@
-"""Work that runs in a thread of its own, while whoever started it goes on."""
+"""Background tasks of the daemon, such as a build or the reading of a model.
+
+The daemon's engine must never block. So each task runs in a thread of its own, which drives worker
+processes, and is handed back through a queue when it has finished.
+"""
 
 import logging
 import queue
@@ -16,19 +20,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False, kw_only=True)
 class Task:
-    # Whether somebody waits for it.
+    """The state that a piece of background work shares with whoever started it."""
+
+    # Whether a caller is waiting for the result. Other tasks run at a low priority.
     urgent: bool = False
+    # The current step, as status output shows it.
     doing: str = "queued"
-    # For the model's history: each a kind and a text.
+    # Events for the model's history, each with its kind and its text.
     notes: list[tuple[str, str]] = field(default_factory=list)
-    # What it has found out about a toolchain, also if it then failed.
+    # What the task has found out about a toolchain. This is stored even if the task then fails.
     learned: list[Document] = field(default_factory=list)
     result: Any = None
     error: OrtcacheError | None = None
     started: float | None = None
-    # Set by whoever started it, once its outcome has had its effect.
+    # Set by whoever started the task, once its outcome has been applied.
     done: threading.Event = field(default_factory=threading.Event)
-    # How many more bytes it may write to the disk.
+    # Returns how many more bytes the task may write to the disk.
     room: Callable[[], int] = lambda: 1 << 62
     workers: WorkerGroup = field(init=False)
 
@@ -37,14 +44,17 @@ class Task:
 
 
 class Runner:
-    """Unlike an executor's, its threads end with their work and never delay the daemon's exit."""
+    """Runs each task in a new thread.
+
+    Unlike an executor's threads, these end with their work and never delay the daemon's exit.
+    """
 
     def __init__(self) -> None:
         self.pool = Pool()
         self.finished: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
     def start(self, task: Task, work: Callable[[], Any]) -> None:
-        """The task comes out of ``finished`` once, whatever happens."""
+        """Start the work. The task appears in ``finished`` exactly once, whatever happens."""
         task.workers = WorkerGroup(self.pool, task.urgent)
         try:
             threading.Thread(target=self._run, args=(task, work), daemon=True).start()
@@ -53,6 +63,7 @@ class Runner:
             self.finished.put(task)
 
     def hurry(self, task: Task) -> None:
+        """Raise the task's priority, because a caller is now waiting for it."""
         task.workers.hurry()
 
     def cancel(self, task: Task) -> None:

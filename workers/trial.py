@@ -1,10 +1,12 @@
-"""Running a session on seeded inputs, and telling whether another gives the same.
+"""Trial runs, which check that an artifact computes the same results as its source model.
 
-``session.py`` loads this under the app's interpreter, so it needs only numpy, as onnxruntime does.
+``session.py`` loads this module under the app's interpreter, so it may use only numpy, which
+onnxruntime needs too.
 
-A model does not say which inputs it can take. So there are several cases, and each that runs on the
-source counts. What the source gave travels to the artifact's worker as a digest and a sample of
-each result, so that the two sessions never need memory, or a device, at once.
+A model does not say which input values are valid. So several cases of seeded inputs are tried, and
+each one that runs on the source model counts. The source's results are passed to the artifact's
+worker as a digest and a sample of each output. The two sessions therefore never need memory or a
+device at the same time.
 """
 
 from __future__ import annotations
@@ -19,9 +21,10 @@ from typing import Any
 
 import numpy as np
 
-# The size of free dimensions, the value of conditions, and how the other inputs are filled.
-# Ones suit most models, since lengths, masks and indices all allow them. Zeros turn off the noise
-# of a generator. Detectors want multiples of 32, which others take too long for, so that is last.
+# Each case gives the size of free dimensions, the value of boolean inputs, and how the other inputs
+# are filled. Ones suit most models, since they are valid lengths, masks and indices. Zeros turn off
+# the noise of a generative model. Detectors need multiples of 32, but other models are slow at that
+# size, so it comes last.
 CASES = (
     (1, False, "seeded"),
     (3, True, "seeded"),
@@ -34,15 +37,17 @@ CASES = (
     (32, False, "ones"),
     (32, True, "ones"),
 )
-# Made-up inputs can ask for any amount, as a speed of zero does of a speech model.
+# Generated inputs can make a model allocate any amount, as a speed of zero does in a speech model.
 MAX_RUN_BYTES = 2 << 30
 MAX_INPUT_ELEMENTS = 1 << 26
 SAMPLE_VALUES = 256
-# Random results that happen to repeat this often, on both sides, are taken for a difference.
+# A model with random operators is run up to this many times. An output that stays the same in all
+# of those runs is compared as a deterministic one.
 RANDOM_REPEATS = 10
-# A slow source is run only twice.
+# The source model is not run again after this time, so a slow one runs only twice.
 REPEAT_SECONDS = 0.1
-# Two runs show the spread between plain sessions only roughly.
+# An artifact may differ by this multiple of the difference between two runs of the source, because
+# two runs give only a rough estimate.
 SPREAD_FACTOR = 4
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
@@ -55,16 +60,23 @@ class NoInput(Exception):
 
 
 def cases(session: Any) -> list[Case]:
-    """Those that make a difference to this session's inputs."""
+    """Return the cases that give this session distinct inputs."""
     inputs = session.get_inputs()
-    sized = any("seq" in v.type or not all(isinstance(d, int) for d in v.shape) for v in inputs)
-    flagged = any("bool" in v.type for v in inputs)
-    fitted = ((size if sized else 1, flag and flagged, fill) for size, flag, fill in CASES)
+    has_free_sizes = any(
+        "seq" in v.type or not all(isinstance(d, int) for d in v.shape) for v in inputs
+    )
+    has_booleans = any("bool" in v.type for v in inputs)
+    fitted = (
+        (size if has_free_sizes else 1, flag and has_booleans, fill) for size, flag, fill in CASES
+    )
     return list(dict.fromkeys(fitted))
 
 
 def observe(session: Any, run_options: Any, job: dict[str, Any]) -> dict[str, Any]:
-    """What the source gives in one case, and by how much that varies from run to run."""
+    """Run the source model on one case. Return its results, and how much they vary.
+
+    The results are None if even their number varies. If the run fails, return the ``problem``.
+    """
     started = time.monotonic()
     try:
         feed = _feed(session, *job["case"])
@@ -77,8 +89,8 @@ def observe(session: Any, run_options: Any, job: dict[str, Any]) -> dict[str, An
             for first, other in zip(results, again, strict=True):
                 if first["digest"] != other["digest"]:
                     first["spread"] = math.inf if job["random"] else _distance(first, other)
-            late = time.monotonic() - started > REPEAT_SECONDS
-            if late or all("spread" in result for result in results):
+            is_late = time.monotonic() - started > REPEAT_SECONDS
+            if is_late or all("spread" in result for result in results):
                 break
     except Exception as error:
         return {"problem": str(error) or repr(error)}
@@ -86,7 +98,10 @@ def observe(session: Any, run_options: Any, job: dict[str, Any]) -> dict[str, An
 
 
 def compare(session: Any, run_options: Any, job: dict[str, Any]) -> str | None:
-    """How the artifact differs from what ``observe`` saw, if it does."""
+    """Run the artifact on one case, and describe how it differs from ``observe``'s results.
+
+    Return None if it agrees.
+    """
     expected, feed = job["results"], _feed(session, *job["case"])
     seen = []
     for _ in range(RANDOM_REPEATS if job["random"] else 1):
@@ -107,6 +122,7 @@ def compare(session: Any, run_options: Any, job: dict[str, Any]) -> str | None:
 
 
 def _agrees(want: Result, got: Result, job: dict[str, Any]) -> bool:
+    """Whether two results are equal, or within the variation that the model or provider shows."""
     if want["digest"] == got["digest"]:
         return True
     # A provider that picks its kernels anew in each session rounds differently in each.
@@ -117,6 +133,7 @@ def _agrees(want: Result, got: Result, job: dict[str, Any]) -> bool:
 
 
 def _distance(a: Result, b: Result) -> float:
+    """Return the largest difference between the samples of two results."""
     if a["shape"] != b["shape"]:
         return math.inf
     unequal = [(x, y) for x, y in zip(a["sample"], b["sample"], strict=True) if repr(x) != repr(y)]
@@ -126,7 +143,7 @@ def _distance(a: Result, b: Result) -> float:
 
 @contextmanager
 def _time_limit(run_options: Any, seconds: float) -> Iterator[None]:
-    """ORT looks at the flag between nodes, so this also ends an endless loop."""
+    """Stop a run after ``seconds``. ORT checks between nodes, even in an endless loop."""
     run_options.terminate = False
     timer = threading.Timer(seconds, setattr, (run_options, "terminate", True))
     timer.start()
@@ -143,16 +160,23 @@ def _time_limit(run_options: Any, seconds: float) -> Iterator[None]:
 
 def _feed(session: Any, size: int, flag: bool, fill: str) -> dict[str, Any]:
     rng = np.random.RandomState(size)  # its sequence is the same in every numpy
-    return {v.name: _value(v.type, v.shape, size, flag, fill, rng) for v in session.get_inputs()}
+    return {
+        v.name: _value(v.type, v.shape, size=size, flag=flag, fill=fill, rng=rng)
+        for v in session.get_inputs()
+    }
 
 
-def _value(kind: str, declared: list[Any], size: int, flag: bool, fill: str, rng: Any) -> Any:
+def _value(kind: str, declared: list[Any], *, size: int, flag: bool, fill: str, rng: Any) -> Any:
+    """Generate an input of the ONNX type ``kind``, such as "tensor(float)"."""
     container, _, inner = kind.partition("(")
     inner = inner[:-1]
     if container == "optional":
-        return _value(inner, declared, size, flag, fill, rng)
+        return _value(inner, declared, size=size, flag=flag, fill=fill, rng=rng)
     if container == "seq":
-        return [_value(inner, declared or [None], size, flag, fill, rng) for _ in range(size)]
+        return [
+            _value(inner, declared or [None], size=size, flag=flag, fill=fill, rng=rng)
+            for _ in range(size)
+        ]
     shape = [d if isinstance(d, int) and d >= 0 else size for d in declared]
     if math.prod(shape) > MAX_INPUT_ELEMENTS:
         raise NoInput(f"an input of shape {shape} is too large")
@@ -167,11 +191,16 @@ def _value(kind: str, declared: list[Any], size: int, flag: bool, fill: str, rng
     if dtype.kind == "O":
         return np.full(shape, "word", object)
     if fill in ("ones", "zeros"):
+        # Only floats become zeros. An integer may be a length, which must not be zero.
         return np.full(shape, fill == "ones" or dtype.kind != "f", dtype)
     if dtype.kind == "f":
         return np.asarray(rng.uniform(-1 if fill == "signed" else 0.5, 1.5, shape), dtype)
-    # Bytes are data. Wider integers are lengths and indices, of which only small ones are safe.
-    low, high = (1, 100) if dtype.itemsize == 1 else (0 if len(shape) > 1 and size > 1 else 1, 2)
+    if dtype.itemsize == 1:  # bytes are data, such as pixels
+        low, high = 1, 100
+    elif len(shape) > 1 and size > 1:  # wider integers are indices or masks, so keep them small
+        low, high = 0, 2
+    else:  # this may be a length, which must not be zero
+        low, high = 1, 2
     return np.asarray(rng.randint(low, high, shape), dtype)
 
 
@@ -182,6 +211,7 @@ def _run(session: Any, feed: dict[str, Any], run_options: Any, seconds: float) -
 
 
 def _arrays(value: Any) -> Iterator[Any]:
+    """Yield every array in an output, which may be a sequence, a map or a sparse tensor."""
     if isinstance(value, list):
         for item in value:
             yield from _arrays(item)
@@ -194,6 +224,7 @@ def _arrays(value: Any) -> Iterator[Any]:
 
 
 def _result(name: str, array: Any) -> Result:
+    """Summarize an array by its type, its shape, a digest and an evenly spaced sample."""
     is_number = array.dtype.kind in "biuf"
     flat: Any = np.ascontiguousarray(array).reshape(-1)
     digest = hashlib.sha256(repr((array.shape, array.dtype.str)).encode())
