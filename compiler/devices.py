@@ -37,7 +37,7 @@ class Devices:
             # variables.
             env = with_variables({k: v for k, v in ask.env.items() if not k.startswith("PYTHON")})
             env |= {k: v for k, v in os.environ.items() if k.startswith("PYTHON")}
-            found = workers.on_files_alone("gpus", env, DRIVER_SECONDS, None, driver=driver)
+            found = workers.on_files_alone("gpus", env=env, timeout=DRIVER_SECONDS, driver=driver)
             self._remember(name, found)
         return list(found)
 

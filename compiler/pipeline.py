@@ -360,7 +360,7 @@ class Pipeline:
         target = str(into / "ortcache-int8.onnx")
         env = {**os.environ, "TMPDIR": str(into)}
         self.workers.on_files_alone(
-            "quantize", env, self.timeout, None, source=source, target=target
+            "quantize", env=env, timeout=self.timeout, source=source, target=target
         )
         return target
 

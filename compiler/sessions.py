@@ -86,7 +86,7 @@ class Sessions:
         """Close the worker's session, on systems where it keeps its files locked."""
         if host.LOCKS_OPEN_FILES and worker.is_alive():
             try:
-                self.workers.run(worker, {"task": "rest"}, _CLOSE_SECONDS)
+                self.workers.run(worker, {"task": "reset"}, _CLOSE_SECONDS)
             except WorkerError:
                 worker.close()
 

@@ -152,9 +152,9 @@ class Sharing:
         try:
             return workers.on_files_alone(
                 name,
-                access.env,
-                START_SECONDS + seconds,
-                progress,
+                env=access.env,
+                timeout=START_SECONDS + seconds,
+                progress=progress,
                 remote=asdict(access.remote),
                 **arguments,
             )

@@ -20,7 +20,7 @@ def main() -> int:
     os.chdir(host.NOWHERE)
     host.allow_long_paths()
     # In the foreground, whoever started it meant what they set.
-    host.become_service(shed="--foreground" not in sys.argv)
+    host.become_service(in_background="--foreground" not in sys.argv)
     problem = _run(lambda: None, foreground=True) if "--foreground" in sys.argv else _detach()
     if problem:
         print(printable(problem), file=sys.stderr, flush=True)

@@ -327,9 +327,9 @@ def folder_events() -> Any:
     return Inotify
 
 
-def become_service(shed: bool) -> None:  # type: ignore[no-redef]
+def become_service(in_background: bool) -> None:  # type: ignore[no-redef]
     """As in ``posix``, and also reset the CPU affinity, scheduling, OOM score and I/O priority."""
-    if shed:
+    if in_background:
         with optional():
             os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
         with optional():
@@ -339,7 +339,7 @@ def become_service(shed: bool) -> None:  # type: ignore[no-redef]
         if number := _IOPRIO_SET.get(os.uname().machine):
             with optional():
                 _libc("syscall", number, 1, 0, 0)  # this process, to the default class
-    service.become_service(shed)
+    service.become_service(in_background)
 
 
 def inherited() -> tuple[list[str], list[str]]:  # type: ignore[no-redef]

@@ -83,7 +83,7 @@ def write_tiny(path: str) -> None:
     Path(path).write_bytes(tiny.model().SerializeToString())
 
 
-def rest() -> None:
+def reset() -> None:
     """Do nothing. The reply shows that the worker is ready for another job."""
 
 
@@ -151,7 +151,7 @@ TASKS: dict[str, Callable[..., Any]] = {
         pin_outputs,
         write_tiny,
         host.gpus,
-        rest,
+        reset,
         seal,
         check,
         quantize,

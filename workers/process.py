@@ -260,10 +260,11 @@ class WorkerGroup:
     def on_files_alone(
         self,
         name: str,
+        /,
+        *,
         env: dict[str, str],
         timeout: float,
-        progress: Progress | None,
-        /,
+        progress: Progress | None = None,
         **arguments: object,
     ) -> Any:
         """Run a task of ``files.py`` in a new worker that is not reused.
@@ -289,7 +290,7 @@ class WorkerGroup:
             yield worker
             if purpose and worker.is_alive():
                 with contextlib.suppress(WorkerError):
-                    self.run(worker, {"task": "rest"}, ANSWER_SECONDS)
+                    self.run(worker, {"task": "reset"}, ANSWER_SECONDS)
                     cleanup.pop_all()
                     self._pool.give_back(purpose, worker)
 
@@ -307,7 +308,7 @@ class WorkerGroup:
         """Take an idle worker from the pool, if there is one and it still answers."""
         if worker := self._pool.take(purpose, self.urgent):
             try:
-                self.run(worker, {"task": "rest"}, ANSWER_SECONDS)
+                self.run(worker, {"task": "reset"}, ANSWER_SECONDS)
             except WorkerError:
                 worker.close()
                 return None

@@ -238,7 +238,7 @@ class Tasks:
         """Run the artifact's session on one test case, and say how its results differ."""
         return self.trial.compare(self.session, self.ort.RunOptions(), job)
 
-    def rest(self, job: dict[str, Any]) -> None:
+    def reset(self, job: dict[str, Any]) -> None:
         """Close the session, so that the worker is ready for another job."""
         self.session = None
 

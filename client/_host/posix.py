@@ -300,10 +300,10 @@ def after_fork(in_child: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=in_child)
 
 
-def run_unwaited(command: list[str], env: dict[str, str], kept: int, log: str) -> None:
+def run_unwaited(command: list[str], env: dict[str, str], lock_fd: int, log: str) -> None:
     from ortcache._host import posix_spawn
 
-    posix_spawn.run_unwaited(command, env, kept, log)
+    posix_spawn.run_unwaited(command, env, lock_fd, log)
 
 
 def run_briefly(command: list[str], env: dict[str, str], seconds: float) -> bytes:

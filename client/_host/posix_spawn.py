@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def run_unwaited(command: list[str], env: dict[str, str], kept: int, log: str) -> None:
+def run_unwaited(command: list[str], env: dict[str, str], lock_fd: int, log: str) -> None:
     """Start a program in the background, with its standard error in the file ``log``.
 
-    An intermediate shell starts it, so the app never sees it as a child. The descriptor ``kept``,
-    and so any lock on it, stays open until the program has exited.
+    An intermediate shell starts it, so the app never sees it as a child. ``lock_fd`` stays open,
+    and so keeps its lock, until the program has exited.
     """
     import posix
 
-    actions: Any = [(os.POSIX_SPAWN_DUP2, kept, 0), (os.POSIX_SPAWN_DUP2, 0, 3)]
+    actions: Any = [(os.POSIX_SPAWN_DUP2, lock_fd, 0), (os.POSIX_SPAWN_DUP2, 0, 3)]
     actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
     actions += [(os.POSIX_SPAWN_OPEN, 2, log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)]
     shell = ["/bin/sh", "-c", '("$@" 3<&-; :) &', "sh", *command]

@@ -51,10 +51,11 @@ def detach(arguments: list[str]) -> tuple[bool, int]:
     return True, writer
 
 
-def become_service(shed: bool) -> None:
+def become_service(in_background: bool) -> None:
     """Undo what the app that started us has set up for itself. Call it before any thread starts.
 
-    With ``shed``, also close its files, and reset its priority and soft limits. Hard limits stay.
+    With ``in_background``, also close the inherited files, and reset the priority and the soft
+    limits. Hard limits stay as they are.
     """
     import signal
 
@@ -62,7 +63,7 @@ def become_service(shed: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.alarm(0)
     _raise_descriptor_limit()
-    if shed:
+    if in_background:
         os.closerange(3, 1 << 16)
         _set_soft_limit("STACK", _STACK_BYTES)
         _thread.stack_size(_STACK_BYTES)  # the C library has read the old limit already

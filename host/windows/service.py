@@ -64,22 +64,22 @@ def _with_console(python: str) -> str:
     return beside if python.lower().endswith("pythonw.exe") and os.path.exists(beside) else python
 
 
-def become_service(shed: bool) -> None:
-    if shed and _DETACHED not in sys.argv:
+def become_service(in_background: bool) -> None:
+    if in_background and _DETACHED not in sys.argv:
         return  # this process only starts the daemon, which must not end up in its job
     this_process, process_mask, system_mask = kernel.GetCurrentProcess(), api.WORD(), api.WORD()
     kernel.SetErrorMode(_NO_DIALOGS)
     own_new_files()
     _own_event()  # from now on, ``is_daemon`` knows this process
     if (
-        shed
+        in_background
         and kernel.GetProcessAffinityMask(this_process, byref(process_mask), byref(system_mask))
         and process_mask.value != system_mask.value
     ):
         kernel.SetProcessAffinityMask(this_process, system_mask.value)
     # A job that allows silent breakaway, as a launcher's does, will not kill the daemon.
     if (
-        shed
+        in_background
         and jobs.own_flags() & (jobs.KILL_ON_CLOSE | jobs.SILENT_BREAKAWAY) == jobs.KILL_ON_CLOSE
     ):
         _inherited.append("the job, which will end it,")

@@ -109,10 +109,10 @@ def _quoted_for_batch(word: str) -> str:
     return '"' + word.replace('"', '""').replace("%", "%%cd:~,%") + '"'
 
 
-def run_unwaited(command: list[str], env: dict[str, str], kept: int, log: str) -> None:
+def run_unwaited(command: list[str], env: dict[str, str], lock_fd: int, log: str) -> None:
     errors = files.open_file(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     try:
-        handles = (None, None, *map(msvcrt.get_osfhandle, (errors, kept)))
+        handles = (None, None, *map(msvcrt.get_osfhandle, (errors, lock_fd)))
         kernel.CloseHandle(start_apart(command, env, handles, places.NOWHERE))
     finally:
         os.close(errors)
