@@ -1,10 +1,12 @@
-"""What can be checked of macOS without it."""
+"""The system layer: what an app imports of it, and what can be checked of macOS without a Mac."""
 
 import os
+import sys
 
 import pytest
 
 from tests.support import systems
+from tests.support.harness import run
 
 
 @systems.unix("it stands in for fcntl")
@@ -23,3 +25,10 @@ def test_macos_flushes_the_drives_cache_where_it_can(path, monkeypatch, is_suppo
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append("plain"))
     darwin.make_durable(path)
     assert calls == ["full", "plain"][: 2 - is_supported]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the other systems have other modules")
+def test_an_app_imports_only_three_modules_of_the_system_layer():
+    code = "import sys, ortcache; print(*sorted(n for n in sys.modules if 'host' in n))"
+    imported = run(sys.executable, "-c", code).stdout.split()
+    assert imported == ["ortcache._host", "ortcache._host.linux", "ortcache._host.posix"]
