@@ -14,7 +14,7 @@ from ortcache._common.protocol import OrtcacheError
 from ortcache._resolvers import connection
 from ortcache.cli import arguments, control
 from ortcache.cli.arguments import Json
-from ortcache.cli.output import emit, say, short_path
+from ortcache.cli.output import emit, remark, say, short_path
 from ortcache.config.units import format_duration, format_size, plural
 
 Models = Annotated[
@@ -56,6 +56,8 @@ def rm(models: Models, as_json: Json = False) -> None:
     Example: ortcache rm old.onnx
     """
     found = connection.call("rm", _paths(models))
+    if warning := found.get("warning"):
+        remark(("warning ", "yellow"), warning)
     if not as_json:
         for path in found["paths"]:
             say(("forgot ", "green"), short_path(path))

@@ -82,19 +82,31 @@ def refuse_copy(
     """Return why a model passed as bytes gets no copy. ``spare`` is the usable disk space."""
     if seconds is not None and is_too_quick(seconds, min_saving):
         return protocol.too_quick(seconds, min_saving)
-    if 2 * size > cap:
+    if not copy_fits(size, cap=cap):
         return f"its {format_size(size)} and their artifact would exceed store.max_size"
     if COPY_DISK_FACTOR * size > spare:
         return f"the disk has no room above store.min_free for its {format_size(size)}"
     return None
 
 
+def copy_fits(size: int, *, cap: int) -> bool:
+    """Its artifact is taken to be as large as the copy."""
+    return 2 * size <= cap
+
+
 def keeps_copy(
-    subscriptions: Iterable[Subscription], *, has_artifact: bool, written: float, now: float
+    subscriptions: Iterable[Subscription],
+    *,
+    has_artifact: bool,
+    fits: bool,
+    written: float,
+    now: float,
 ) -> bool:
     """A copy stays while it has an artifact, or may still get one."""
+    if has_artifact or not fits:
+        return has_artifact
     if not (subscriptions := list(subscriptions)):
         return now - written <= UNCLAIMED_COPY_SECONDS
-    return has_artifact or any(
+    return any(
         not one.is_evicted and now - one.asked < UNBUILT_COPY_SECONDS for one in subscriptions
     )

@@ -4,12 +4,13 @@ The client writes the copy, and then looks it up like any other file.
 """
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ortcache.compiler.targets import Target
 from ortcache.config.reading import LiveSettings
-from ortcache.daemon import benefit
+from ortcache.daemon import benefit, policy
 from ortcache.daemon.collector import Collector
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
@@ -17,6 +18,7 @@ from ortcache.daemon.tracker import Tracker
 from ortcache.store.disk import Disk
 
 SWEEP_SECONDS = 5.0
+INVALID = "its bytes are no whole model, as when they refer to external data"
 
 
 @dataclass(kw_only=True)
@@ -43,12 +45,36 @@ class Copies:
             size,
             seconds,
             min_saving=self.settings.current.build.min_saving,
-            cap=self.collector.cap(),
+            cap=self.collector.cap() + self._evictable_bytes(),
             spare=self.collector.spare(),
         )
         if not reason:
             self.disk.create_copies_folder()
         return reason
+
+    def deleted(self, size: int) -> dict[str, str]:
+        """Return the paths, by name, of the copies of this size that were invalid or evicted."""
+        evicted = (
+            demand.path
+            for demand in self._view.index.demands
+            if any(one.is_evicted for one in demand.wants.values())
+            and self.disk.paths.is_copy(demand.path)
+        )
+        paths = (*self._view.memory.invalid_copies, *evicted)
+        by_name = {os.path.basename(path): path for path in paths}
+        return {name: path for name, path in by_name.items() if name.startswith(f"{size}-")}
+
+    def readmit(self, path: str, target: Target, *, is_explicit: bool) -> str | None:
+        """Return why a deleted copy should not be written again. The rule is that for a file."""
+        if path in self._view.memory.invalid_copies:
+            return INVALID
+        subscription = self._view.subscriptions(path).get(target.ask.id)
+        if subscription and subscription.keys and subscription.is_evicted and not is_explicit:
+            self.state.count_request(subscription.keys)
+            if not self.collector.may_return(path, subscription.keys):
+                return policy.EVICTED.text
+        self.state.copy_readmitted(path)
+        return None
 
     def tick(self) -> None:
         if self.clock() >= self._next_sweep:
@@ -56,14 +82,27 @@ class Copies:
             self.sweep()
 
     def sweep(self) -> None:
+        if self._view.index.is_unread:
+            return  # every copy would look unclaimed
+        max_size = self.settings.current.store.max_size
         for path, written in self.disk.copies().items():
-            subscriptions = self._view.subscriptions(path).values()
-            has_artifact = any(self._view.artifact(one.keys) for one in subscriptions)
             if (model := self.tracker.current(path)) and model.problem:
                 self.state.copy_was_invalid(path)
             elif benefit.keeps_copy(
-                subscriptions, has_artifact=has_artifact, written=written, now=self._view.now()
+                self._view.subscriptions(path).values(),
+                has_artifact=self._has_artifact(path),
+                fits=benefit.copy_fits(self.tracker.size(path) or 0, cap=max_size),
+                written=written,
+                now=self._view.now(),
             ):
                 continue
             self.disk.delete_copy(path)
             self.timers.add(path)
+
+    def _has_artifact(self, path: str) -> bool:
+        return any(self._view.artifact(one.keys) for one in self._view.subscriptions(path).values())
+
+    def _evictable_bytes(self) -> int:
+        """The size of the copies that would go with their artifacts if gc needed the space."""
+        built = filter(self._has_artifact, self.disk.copies())
+        return sum(self.tracker.size(path) or 0 for path in built)

@@ -140,9 +140,9 @@ def serve(
         warming.tick,
         runner.pool.reap,
         core.crashes.tick,
+        core.copies.tick,  # before gc, which would otherwise make room for a needless copy
         core.collector.tick,
         disk.retry_deletes,
-        core.copies.tick,
         scheduler.tick,
         core.maintenance.tick,
         core.records.tick,

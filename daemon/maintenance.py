@@ -98,7 +98,8 @@ class Maintenance:
         """Remove these models with what only they need, even if a session holds it."""
         with self._lock:
             reply = self._remove(paths, everything=False)
-        self.index.flush()
+        if not self.index.flush():
+            reply["warning"] = f"{self.index.problem}, so a later daemon may build these again"
         return reply
 
     def clear(self) -> dict[str, Any]:

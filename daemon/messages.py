@@ -61,6 +61,7 @@ class Keep(Message, frozen=True):
     ask: dict[str, Any]
     size: Annotated[int, Meta(ge=0)]
     seconds: Seconds | None = None
+    name: str | None = None
 
 
 class Folders(Message, frozen=True):

@@ -20,6 +20,7 @@ EVICTED = Cause(
     "its artifact was evicted, and is built again once apps need it more than what is stored",
 )
 REMOVED = Cause("evicted", "its artifact was removed, and is built again when it is asked for")
+READMITTED = Cause("new", "its bytes were stored again after an eviction")
 
 
 class Action(Enum):

@@ -199,6 +199,14 @@ class State:
         paths = [*self._memory.invalid_copies, path]
         self._memory.invalid_copies = paths[-MAX_INVALID_COPIES:]
 
+    @event
+    def copy_readmitted(self, path: str) -> None:
+        """An evicted copy is about to be written again, and is then built like a new one."""
+        subscriptions = self.view.subscriptions(path).items()
+        if evicted := {ask_id: one for ask_id, one in subscriptions if one.is_evicted}:
+            cause = policy.READMITTED
+            self._update(path, {id_: replace(one, cause=cause) for id_, one in evicted.items()})
+
     def _link(self, model: Model) -> None:
         for _, signature in model.files[:1]:
             self._path_by_signature[signature] = model.path

@@ -125,6 +125,8 @@ class StateView:
     def needed_keys(self, path: str) -> list[str]:
         """While the file is being rewritten, or after the index was lost, the keys that it had."""
         keys = {key for one in self.subscriptions(path).values() for key in one.latest_keys}
+        if self.index.is_unread:  # then these are only the subscriptions since the start
+            keys.update(self.memory.pins.get(path, ()))
         return sorted(keys) or self.memory.pins.get(path, [])
 
     def pinned_keys(self) -> set[str]:

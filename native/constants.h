@@ -84,7 +84,6 @@
 #define UNJUDGED_ROOM_FACTOR 50
 #define REASON_STORED "its bytes are now stored, and are built if need be"
 #define REASON_UNJUDGED "no daemon was running to decide whether its bytes are stored; one is being started"
-#define REASON_INVALID "its bytes are no whole model, as when they refer to external data"
 #define REASON_OVER_FILE_LIMIT "its bytes exceed this process's limit on files"
 #define REASON_NOT_WRITTEN "its bytes could not be stored"
 

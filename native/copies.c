@@ -18,7 +18,7 @@
 enum { CRC_STRIDE = 8 };
 
 /* Computes zlib's CRC-32, eight bytes at a time ("slicing by 8"). */
-static uint32_t crc32_of(struct bytes model) {
+uint32_t copy_number(struct bytes model) {
     uint32_t tables[CRC_STRIDE][256];
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
@@ -107,14 +107,13 @@ static void set_name(struct text *name, struct bytes model, unsigned long long n
     text_add(name, "%u.onnx", number);
 }
 
-static bool is_listed(struct bytes model, uint32_t crc, json names) {
-    struct text name = {0}, quoted = {0};
-    set_name(&name, model, crc);
-    text_add(&quoted, "%q", text_of(&name));
+bool copy_is_listed(struct bytes model, uint32_t number, json names, struct text *name) {
+    struct text quoted = {0};
+    set_name(name, model, number);
+    text_add(&quoted, "%q", text_of(name));
     bool is_found = false;
     for (json listed; !is_found && json_next(&names, NULL, &listed);)
         is_found = json_is(listed, text_of(&quoted));
-    text_free(&name);
     text_free(&quoted);
     return is_found;
 }
@@ -131,9 +130,9 @@ static bool write_all(int fd, struct bytes model) {
 /* Gives the written file its name. A link replaces nothing, such as the same bytes that another
  * process has just stored. If other bytes have the name, the next number is tried. */
 static void link_to_free_name(const char *partial, const char *folder, struct bytes model,
-                              uint32_t crc) {
+                              uint32_t first_number) {
     struct text name = {0}, path = {0};
-    for (unsigned long long number = crc;; number++) {
+    for (unsigned long long number = first_number;; number++) {
         set_name(&name, model, number);
         text_cut(&path, 0);
         text_add(&path, "%s/%s", folder, text_of(&name));
@@ -146,10 +145,8 @@ static void link_to_free_name(const char *partial, const char *folder, struct by
     text_free(&path);
 }
 
-const char *copy_store(const char *root, struct bytes model, json invalid_names,
+const char *copy_store(const char *root, struct bytes model, uint32_t number,
                        struct model_file *copy) {
-    uint32_t crc = crc32_of(model);
-    if (is_listed(model, crc, invalid_names)) return REASON_INVALID;
     /* A write beyond this limit would end the app with SIGXFSZ. */
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) || model.size > limit.rlim_cur)
@@ -165,7 +162,7 @@ const char *copy_store(const char *root, struct bytes model, json invalid_names,
         fd = above_standard_streams(fd);
         bool is_written = fd >= 0 && write_all(fd, model);
         if (fd >= 0 && close(fd) != 0) is_written = false;
-        if (is_written) link_to_free_name(partial.data, text_of(&folder), model, crc);
+        if (is_written) link_to_free_name(partial.data, text_of(&folder), model, number);
         unlink(partial.data);
     }
     text_free(&folder);

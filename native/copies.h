@@ -6,6 +6,8 @@
  */
 #pragma once
 
+#include <stdint.h>
+
 #include "json.h"
 #include "text.h"
 
@@ -23,7 +25,12 @@ struct model_file {
 /* Looks for a copy of the bytes in the cache folder `root`. Fills `copy` only if there is one. */
 bool copy_find(const char *root, struct bytes model, struct model_file *copy);
 
-/* Writes a copy, unless its name is in the list `invalid_names` from the daemon's reply to `keep`.
- * Returns NULL after filling `copy`, or else the reason why there is none. */
-const char *copy_store(const char *root, struct bytes model, json invalid_names,
+/* Returns the number for the name of a new copy, which is the CRC-32 of the bytes. */
+uint32_t copy_number(struct bytes model);
+
+/* Sets `name` to the name of a new copy, and returns whether that is in the list `names`. */
+bool copy_is_listed(struct bytes model, uint32_t number, json names, struct text *name);
+
+/* Writes a copy. Returns NULL after filling `copy`, or else the reason why there is none. */
+const char *copy_store(const char *root, struct bytes model, uint32_t number,
                        struct model_file *copy);

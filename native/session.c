@@ -235,28 +235,42 @@ static bool ask_daemon(struct request *request, const char *method, const char *
     return false;
 }
 
-static bool write_copy(struct request *request, json invalid_names) {
+static bool write_copy(struct request *request, uint32_t number) {
     const char *root = text_of(&request->connection.root);
-    const char *problem = copy_store(root, request->call.bytes, invalid_names, &request->model);
+    const char *problem = copy_store(root, request->call.bytes, number, &request->model);
     if (problem) return bypass(request, problem);
     return true;
+}
+
+/* Calls `keep`. Returns its result, or an absent value if no copy may be stored. */
+static json ask_to_store(struct request *request, const struct text *params) {
+    json result = connection_call(&request->connection, "keep", params);
+    if (!result.at) bypass_for_connection(request);
+    char *refusal = json_string(json_get(result, "reason"));
+    if (!refusal) return result;
+    bypass(request, refusal);
+    free(refusal);
+    return (json){0};
 }
 
 /* Stores a copy of the bytes if the daemon allows that. `plain_seconds` is the CPU time of their
  * load, or NULL if they have not been loaded yet. */
 static bool store_if_allowed(struct request *request, const double *plain_seconds) {
-    struct text params = {0};
+    struct bytes model = request->call.bytes;
+    struct text params = {0}, name = {0};
     text_add(&params, "\"ask\":%s,\"size\":%u", text_of(&request->ask),
-             (unsigned long long)request->call.bytes.size);
+             (unsigned long long)model.size);
     if (plain_seconds) text_add(&params, ",\"seconds\":%t", *plain_seconds);
-    json result = connection_call(&request->connection, "keep", &params);
+    json result = ask_to_store(request, &params);
+    /* The CRC comes second, since most refusals need only the size and the load time. */
+    uint32_t number = result.at ? copy_number(model) : 0;
+    if (copy_is_listed(model, number, json_get(result, "deleted"), &name)) {
+        text_add(&params, ",\"name\":%q", text_of(&name));
+        result = ask_to_store(request, &params);
+    }
     text_free(&params);
-    if (!result.at) return bypass_for_connection(request);
-    char *refusal = json_string(json_get(result, "reason"));
-    if (!refusal) return write_copy(request, json_get(result, "invalid"));
-    bypass(request, refusal);
-    free(refusal);
-    return false;
+    text_free(&name);
+    return result.at && write_copy(request, number);
 }
 
 /* Finds or makes the copy of the bytes. A CPU session without one is loaded first, so that the
@@ -406,13 +420,16 @@ static void start_daemon(struct request *request, double plain_seconds) {
     }
 }
 
-/* Starts a daemon in the background, and stores a copy only if that daemon would surely allow it.
- * The decision cannot be left for later, since the bytes are gone after the app's call. */
+/* Starts a daemon in the background, and stores a copy if the default settings would allow it.
+ * The decision cannot wait for that daemon, since the bytes are gone after the app's call. If the
+ * real settings forbid the copy, the daemon deletes it. */
 static bool store_by_default_rules(struct request *request, double plain_seconds) {
     const char *root = text_of(&request->connection.root);
     if (!connection_start(&request->connection)) return bypass_for_connection(request);
-    if (!has_default_settings() || !is_ours_to_write(root)) return bypass(request, REASON_UNJUDGED);
+    json opaque = json_get(json_parse(text_of(&request->ask), request->ask.size), "opaque");
+    if (json_is_set(opaque) || !is_ours_to_write(root)) return bypass(request, REASON_UNJUDGED);
     if (!pays_by_default(plain_seconds)) {
+        if (!has_default_settings()) return bypass(request, REASON_UNJUDGED);
         set_too_quick(request, plain_seconds);
         request->follow_up = FOLLOW_UP_REPORT_BYPASS;
         return false;
@@ -421,7 +438,7 @@ static bool store_by_default_rules(struct request *request, double plain_seconds
     if (statvfs(root, &disk) ||
         disk.f_bavail * disk.f_frsize < UNJUDGED_ROOM_FACTOR * request->call.bytes.size)
         return bypass(request, REASON_UNJUDGED);
-    return write_copy(request, (json){0});
+    return write_copy(request, copy_number(request->call.bytes));
 }
 
 static void store_bytes(struct request *request, double plain_seconds) {

@@ -70,7 +70,6 @@ CONSTANTS = {
         "UNJUDGED_ROOM_FACTOR": copies.UNJUDGED_ROOM_FACTOR,
         "REASON_STORED": copies.STORED,
         "REASON_UNJUDGED": copies.UNJUDGED,
-        "REASON_INVALID": copies.INVALID,
         "REASON_OVER_FILE_LIMIT": copies.OVER_FILE_LIMIT,
         "REASON_NOT_WRITTEN": copies.NOT_WRITTEN,
     },

@@ -110,7 +110,10 @@ class Index:
                 return None
 
     def merge(self, stored: Rows) -> None:
-        """Add the stored rows. What was changed or dropped in memory is newer; counters add up."""
+        """Add the stored rows. What was changed or dropped in memory is newer.
+
+        Counters add up, and so do the subscriptions of a model.
+        """
         for name, rows in stored.items():
             table = self._tables[name]
             while rows:  # emptying the list keeps the peak of memory low
@@ -118,6 +121,8 @@ class Index:
                 if (key := _key(row)) in table.dirty or key in table.rows:
                     if isinstance(row, Counter):
                         self.count(key, row.value)
+                    elif isinstance(row, Demand) and (newer := self.demands.get(key)):
+                        self.demands.put(Demand(key, row.wants | newer.wants))
                 elif isinstance(row, Model):
                     self._merge_model(row)
                 else:

@@ -110,7 +110,7 @@ def _read(folder: str, name: str) -> tuple[Json, bytes]:
     try:
         with open(f"{folder}/{name}", "rb") as file:
             text = file.read()
-        found = decode(text.decode("utf-8-sig").strip())
+        found = decode(text.decode().removeprefix("\ufeff").strip())
         if found["format"] > FORMAT:
             raise Later(
                 f"it has the later format {found['format']}, and this ortcache reads up to {FORMAT}"

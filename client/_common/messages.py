@@ -164,15 +164,16 @@ class MissedReply(TypedDict):
     quick: bool
 
 
-class KeepParams(TypedDict):
+class KeepParams(TypedDict, total=False):
     ask: Ask
     size: int
     seconds: float | None
+    name: str
 
 
 class KeepReply(TypedDict, total=False):
     reason: str | None
-    invalid: list[str]
+    deleted: list[str]
 
 
 class SummaryLine(TypedDict):

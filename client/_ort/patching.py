@@ -42,6 +42,7 @@ def intercept(made: Any, constructor: Callable[[], None], create: Callable[[Load
     Return the reason to give if that did not lead to a call of ``create``.
     """
     attributes = getattr(made, "__dict__", {})
+    unknown = _ort.unknown_part(_ort.session_class())
 
     def step(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         nonlocal unknown
@@ -53,7 +54,6 @@ def intercept(made: Any, constructor: Callable[[], None], create: Callable[[Load
         else:
             create(Loader(made, providers, provider_options, disabled_optimizers))
 
-    unknown = _ort.unknown_part(_ort.session_class())
     if not unknown:
         attributes[_ort.CREATE] = step
     _intercepted.add(id(made))

@@ -85,4 +85,5 @@ def _from_records(request: Request) -> Offer | Miss | None:
 
 # An app with a bundle may go on to drop the rights that it needs to import these.
 if os.environ.get(paths.BUNDLE):
-    __import__("ortcache._resolvers.bundles")
+    for _name in ("ortcache._resolvers.bundles", "ortcache._ort.plugins", "glob", "hashlib"):
+        __import__(_name)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from binascii import crc32
 
 from ortcache import _host
 from ortcache._common import paths, protocol
@@ -32,7 +33,6 @@ SAMPLES = 256
 UNJUDGED_ROOM_FACTOR = 50
 STORED = "its bytes are now stored, and are built if need be"
 UNJUDGED = "no daemon was running to decide whether its bytes are stored; one is being started"
-INVALID = "its bytes are no whole model, as when they refer to external data"
 OVER_FILE_LIMIT = "its bytes exceed this process's limit on files"
 NOT_WRITTEN = "its bytes could not be stored"
 _BLOCK_BYTES = 256 << 10
@@ -49,10 +49,10 @@ def set_path(request: Request) -> Miss | None:
     if not may_start and request.wait is None:
         return _NotStored(request)
     try:
-        invalid = _ask_to_store(request, None, start=True if may_start else "to replace")
+        number = _ask_to_store(request, None, start=True if may_start else "to replace")
     except NotRunning:
         return _NotStored(request)
-    _store(request, invalid)
+    _store(request, number)
     return None
 
 
@@ -86,11 +86,11 @@ class _NotStored(Miss):
             seconds = None  # it is built however quickly it loads
         try:
             try:
-                invalid = _ask_to_store(request, seconds, start="to replace")
+                number = _ask_to_store(request, seconds, start="to replace")
             except NotRunning:
                 _check_default_rules(request, seconds)
-                invalid = []
-            _store(request, invalid)
+                number = crc32(request.model_bytes or b"")
+            _store(request, number)
         except Exception as error:
             reraise_app_exception(error)
             return daemon.Bypass(request, protocol.one_line(error)).conclude(None)
@@ -98,37 +98,48 @@ class _NotStored(Miss):
         return Miss(STORED, "building")
 
 
-def _ask_to_store(request: Request, seconds: float | None, start: connection.Start) -> list[str]:
-    """Raise the daemon's refusal, or return the names of the copies that it has found invalid."""
-    size = len(request.model_bytes or b"")
-    params: KeepParams = {"ask": request.ask, "size": size, "seconds": seconds}
-    reply: KeepReply = connection.call("keep", params, start=start, wait=request.wait)
-    if reply["reason"]:
-        raise OrtcacheError(reply["reason"])
-    return reply.get("invalid", [])
+def _ask_to_store(request: Request, seconds: float | None, start: connection.Start) -> int:
+    """Raise the daemon's refusal, or return the number for the copy's name."""
+    model = request.model_bytes or b""
+    params: KeepParams = {"ask": request.ask, "size": len(model), "seconds": seconds}
+
+    def ask() -> KeepReply:
+        reply: KeepReply = connection.call("keep", params, start=start, wait=request.wait)
+        if reply["reason"]:
+            raise OrtcacheError(reply["reason"])
+        return reply
+
+    # The CRC comes second, since most refusals need only the size and the load time.
+    deleted, number = ask().get("deleted", []), crc32(model)
+    if (name := f"{_stem(model)}{number}.onnx") in deleted:
+        params["name"] = name
+        ask()
+    return number
 
 
 def _check_default_rules(request: Request, seconds: float | None) -> None:
-    """Start a daemon, and raise OrtcacheError unless it would surely allow a copy."""
+    """Start a daemon, and raise OrtcacheError unless the default settings would allow a copy.
+
+    The decision cannot wait for that daemon, since the bytes are gone after the app's call. If the
+    real settings forbid the copy, the daemon deletes it.
+    """
     import shutil
 
     if problem := records.start_daemon():
         raise OrtcacheError(problem)
-    if not (records.has_default_settings() and paths.is_ours_to_write(root := paths.cache_dir())):
+    may_be_refused = request.ask.get("opaque") or request.ask.get("unrecorded")
+    if may_be_refused or not paths.is_ours_to_write(root := paths.cache_dir()):
         raise OrtcacheError(UNJUDGED)
     if seconds is not None and not protocol.pays(seconds, protocol.DEFAULT_MIN_SAVING):
+        if not records.has_default_settings():
+            raise OrtcacheError(UNJUDGED)
         raise OrtcacheError(protocol.too_quick(seconds, protocol.DEFAULT_MIN_SAVING))
     if shutil.disk_usage(root).free < UNJUDGED_ROOM_FACTOR * len(request.model_bytes or b""):
         raise OrtcacheError(UNJUDGED)
 
 
-def _store(request: Request, invalid: list[str]) -> None:
-    from binascii import crc32
-
+def _store(request: Request, number: int) -> None:
     model, folder = request.model_bytes or b"", os.path.join(paths.cache_dir(), paths.COPIES)
-    stem, number = _stem(model), crc32(model)
-    if f"{stem}{number}.onnx" in invalid:
-        raise OrtcacheError(INVALID)
     if len(model) > _host.file_size_limit():
         raise OrtcacheError(OVER_FILE_LIMIT)
     _host.make_folder(folder)
@@ -137,7 +148,7 @@ def _store(request: Request, invalid: list[str]) -> None:
     try:
         with open(fd, "wb") as file:
             file.write(model)
-        _link_to_a_free_name(partial, os.path.join(folder, stem), number, model)
+        _link_to_a_free_name(partial, os.path.join(folder, _stem(model)), number, model)
     finally:
         try:
             os.unlink(partial)

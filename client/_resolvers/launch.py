@@ -114,6 +114,7 @@ def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
     paths.check_usable(root)
     log, turn, problem = f"{root}/{paths.START_LOG}", None, None
     try:
+        _host.make_folder(root)
         if not (turn := _take_turn(root)) or listens():
             return
         _check_not_held_elsewhere(root, listens)

@@ -1,6 +1,5 @@
 """The methods that ask for one model's artifact, for an app or for a command."""
 
-import os
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -76,11 +75,12 @@ class LookupMethods:
     def keep(self, params: Params, caller: Caller) -> KeepReply:
         given: Keep = parse(params, Keep)
         target = self.targets.known(given.ask) or self._make_target(given.ask, caller)
-        invalid = map(os.path.basename, self.state.view.memory.invalid_copies)
-        return {
-            "reason": self.copies.refusal(target, size=given.size, seconds=given.seconds),
-            "invalid": [name for name in invalid if name.startswith(f"{given.size}-")],
-        }
+        reason = self.copies.refusal(target, size=given.size, seconds=given.seconds)
+        deleted = {} if reason else self.copies.deleted(given.size)
+        if given.name in deleted:
+            path = deleted[given.name]
+            reason = self.copies.readmit(path, target, is_explicit=given.seconds is None)
+        return {"reason": reason, "deleted": sorted(deleted)}
 
     def build(self, params: Params, caller: Caller, may_compile: bool = True) -> LookupReply:
         lookup, given = self._command(params, needs_remote=not may_compile)

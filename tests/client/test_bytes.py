@@ -9,6 +9,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 import ortcache
+from ortcache._bookkeeping import reports
 from ortcache._resolvers import copies, launch
 from tests.support.graphs import external, layers, observe, plain, save, seeded, slow
 from tests.support.harness import cli, cli_json, until
@@ -101,9 +102,50 @@ def test_a_cpu_session_does_not_wait_for_the_daemon(cache, stored, monkeypatch, 
     monkeypatch.setattr(launch, "start_unwaited", lambda *_: started.append("unwaited"))
     if settings:
         cache.configure(settings)
-    # With settings that only the daemon can read, nothing is stored until it runs.
-    expected = ("bypassed", 0) if settings else ("building", 1)
-    assert ((state(slow(0), wait=wait), len(stored())), started) == (expected, ["unwaited"])
+    assert (state(slow(0), wait=wait), len(stored()), started) == ("building", 1, ["unwaited"])
+
+
+def test_the_first_session_of_all_starts_a_daemon_that_builds_it(cache, stored):
+    assert (cache.root.exists(), state(slow(0), wait=False)) == (False, "building")
+    until(lambda: cache.listens() and cache.counter("builds"))
+    assert state(slow(0)) == "hit"
+
+
+def test_without_a_daemon_what_may_be_refused_gets_no_copy(cache, stored, monkeypatch):
+    monkeypatch.setattr(launch, "start_unwaited", lambda *_: None)
+    data, options = slow(0).SerializeToString(), ort.SessionOptions()
+    with pytest.warns(UserWarning, match="cannot tell what was set"):
+        monkeypatch.setattr(reports, "warn_once", reports.warn)
+        session = ortcache.session(data, options, wait=False)
+    assert (session.ortcache.reason, stored()) == (copies.UNJUDGED, [])
+
+
+def test_the_daemon_deletes_a_copy_that_its_settings_forbid(cache, stored):
+    cache.configure("store.max_size = '5k'")
+    assert state(slow(0), wait=False) == "building"
+    until(lambda: not stored())
+
+
+def test_an_evicted_model_is_not_written_in_vain(cache, stored):
+    cache.configure("build.min_saving = 0")
+    assert state(seeded(0), wait=True) == "hit"
+    (copy,) = stored()
+    artifact_size = cache.status()["store"]["bytes"]
+    until(lambda: cli("gc", "--max-size", "1") and not stored())
+    # The only room in the store now goes to a pinned model, which nothing may displace.
+    cli("pin", other := save(layers(1, 2, 3), cache.root.parent / "other.onnx"))
+    cli("build", other)
+    cap = cache.status()["store"]["bytes"] + artifact_size // 2
+    cache.configure(f"build.min_saving = 0\nstore.max_size = {cap}")
+    cli("gc")
+    reason = ortcache.session(seeded(0).SerializeToString()).ortcache.reason
+    assert ("was evicted" in reason, stored()) == (True, [])
+
+    cache.configure("build.min_saving = 0")
+    cli("gc")
+    assert (state(seeded(0)), stored()) == ("building", [copy])
+    until(lambda: cache.counter("builds") == 3)
+    assert state(seeded(0)) == "hit"
 
 
 def test_a_damaged_copy_is_not_believed(cache, stored):

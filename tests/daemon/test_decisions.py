@@ -152,8 +152,9 @@ def test_refuse_copy(seconds, facts, reason):
     ],
 )
 def test_keeps_copy(subscriptions, has_artifact, now, expected):
-    found = benefit.keeps_copy(subscriptions, has_artifact=has_artifact, written=0, now=now)
-    assert found is expected
+    facts = {"has_artifact": has_artifact, "written": 0, "now": now}
+    assert benefit.keeps_copy(subscriptions, fits=True, **facts) is expected
+    assert benefit.keeps_copy(subscriptions, fits=False, **facts) is has_artifact
 
 
 @pytest.mark.parametrize(

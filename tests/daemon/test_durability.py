@@ -1,6 +1,7 @@
 """What the real daemon has reported as built or removed stays so, whatever happens to it next."""
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import sys
@@ -126,6 +127,28 @@ def test_an_index_that_was_locked_at_the_start_gets_its_checks_later(cache, mode
     until(lambda: cache.state(old) == "ready")
     assert cache.counter("hashed_bytes") == hashed + old.stat().st_size
     assert not cache.status()["daemon"]["problems"]
+
+
+def test_a_locked_index_costs_no_pin_and_no_copy(cache, path, monkeypatch):
+    monkeypatch.setenv("ORTCACHE_BYTES", "1")
+    assert ortcache.session(seeded(7).SerializeToString(), wait=True).ortcache.state == "hit"
+    os.utime(copy := next(cache.root.glob("bytes-v1/*")), (0, 0))
+    cli("build", path, "-o", "session.disable_quant_qdq=1")
+    cli("pin", path)
+    cache.stop()
+    with locked_index(cache):
+        cli("build", path)
+        cli("gc")
+    until(lambda: not cache.status()["daemon"]["problems"])
+    assert copy.exists()
+    until(lambda: cli("gc", "--max-size", "1") and not copy.exists())
+    assert len(cache.folders()) == 2
+
+
+def test_rm_warns_if_the_index_cannot_be_written(cache, path):
+    cli("build", path)
+    with locked_index(cache):
+        assert "may build these again" in cli("rm", path).stderr
 
 
 @systems.unix("Windows cannot delete a file that is locked")

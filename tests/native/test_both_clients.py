@@ -17,6 +17,7 @@ import pytest
 from ortcache import _resolvers
 from ortcache._common import paths, protocol
 from ortcache._resolvers import copies, records
+from ortcache.daemon.copies import INVALID
 from tests.support import native
 from tests.support.graphs import external, layers, save, seeded
 from tests.support.harness import PATIENCE, ROOT, Cache, cli, run, tool, until
@@ -125,6 +126,7 @@ WITH_A_DAEMON = [
 # No daemon runs, and none comes up, so a session that waited for one would give another reason.
 WITHOUT_A_DAEMON = [
     Case({FILE: STARTING, BYTES: STORED}, copy_count=1),
+    Case({BYTES: STORED}, {"ORTCACHE_CONFIG": "{dir}/settings.toml"}, copy_count=1),
     Case({FILE: too_quick(QUICK), BYTES: too_quick(QUICK)}, load_seconds=QUICK),
     Case({FILE: too_quick(0.0426), BYTES: too_quick(0.0426)}, load_seconds=0.0426),
     Case(
@@ -294,7 +296,7 @@ def test_bytes_that_need_external_data_are_written_once(apps, cache, tmp_path):
     assert apps.states("c", tmp_path, sessions, cache.env) == [STORED]
     until(lambda: not os.listdir(cache.root / paths.COPIES))
     for client in CLIENTS:
-        assert apps.states(client, tmp_path, sessions, cache.env) == [("bypassed", copies.INVALID)]
+        assert apps.states(client, tmp_path, sessions, cache.env) == [("bypassed", INVALID)]
     assert not os.listdir(cache.root / paths.COPIES)
 
 
