@@ -26,9 +26,9 @@ def _import_api() -> None:
     from time import perf_counter
 
     started = perf_counter()
-    from ortcache import _api, _common
+    from ortcache import _api, _call, _common
 
-    _api.call.import_seconds = perf_counter() - started
+    _call.import_seconds = perf_counter() - started
     globals().update(lookup=_api.lookup, session=_api.session, install=_api.install)
     globals().update(Lookup=_api.Lookup, __version__=_common.VERSION)
 

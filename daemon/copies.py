@@ -4,7 +4,6 @@ The client writes the copy, and then looks it up like any other file.
 """
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -58,10 +57,9 @@ class Copies:
             demand.path
             for demand in self._view.index.demands
             if any(one.is_evicted for one in demand.wants.values())
-            and self.disk.paths.is_copy(demand.path)
         )
         paths = (*self._view.memory.invalid_copies, *evicted)
-        by_name = {os.path.basename(path): path for path in paths}
+        by_name = {self.disk.paths.copy_name(path): path for path in paths}
         return {name: path for name, path in by_name.items() if name.startswith(f"{size}-")}
 
     def readmit(self, path: str, target: Target, *, is_explicit: bool) -> str | None:

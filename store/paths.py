@@ -68,6 +68,10 @@ class StorePaths:
         """Whether this is the store's copy of a model that an app passed as bytes."""
         return model.startswith(f"{self.copies}{os.sep}")
 
+    def copy_name(self, model: str) -> str:
+        """The file name of such a copy, or an empty string for any other model."""
+        return os.path.basename(model) if self.is_copy(model) else ""
+
     def check(self) -> bool:
         """Raise OrtcacheError if this folder cannot be the store. Return whether it is empty.
 

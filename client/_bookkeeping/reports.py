@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 
 from ortcache import _host
 from ortcache._common import paths
@@ -47,6 +46,8 @@ def append_line(file: str, value: object, *, create_up_to: int | None = None) ->
 
 def warn(message: str) -> None:
     """Warn at the app's own line. Where warnings are errors, print it, and let the app go on."""
+    import warnings  # onnxruntime has imported it by now
+
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ortcache."):
         frame, level = frame.f_back, level + 1

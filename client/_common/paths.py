@@ -40,7 +40,7 @@ NO_STORE_HINT = (
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """An absolute path that keeps its symlinks, since a model's data lies beside it as given."""
-    return _host.absolute(os.fsdecode(path))
+    return _host.absolute(path if type(path) is str else os.fsdecode(path))
 
 
 def stays_inside(name: str) -> bool:

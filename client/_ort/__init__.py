@@ -7,8 +7,9 @@ or reorder what is private. Either way the app must get a working session.
 
 from __future__ import annotations
 
-import functools
 import sys
+
+from ortcache._common import cached
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def is_wrapped(create: Any) -> bool:
     return not (is_own(create) and is_own(python_layer().C.InferenceSession))
 
 
-@functools.cache
+@cached
 def unknown_part(own_class: Any) -> str | None:
     """Name the first private part of this class or its modules that is not as we expect."""
     if not (native() and hasattr(python_layer(), "C")):

@@ -5,12 +5,11 @@ The client only reports what it finds. The daemon judges what can be cached.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 
 from ortcache import _ort
-from ortcache._common import environment
+from ortcache._common import cached, environment
 from ortcache._common.protocol import CPU_PROVIDERS, OrtcacheError
 from ortcache._ort import options
 
@@ -100,14 +99,14 @@ def _provider(name: str, given: dict[str, str]) -> Provider:
     return {"name": name, "options": given, **plugins.by_name(_ort.native(), name)}
 
 
-@functools.cache
+@cached
 def _numpy_site(file: str) -> str | None:
     """The folder that holds numpy, unless onnxruntime lies there too."""
     site = os.path.dirname(os.path.dirname(os.path.abspath(file)))
     return None if site == os.path.dirname(_runtime()["folder"]) else site
 
 
-@functools.cache
+@cached
 def _runtime() -> Runtime:
     import onnxruntime
 

@@ -1,5 +1,8 @@
 """Creating the native session inside an ``InferenceSession``, from any file with any options.
 
+We step in below the constructor. So whoever subclasses or wraps the constructor, before us or
+after, sees the app's own path and options, and we see the final ones.
+
 ORT's own step reads the model and the options from attributes of the session. So those are swapped
 for the length of the call, and then put back: ``set_providers()`` and ORT's fallback to another
 provider start from them again, and must find the app's own.
@@ -35,6 +38,43 @@ _RUNS = ("run", "run_with_ort_values", "run_with_ortvaluevector", "run_with_iobi
 # By the id of each native session that has yet to run: a weak reference to it, and its marker.
 _yet_to_run: dict[int, tuple[Any, CrashMarker]] = {}
 atexit.register(_yet_to_run.clear)
+# The ids of the sessions whose constructor is running under ``intercept``.
+intercepted: set[int] = set()
+
+
+class Interrupted(BaseException):
+    """Carries the app's own exception past the constructor, which would blame a provider."""
+
+
+def intercept(made: Any, constructor: Callable[[], None], create: Callable[[Loader], None]) -> str:
+    """Call the constructor of ``made``, with ``create`` in the place of ORT's own step for once.
+
+    Return the reason to give if that did not lead to a call of ``create``.
+    """
+    attributes = getattr(made, "__dict__", {})
+    unknown = _ort.unknown_part(_ort.session_class())
+
+    def step(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
+        nonlocal unknown
+        del attributes[_ort.CREATE]  # if the constructor tries again, ORT does that by itself
+        own_step = getattr(made, _ort.CREATE)
+        unknown = next((name for name in _ort.INPUTS if name not in attributes), None)
+        if unknown or _ort.is_wrapped(own_step):
+            own_step(providers, provider_options, disabled_optimizers)
+        else:
+            create(Loader(made, providers, provider_options, disabled_optimizers))
+
+    if not unknown:
+        attributes[_ort.CREATE] = step
+    intercepted.add(id(made))
+    try:
+        constructor()
+    except Interrupted as carrier:
+        raise carrier.args[0] from None
+    finally:
+        intercepted.discard(id(made))
+        attributes.pop(_ort.CREATE, None)
+    return f"this onnxruntime has changed {unknown}; upgrade ortcache" if unknown else _ort.REPLACED
 
 
 class Loader:

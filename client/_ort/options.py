@@ -6,10 +6,10 @@ built. So calls are recorded as they are made, and an object with no record cann
 
 from __future__ import annotations
 
-import functools
 from _weakref import ref
 
 from ortcache import _ort
+from ortcache._common import cached
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ def recording_methods(base: type) -> Iterator[tuple[str, Callable[..., Any]]]:
 
 
 def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+    from functools import wraps  # onnxruntime has imported it by now
+
+    @wraps(method)
     def record(self: Any, *args: Any, **kwargs: Any) -> Any:
         calls = history(self)
         count = len(calls or ())
@@ -68,7 +70,7 @@ def _orts_class() -> Any:
     return (_ort.native() or onnxruntime).SessionOptions
 
 
-@functools.cache
+@cached
 def recording_class() -> type:
     members = {
         "__module__": "ortcache",
@@ -78,7 +80,7 @@ def recording_class() -> type:
     return type("SessionOptions", (_orts_class(),), members)
 
 
-@functools.cache
+@cached
 def _defaults() -> dict[str, Any]:
     fresh = _fresh()
     members = vars(_orts_class()).items()

@@ -1,8 +1,4 @@
-"""Stepping into the creation of a session, and patching onnxruntime's classes for ``install()``.
-
-We step in below the constructor, where it creates the native session. So whoever subclasses or
-wraps the constructor, before us or after, sees the app's own path and options, and we see the final
-ones.
+"""Patching onnxruntime's classes for ``install()``.
 
 The classes are changed in place and not replaced, so ``isinstance``, subclasses and names that
 were imported earlier all keep working. A stand-in for onnxruntime is left alone.
@@ -17,7 +13,7 @@ from ortcache import _ort
 from ortcache._common import environment
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._ort import describing, options
-from ortcache._ort.loader import Loader
+from ortcache._ort.loader import intercepted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,44 +23,6 @@ if TYPE_CHECKING:
 
     # Is given the new object, its constructor, and the app's keywords, ``wait`` and ``recipe``.
     Construct = Callable[[Any, Callable[[], None], dict[str, Any], Any, Any], None]
-
-# The ids of the sessions whose constructor is running under ``intercept``.
-_intercepted: set[int] = set()
-
-
-class Interrupted(BaseException):
-    """Carries the app's own exception past the constructor, which would blame a provider."""
-
-
-def intercept(made: Any, constructor: Callable[[], None], create: Callable[[Loader], None]) -> str:
-    """Call the constructor of ``made``, with ``create`` in the place of ORT's own step for once.
-
-    Return the reason to give if that did not lead to a call of ``create``.
-    """
-    attributes = getattr(made, "__dict__", {})
-    unknown = _ort.unknown_part(_ort.session_class())
-
-    def step(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
-        nonlocal unknown
-        del attributes[_ort.CREATE]  # if the constructor tries again, ORT does that by itself
-        own_step = getattr(made, _ort.CREATE)
-        unknown = next((name for name in _ort.INPUTS if name not in attributes), None)
-        if unknown or _ort.is_wrapped(own_step):
-            own_step(providers, provider_options, disabled_optimizers)
-        else:
-            create(Loader(made, providers, provider_options, disabled_optimizers))
-
-    if not unknown:
-        attributes[_ort.CREATE] = step
-    _intercepted.add(id(made))
-    try:
-        constructor()
-    except Interrupted as carrier:
-        raise carrier.args[0] from None
-    finally:
-        _intercepted.discard(id(made))
-        attributes.pop(_ort.CREATE, None)
-    return f"this onnxruntime has changed {unknown}; upgrade ortcache" if unknown else _ort.REPLACED
 
 
 def install(construct: Construct, disabled: object) -> None:
@@ -142,7 +100,7 @@ def _patch_constructor(session_class: Any, construct: Construct) -> None:
     @functools.wraps(inner)
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         wait, recipe = kwargs.pop("wait", None), kwargs.pop("recipe", None)
-        if is_finalizing() or id(self) in _intercepted:
+        if is_finalizing() or id(self) in intercepted:
             inner(self, *args, **kwargs)
         else:
             construct(self, lambda: inner(self, *args, **kwargs), kwargs, wait, recipe)

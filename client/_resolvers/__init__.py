@@ -32,8 +32,9 @@ ORT_BYTES = "a .ort model is already optimized"
 def set_model(request: Request, model: object) -> None:
     """Give the request its path or its bytes. Raises OrtcacheError if they cannot be cached."""
     if isinstance(model, (str, os.PathLike)):
-        request.path = path = paths.absolute(model)
-        if path != os.fspath(model) and not os.path.exists(model) and os.path.exists(path):
+        given = os.fspath(model)
+        request.path = path = paths.absolute(given)
+        if path != given and not os.path.exists(model) and os.path.exists(path):
             raise OrtcacheError(PATH_LEADS_NOWHERE)
         if path.lower().endswith(".ort"):
             raise OrtcacheError(ORT_FILE)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ortcache._common import cached
 from ortcache._common.protocol import CPU_PROVIDERS, OrtcacheError
 
 TYPE_CHECKING = False
@@ -51,10 +52,15 @@ class Request:
     def check_interpreter(self) -> None:
         """The daemon builds under the app's own interpreter. Only a bundle needs none."""
         is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()
-        if is_frozen or not os.path.basename(sys.executable or "").lower().startswith("py"):
+        if is_frozen or not _is_named_like_python(sys.executable):
             raise OrtcacheError(
                 "a frozen or embedded app has no interpreter that could build for it"
             )
+
+
+@cached
+def _is_named_like_python(program: str | None) -> bool:
+    return os.path.basename(program or "").lower().startswith("py")
 
 
 class Answer:

@@ -16,7 +16,8 @@ from ortcache._bookkeeping import crash_markers, holds
 from ortcache._common import environment
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import OrtcacheError, one_line
-from ortcache._ort import describing, patching
+from ortcache._ort import describing
+from ortcache._ort.loader import Interrupted
 from ortcache._resolvers.answers import Offer
 
 TYPE_CHECKING = False
@@ -73,7 +74,7 @@ class SessionCall:
         try:
             answer = resolve(self._request, *arguments, self._kwargs | loader.kwargs)
         except (ValueError, RuntimeError) as error:  # from the app's signal handler
-            raise patching.Interrupted(error) from None
+            raise Interrupted(error) from None
         while isinstance(answer, Offer):
             if (instead := self._load_offer(loader, answer)) is None:
                 self._finish(loader, answer, answer.accept(_seconds_since(started)))

@@ -1,12 +1,11 @@
-"""The public API, which ``ortcache`` exports. ``call`` has the steps behind these functions."""
+"""The public API, which ``ortcache`` exports. ``_call`` has the steps behind these functions."""
 
 from __future__ import annotations
 
-from ortcache import _ort, _resolvers
-from ortcache._api import call
+from ortcache import _call, _ort, _resolvers
 from ortcache._bookkeeping import reports
 from ortcache._common import environment
-from ortcache._ort import options, patching
+from ortcache._ort import loader, options
 from ortcache._resolvers.answers import Miss, Offer, Request
 
 TYPE_CHECKING = False
@@ -75,9 +74,11 @@ def lookup(
 
     ``wait`` is how long to wait for a build: True, False, or seconds.
     """
-    call.check_wait(wait)
+    _call.check_wait(wait)
     request = Request(wait=wait, recipe=recipe, is_session=False)
-    answer = call.resolve(request, path_or_bytes, sess_options, providers, provider_options, kwargs)
+    answer = _call.resolve(
+        request, path_or_bytes, sess_options, providers, provider_options, kwargs
+    )
     if isinstance(answer, Miss):
         answer = answer.conclude(None)
     _warn_if_unrecorded(sess_options)
@@ -102,7 +103,7 @@ def session(
     """
     from onnxruntime import InferenceSession
 
-    call.check_wait(wait)
+    _call.check_wait(wait)
     named = {
         "sess_options": sess_options,
         "providers": providers,
@@ -122,6 +123,8 @@ def session(
 
 def install() -> None:
     """From now on, ``InferenceSession`` and ``SessionOptions`` do what ortcache's do."""
+    from ortcache._ort import patching
+
     patching.install(_construct, disabled=Lookup("bypassed", reason=environment.DISABLED))
 
 
@@ -130,8 +133,8 @@ def _construct(
 ) -> None:
     """Run the constructor of a new session, and create its native session through the cache."""
     request = Request(wait=wait, recipe=recipe, is_session=True)
-    session_call = call.SessionCall(request, kwargs)
-    obstacle = patching.intercept(made, constructor, session_call.create)
+    session_call = _call.SessionCall(request, kwargs)
+    obstacle = loader.intercept(made, constructor, session_call.create)
     _attach(made, request, session_call.answer, obstacle)
 
 
