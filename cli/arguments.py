@@ -13,7 +13,7 @@ import typer
 from ortcache import host
 from ortcache._common import environment, paths
 from ortcache._common.protocol import OrtcacheError, printable
-from ortcache.cli import reach
+from ortcache.cli import elf_check
 from ortcache.cli.output import short_path
 from ortcache.config.names import provider_name
 
@@ -75,7 +75,7 @@ def ask(
     pairs = dict(checked(_pair, option, "--option") for option in options or ())
     names = (name for written in providers or () for name in written.split(","))
     is_native = os.path.basename(python or "").startswith("libonnxruntime")
-    is_native = is_native or reach.is_onnxruntime(python or "")
+    is_native = is_native or elf_check.is_onnxruntime(python or "")
     parts: dict[str, Any] = {
         "strict": True,
         "env": environment.current(),

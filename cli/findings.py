@@ -17,7 +17,7 @@ from ortcache import host
 from ortcache._common import VERSION, bundle_format, defects, paths
 from ortcache._common.protocol import OrtcacheError
 from ortcache._common.signature import signature
-from ortcache.cli import control, handover, reach
+from ortcache.cli import control, elf_check, handover
 from ortcache.compiler.ask import interpreter, parse
 from ortcache.config import reading
 from ortcache.config.names import short_name
@@ -79,7 +79,7 @@ def examine(program: str | None = None) -> Iterator[Finding]:
 def _native(program: str | None) -> Iterator[Finding]:
     """Check that `run` can serve native apps, and this program in particular."""
     if problem := handover.native_problem():
-        remedy = reach.EMBED
+        remedy = elf_check.EMBED
         if "compiler" in problem:
             remedy = "install a C compiler, and then ortcache again"
         text = f"`run` serves only Python apps: {problem}"
@@ -91,10 +91,10 @@ def _native(program: str | None) -> Iterator[Finding]:
         yield Finding("native apps", "ok", "`run` steps into those that load libonnxruntime")
     if program and not host.HAS_NATIVE_LIBRARY:
         yield Finding(
-            "program", "warning", f"{program} is served only if it runs Python", reach.PROTOCOL
+            "program", "warning", f"{program} is served only if it runs Python", elf_check.PROTOCOL
         )
-    elif program and (problem := reach.obstacle(program)):
-        yield Finding("program", "error", f"{program} is out of reach: {problem}", reach.EMBED)
+    elif program and (problem := elf_check.obstacle(program)):
+        yield Finding("program", "error", f"{program} is out of reach: {problem}", elf_check.EMBED)
     elif program:
         yield Finding("program", "ok", f"nothing in {program} itself keeps `run` out")
 

@@ -19,7 +19,7 @@ from ortcache._common import paths
 from ortcache._common.environment import is_disabled
 from ortcache._common.protocol import OrtcacheError
 from ortcache._resolvers.daemon import call_about_model
-from ortcache.cli import control, handover, reach, shells
+from ortcache.cli import control, elf_check, handover, shells
 from ortcache.cli.arguments import Json, checked
 from ortcache.cli.output import badge, complain, emit, progress, remark, short_path
 from ortcache.config.names import choice
@@ -102,7 +102,7 @@ def env(
     shell = checked(lambda written: choice(written, shells.SETTERS), shell, "--shell")
     if cflags:
         if not host.HAS_NATIVE_LIBRARY:
-            raise OrtcacheError("the C library is for Linux only", reach.PROTOCOL)
+            raise OrtcacheError("the C library is for Linux only", elf_check.PROTOCOL)
         if not os.path.exists(f"{paths.NATIVE}/libortcache.so"):
             raise OrtcacheError("the C library was not built", "install again with a C compiler")
         flags = [
@@ -152,8 +152,8 @@ def _why_no_session(program: str, *, python_only: bool) -> str:
         return "; --python-only leaves native code alone"
     if problem := handover.native_problem():
         return f"; native apps are out of reach: {problem}"
-    problem = reach.obstacle(program)
-    return f"; {program} is out of reach: {problem}; {reach.EMBED}" if problem else _OVERWRITTEN
+    problem = elf_check.obstacle(program)
+    return f"; {program} is out of reach: {problem}; {elf_check.EMBED}" if problem else _OVERWRITTEN
 
 
 def _summarize(shown: list[Line]) -> None:
@@ -190,8 +190,8 @@ def _await_builds(lines: list[Line]) -> None:
 def _note_unbuilt(lines: list[Line]) -> None:
     """Remember the requests that caused no build, so that `export` can still build them."""
     if lines:
-        from ortcache.store import quick
+        from ortcache.store import unbuilt_requests
         from ortcache.store.paths import StorePaths
 
         with contextlib.suppress(OrtcacheError):
-            quick.note(StorePaths(), [(line["path"], line["ask"]) for line in lines])
+            unbuilt_requests.note(StorePaths(), [(line["path"], line["ask"]) for line in lines])

@@ -24,7 +24,9 @@ def main() -> str | None:
     # Inside the real store, if there is one, so that its file system is tested too. Not in its
     # staging folder, which a daemon empties when it starts.
     parent = store.root if store.staging.is_dir() else None
-    with tempfile.TemporaryDirectory("", "doctor-", parent, ignore_cleanup_errors=True) as name:
+    with tempfile.TemporaryDirectory(
+        prefix="doctor-", dir=parent, ignore_cleanup_errors=True
+    ) as name:
         scratch = Path(name)
         # The user's limits apply, but not their watched folders or their shared cache. Free space
         # is another check of doctor's.

@@ -111,14 +111,14 @@ def session(
     }
     given = {name: value for name, value in named.items() if value is not None} | kwargs
     if _ort.is_session_class(InferenceSession):
-        made = InferenceSession.__new__(InferenceSession)
-        _construct(made, lambda: made.__init__(path_or_bytes, **given), kwargs, wait, recipe)
+        created = InferenceSession.__new__(InferenceSession)
+        _construct(created, lambda: created.__init__(path_or_bytes, **given), kwargs, wait, recipe)
     else:
-        made = InferenceSession(path_or_bytes, **given)
+        created = InferenceSession(path_or_bytes, **given)
         request = Request(wait=wait, recipe=recipe, is_session=True)
-        _attach(made, request, None, _ort.REPLACED)
+        _attach(created, request, None, _ort.REPLACED)
     _warn_if_unrecorded(sess_options)
-    return made
+    return created
 
 
 def install() -> None:
@@ -129,18 +129,18 @@ def install() -> None:
 
 
 def _construct(
-    made: Any, constructor: Callable[[], None], kwargs: dict[str, Any], wait: Any, recipe: Any
+    created: Any, constructor: Callable[[], None], kwargs: dict[str, Any], wait: Any, recipe: Any
 ) -> None:
     """Run the constructor of a new session, and create its native session through the cache."""
     request = Request(wait=wait, recipe=recipe, is_session=True)
     session_call = _call.SessionCall(request, kwargs)
-    obstacle = loader.intercept(made, constructor, session_call.create)
-    _attach(made, request, session_call.answer, obstacle)
+    obstacle = loader.intercept(created, constructor, session_call.create)
+    _attach(created, request, session_call.answer, obstacle)
 
 
-def _attach(made: Any, request: Request, answer: Offer | Miss | None, obstacle: str) -> None:
+def _attach(created: Any, request: Request, answer: Offer | Miss | None, obstacle: str) -> None:
     """Set the session's ``ortcache``. If there is no answer, ``obstacle`` says what kept us out."""
-    attributes = getattr(made, "__dict__", {})
+    attributes = getattr(created, "__dict__", {})
     if answer is None:
         # Under install(), a function in the place of the class may have led to a cached session.
         if "ortcache" in attributes:

@@ -4,7 +4,7 @@
 2. ``SessionCall`` loads what they offer. If an offer does not load, or is no longer valid after
    the load, its resolver names what to try next. The last resort is always the source.
 
-Nothing of ours may stop an app from loading its model, so each error becomes a reason.
+Nothing of ours may stop an app from loading its model, so each of our errors becomes a miss.
 """
 
 from __future__ import annotations
@@ -73,7 +73,9 @@ class SessionCall:
         arguments = (loader.model, loader.sess_options, loader.providers, loader.provider_options)
         try:
             answer = resolve(self._request, *arguments, self._kwargs | loader.kwargs)
-        except (ValueError, RuntimeError) as error:  # from the app's signal handler
+        except (ValueError, RuntimeError) as error:
+            # This is from the app's signal handler. ORT's constructor would catch these two types,
+            # and retry with another provider.
             raise Interrupted(error) from None
         while isinstance(answer, Offer):
             if (instead := self._load_offer(loader, answer)) is None:
@@ -89,12 +91,12 @@ class SessionCall:
             return offer.reject(None)
         try:
             if offer.is_source:
-                loader.load_source(offer.path, offer.load_options, shown=offer.source_options)
+                loader.load_source(offer.path, offer.load_options, reported=offer.source_options)
             else:
                 loader.load_artifact(
                     offer.path,
                     offer.load_options,
-                    shown=offer.source_options,
+                    reported=offer.source_options,
                     added_metadata=offer.added_metadata,
                     marker=offer.crash_marker,
                 )
@@ -116,13 +118,14 @@ class SessionCall:
         # CPU time, since a busy machine or a cold disk would stretch the time on the clock.
         before = thread_time()
         if recipe_options := miss.source_options:
-            loader.load_source(self._request.path, recipe_options, shown=recipe_options)
+            loader.load_source(self._request.path, recipe_options, reported=recipe_options)
         else:
             loader.load_plainly()
         self._finish(loader, miss, miss.conclude(max(0, thread_time() - before)))
 
     def _finish(self, loader: Loader, loaded: Offer | Miss, final: Offer | Miss) -> None:
         self.answer = final
+        # From now on the holds last as long as the session does.
         holds.hold(loaded.holds, loader.native_session)
         crash_markers.close_holds_if_scarce()
 

@@ -23,7 +23,7 @@ _REFUSALS = ("refused", "file")
 def find(sessions: Sessions, worker: Worker, scratch: Path) -> dict[str, Any]:
     """Try the plan's kinds in order until one works, and return the result to store."""
     plan, source = sessions.plan, str(scratch / "tiny.onnx")
-    sessions.workers.on_files("write_tiny", path=source)
+    sessions.workers.run_file_job("write_tiny", path=source)
     problems: list[str] = []
     for number, kind in enumerate(plan.kinds):
         folder = scratch / "tiny" / kind.name / "artifact"
@@ -44,7 +44,10 @@ def find(sessions: Sessions, worker: Worker, scratch: Path) -> dict[str, Any]:
             rest = [one.name for one in plan.kinds[number + 1 :] if one.compiles]
             return {"kinds": [kind.name, *rest]}
         problems.append(problem)
-    return {"kinds": [], "problem": f"{plan.lead.name} cannot load what it saves: {problems[0]}"}
+    return {
+        "kinds": [],
+        "problem": f"{plan.main_provider.name} cannot load what it saves: {problems[0]}",
+    }
 
 
 def _save_and_load(
@@ -71,6 +74,9 @@ def _save_and_load(
 
 def _without_cpu_fallback(sessions: Sessions) -> LoadOptions:
     """Return options with which ORT fails unless the provider takes every node."""
-    lead, options = sessions.plan.lead, sessions.plan.source_options()
+    main_provider, options = sessions.plan.main_provider, sessions.plan.source_options()
     options["config_entries"]["session.disable_cpu_ep_fallback"] = "1"
-    return options | {"providers": [lead.name], "provider_options": [lead.options_in(options)]}
+    return options | {
+        "providers": [main_provider.name],
+        "provider_options": [main_provider.options_in(options)],
+    }

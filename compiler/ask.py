@@ -121,7 +121,7 @@ def builder(body: dict[str, Any]) -> str | None:
     return body.get("library") or body.get("python")
 
 
-def lasting(ask: Ask) -> dict[str, Any]:
+def stored_form(ask: Ask) -> dict[str, Any]:
     """Return the request in the form that the index stores.
 
     It leaves out what changes from run to run or with an upgrade: pointers, and the versions of

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ortcache._common.signature import signature, unchanged
 from ortcache.compiler import timing
 from ortcache.compiler.options import Bypass
-from ortcache.compiler.pipeline import UNSOUND, Pipeline
+from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.compiler.plan import Plan
 from ortcache.compiler.sharing import Access, Sharing
 from ortcache.config.reading import LiveSettings
@@ -25,7 +25,7 @@ from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
 from ortcache.store.disk import Disk
 from ortcache.store.records import (
-    FILLS,
+    GROWS_AT_RUN_TIME,
     TRIED,
     UNTRIED,
     Artifact,
@@ -119,12 +119,12 @@ class Builder:
             try:
                 manifest = pipeline.adopt(self.disk.manifest(stored, task.notes), dict(known))
             except WorkerError as error:
-                if error.kind not in (*UNSOUND, "corrupt"):
+                if error.kind not in (*UNUSABLE_ERRORS, "corrupt"):
                     raise
                 whose = "its" if stored.is_checked else "an earlier release's"
                 raise WorkerError(f"{whose} artifact was unsound: {error}", "damaged") from error
             new = {n for n, file in manifest.files.items() if known.get(n) != file.checksum}
-            if new <= {TRIED, UNTRIED, FILLS} and manifest.key == stored.key:
+            if new <= {TRIED, UNTRIED, GROWS_AT_RUN_TIME} and manifest.key == stored.key:
                 stored = self.disk.amend(stored, manifest, pipeline.folder)
             else:
                 stored = self._publish(pipeline, manifest)
@@ -147,7 +147,7 @@ class Builder:
             elif everything or not file.signature or signature(path) != file.signature:
                 to_check[path] = name
         request = {path: msgspec.to_builtins(files[name]) for path, name in to_check.items()}
-        reply = task.workers.on_files("check", files=request) if request else {}
+        reply = task.workers.run_file_job("check", files=request) if request else {}
         damaged, folders = [], set()
         for path, name in to_check.items():
             if reply[path] is None:
@@ -180,14 +180,14 @@ class Builder:
         in_use = set(map(graph_file, needed))
         spare = [graph for graph in graphs if graph not in in_use][:-SPARE_GRAPHS]
         with artifacts.staging(self.disk.paths) as scratch:
-            task.workers.on_files(
+            task.workers.run_file_job(
                 "stamp",
                 graph=self.disk.paths.place(artifact.folder, graphs[-1]),
                 target=str(scratch / graph_file(model.metadata)),
                 source=model.path,
                 expected=model.metadata,
             )
-            sealed = task.workers.on_files("seal", folder=str(scratch))
+            sealed = task.workers.run_file_job("seal", folder=str(scratch))
             files = msgspec.convert(sealed, dict[str, StoredFile])
             manifest = replace(self.disk.manifest(artifact, task.notes), files=files)
             return self.disk.amend(artifact, manifest, scratch, dropped=spare)
@@ -230,7 +230,7 @@ class Builder:
                     learn=task.learned.append,
                 )
             except WorkerError as error:
-                is_vague = error.kind in (*UNSOUND, "file", "damaged")
+                is_vague = error.kind in (*UNUSABLE_ERRORS, "file", "damaged")
                 if error.kind == "disk" or (is_vague and self.disk.free() < FULL_DISK_BYTES):
                     raise WorkerError(f"the disk is full or failing: {error}", "disk") from error
                 raise

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ortcache import host
 from ortcache._common.signature import signature
 from ortcache.compiler.ask import Ask, Provider, Runtime, interpreter, short_id
-from ortcache.compiler.provider_options import described
+from ortcache.compiler.provider_options import description_of
 from ortcache.workers.process import PROBE_SECONDS, WorkerError, WorkerGroup, with_variables
 
 # A driver normally starts in a second or two. One that hangs must not block an app for long.
@@ -37,7 +37,9 @@ class Devices:
             # variables.
             env = with_variables({k: v for k, v in ask.env.items() if not k.startswith("PYTHON")})
             env |= {k: v for k, v in os.environ.items() if k.startswith("PYTHON")}
-            found = workers.on_files_alone("gpus", env=env, timeout=DRIVER_SECONDS, driver=driver)
+            found = workers.run_file_job_in_new_worker(
+                "gpus", env=env, timeout=DRIVER_SECONDS, driver=driver
+            )
             self._remember(name, found)
         return list(found)
 
@@ -93,7 +95,7 @@ class Devices:
 
 def _with_dll_folders(ask: Ask, site: str) -> Ask:
     """Add the providers' DLL folders to the search path, as an app on Windows would."""
-    named = (name for provider in ask.providers for name in described(provider).dll_folders)
+    named = (name for provider in ask.providers for name in description_of(provider).dll_folders)
     folders = [os.path.normpath(f"{site}/{name}") for name in named]
     if not (found := [folder for folder in folders if glob(f"{escape(folder)}/*.dll")]):
         return ask

@@ -30,7 +30,7 @@ FIRST_WITH_FAST_PLANNER = (1, 32)
 
 
 @dataclass(frozen=True)
-class Lead:
+class MainProvider:
     """The execution provider that decides the kind of artifact, and the release of ORT it is in."""
 
     name: str
@@ -53,11 +53,11 @@ class Lead:
         chosen |= {name: value.format(**paths) for name, value in templates.items()}
         return options
 
-    def keep_in(self, options: LoadOptions, folder: str) -> LoadOptions:
+    def add_timing_cache(self, options: LoadOptions, folder: str) -> LoadOptions:
         """Point the provider's timing cache at this folder, unless the app has its own."""
         given = self.options_in(options)
-        missing = {k: v for k, v in self.description.kept_options.items() if k not in given}
-        return self.add_options(options, missing, kept=folder)
+        missing = {k: v for k, v in self.description.timing_cache_options.items() if k not in given}
+        return self.add_options(options, missing, timing=folder)
 
 
 class Kind:
@@ -69,8 +69,8 @@ class Kind:
     # Whether its data is plain tensors, which can be shared with other artifacts.
     shares_tensors = False
 
-    def __init__(self, lead: Lead) -> None:
-        self.lead = lead
+    def __init__(self, main_provider: MainProvider) -> None:
+        self.main_provider = main_provider
 
     def key_suffix(self, model: Model) -> str:
         """Return what the key must cover for this kind, beyond the plan and the content."""
@@ -118,7 +118,7 @@ class Graph(Kind):
 
     def key_suffix(self, model: Model) -> str:
         # Where the graph is only a fallback, it needs another key than the preferred kind.
-        return " graph" if self.lead.description.kinds[0] != self.name else ""
+        return " graph" if self.main_provider.description.kinds[0] != self.name else ""
 
     def save_options(
         self, options: LoadOptions, folder: str, pack: bool = True
@@ -127,8 +127,8 @@ class Graph(Kind):
         external = "session.optimized_model_external_initializers"
         # ORT cannot save the packed form of every weight, such as a sparse one.
         can_pack = (
-            self.lead.release >= FIRST_WITH_SAVED_PREPACKING
-            and not self.lead.description.accelerated
+            self.main_provider.release >= FIRST_WITH_SAVED_PREPACKING
+            and not self.main_provider.description.accelerated
         )
         for packed in ("1", "0") if pack and can_pack else ("0",):
             entries = options["config_entries"] | {
@@ -149,19 +149,19 @@ class Graph(Kind):
         # reuses buffers as they are freed.
         has_arena = attributes.get("enable_cpu_mem_arena", True)
         if (
-            self.lead.release < FIRST_WITH_FAST_PLANNER
+            self.main_provider.release < FIRST_WITH_FAST_PLANNER
             and has_arena
-            and not self.lead.description.accelerated
+            and not self.main_provider.description.accelerated
         ):
             attributes.setdefault("enable_mem_reuse", False)
         return options
 
     def may_rewrite(self) -> bool:
-        return not self.lead.description.accelerated
+        return not self.main_provider.description.accelerated
 
     def tolerance(self) -> float:
         # Each GPU session chooses its kernels by timing them, and some have a 10-bit mantissa.
-        return 2**-9 if self.lead.description.accelerated else 0.0
+        return 2**-9 if self.main_provider.description.accelerated else 0.0
 
 
 class Context(Kind):
@@ -170,13 +170,13 @@ class Context(Kind):
     name = "context"
 
     def suits(self, model: Model, options: LoadOptions) -> bool:
-        found = {*model.traits, *self.lead.options_in(options)}
-        return found.isdisjoint(self.lead.description.no_context)
+        found = {*model.traits, *self.main_provider.options_in(options)}
+        return found.isdisjoint(self.main_provider.description.no_context)
 
     def save_options(
         self, options: LoadOptions, folder: str, pack: bool = True
     ) -> Iterator[LoadOptions]:
-        graph, description = os.path.join(folder, BUILT_GRAPH), self.lead.description
+        graph, description = os.path.join(folder, BUILT_GRAPH), self.main_provider.description
         options["config_entries"] |= {
             "ep.context_enable": "1",
             "ep.context_file_path": graph,
@@ -184,7 +184,7 @@ class Context(Kind):
             "ep.context_model_external_initializers_file_name": BUILT_DATA,
         }
         paths = {"graph": graph, "scratch": os.path.join(os.path.dirname(folder), "provider")}
-        yield self.lead.add_options(options, description.context_options, **paths)
+        yield self.main_provider.add_options(options, description.context_options, **paths)
 
 
 class Folder(Kind):
@@ -196,7 +196,7 @@ class Folder(Kind):
     def key_suffix(self, model: Model) -> str:
         # The provider finds its cache entries by names, so the key must cover those names too.
         names = {"path": model.path, "name": os.path.basename(model.path)}
-        return f" {model.layout} {names.get(self.lead.description.finds_by, '')}"
+        return f" {model.layout} {names.get(self.main_provider.description.finds_by, '')}"
 
     def save_options(
         self, options: LoadOptions, folder: str, pack: bool = True
@@ -204,8 +204,10 @@ class Folder(Kind):
         yield self.for_loading(options, folder)
 
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
-        templates = self.lead.description.folder_options
-        return self.lead.add_options(options, templates, cache=os.path.join(folder, EP_CACHE))
+        templates = self.main_provider.description.folder_options
+        return self.main_provider.add_options(
+            options, templates, cache=os.path.join(folder, EP_CACHE)
+        )
 
 
 KINDS: dict[str, type[Kind]] = {kind.name: kind for kind in (Graph, Context, Folder)}

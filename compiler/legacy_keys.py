@@ -64,7 +64,7 @@ class LegacyPlan(NamedTuple):
 
 
 def plan(
-    ask: Ask, active: list[Provider], lead: str, runtime: Runtime, quantize: bool
+    ask: Ask, active: list[Provider], main_provider: str, runtime: Runtime, quantize: bool
 ) -> LegacyPlan:
     """Return the plan of release 0.1.0. ``active`` must have the options as the app gave them."""
     rows = {p.name: _ROWS.get(short_name(p.name), _PLUGIN) for p in active}
@@ -93,8 +93,8 @@ def plan(
         **{toolchain.PREFIX + name: value for name, value in found.items()},
         **({"quantize": f"int8 with {toolchain.quantizer()}"} if quantize else {}),
     }
-    by_path = short_name(lead) in ("CoreML", "MIGraphX")
-    return LegacyPlan(id=short_id(facts), kinds=rows[lead][0], by_path=by_path)
+    by_path = short_name(main_provider) in ("CoreML", "MIGraphX")
+    return LegacyPlan(id=short_id(facts), kinds=rows[main_provider][0], by_path=by_path)
 
 
 def _libraries(ask: Ask, runtime: Runtime, patterns: set[str]) -> dict[str, str]:

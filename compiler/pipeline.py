@@ -35,11 +35,11 @@ from ortcache.compiler.plan import Plan
 from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
 from ortcache.config.units import format_size, plural
-from ortcache.store import artifacts, kept
+from ortcache.store import artifacts, timing_caches
 from ortcache.store.artifacts import EP_CACHE, Manifest
 from ortcache.store.paths import StorePaths, move
 from ortcache.store.records import (
-    FILLS,
+    GROWS_AT_RUN_TIME,
     TENSOR,
     TRIED,
     UNTRIED,
@@ -53,7 +53,7 @@ from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
 _ROLES = ("inputs", "outputs", "overridable initializers")
 # The kinds of WorkerError that show an artifact, or the options that saved it, to be unusable.
-UNSOUND = ("refused", "crashed", "unsound", "file")
+UNUSABLE_ERRORS = ("refused", "crashed", "unsound", "file")
 
 
 class NoRoom(WorkerError):
@@ -102,9 +102,10 @@ class Pipeline:
             if kind.loads_source and self.plan.quantize:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
                 continue
-            # An unsuitable kind is still tried if there is no other to fall back to.
-            is_last = kind in self.plan.usable_kinds[-1:] or self.plan.quantize
-            if not (is_last or kind.suits(self.model, self.plan.source_options())):
+            # An unsuitable kind is still tried if there is no other to fall back to. A quantized
+            # model cannot fall back to the provider's own cache.
+            has_no_fallback = kind in self.plan.usable_kinds[-1:] or self.plan.quantize
+            if not (has_no_fallback or kind.suits(self.model, self.plan.source_options())):
                 continue
             for options in kind.save_options(self.plan.source_options(), str(self.folder), pack):
                 # The first attempt may have tested the toolchain, and ruled this kind out.
@@ -120,7 +121,9 @@ class Pipeline:
                     errors.append(error)
                 except WorkerError as error:
                     # If the disk ran out, an attempt without prepacked weights may still fit.
-                    if error.kind not in UNSOUND and not (isinstance(error, NoRoom) and pack):
+                    if error.kind not in UNUSABLE_ERRORS and not (
+                        isinstance(error, NoRoom) and pack
+                    ):
                         raise
                     errors.append(error)
         if not self.plan.usable_kinds:
@@ -145,10 +148,10 @@ class Pipeline:
         kind = self.plan.kind_of(manifest.key, self.model)
         manifest = replace(manifest, key=self.plan.key(kind, self.model), kind=kind.name)
         trial, metadata = self._trial(kind), None
-        is_checked = bool(checksums.keys() & {TRIED, UNTRIED})
+        has_trial_note = bool(checksums.keys() & {TRIED, UNTRIED})
         # Release 0.1.0 copied data files to their normalized paths, so two could become one.
         normalized = {os.path.normpath(path) for path, _ in self.model.files}
-        if not is_checked and len(normalized) < len(self.model.files):
+        if not has_trial_note and len(normalized) < len(self.model.files):
             raise WorkerError("release 0.1.0 may have mixed up this model's data files")
         with self._sessions.worker() as tester:
             if not kind.loads_source:
@@ -158,12 +161,12 @@ class Pipeline:
                 del checksums[graphs[0]]
                 move(self.folder / graphs[0], self.folder / BUILT_GRAPH)
                 written = self._write_graph(
-                    self.workers, self.model.path, data=None if is_checked else DATA_FILE
+                    self.workers, self.model.path, data=None if has_trial_note else DATA_FILE
                 )
                 metadata = written["metadata"]
                 if written["data_changed"]:
                     checksums.pop(DATA_FILE, None)
-            if not is_checked and not kind.compiles:
+            if not has_trial_note and not kind.compiles:
                 with self._sessions.worker() as plain:
                     source = self._copy_source()
                     self.announce("trying")
@@ -171,8 +174,10 @@ class Pipeline:
                     trial.observe(plain, opened["cases"], source)
                 self._write_trial_note(trial)
                 return self._finish(tester, trial, manifest, metadata=metadata, checksums=checksums)
-            if not is_checked:
+            if not has_trial_note:
                 (self.folder / UNTRIED).write_text("comparing it would take a second compile")
+            # Its builder has compared it with the source, so here it only has to run. One that is
+            # noted as untried is only loaded.
             return self._finish(
                 tester,
                 trial,
@@ -197,17 +202,14 @@ class Pipeline:
                     self._test_toolchain(compiler, kind)
                 self.announce("compiling")
                 built = self._compile(compiler, source, options, kind)
-                # A plain load does not save anything, so its time ends where the saving starts. The
-                # folder's mtime shows when that was.
-                saved_at = built["ended"] if kind.compiles else self.folder.stat().st_mtime
-                seconds = max(0.0, min(saved_at - built["started"], built["cpu_seconds"]))
+                seconds = self._estimate_plain_seconds(kind, built)
                 self.announce("trying")
                 with ThreadPoolExecutor(1) as pool:
                     repairing = None
                     if not kind.loads_source:
                         repairing = pool.submit(
                             self._write_graph,
-                            self.workers.beside(),
+                            self.workers.parallel_group(),
                             source,
                             data=BUILT_DATA,
                             rewrite=rewrite,
@@ -220,7 +222,7 @@ class Pipeline:
             self._write_trial_note(trial)
             # With the copy gone, the trial also proves that the artifact does not depend on it.
             if source != self.model.path:
-                artifacts.delete_ahead(move(self.scratch / "source", self.scratch / "spent"))
+                artifacts.delete_ahead(move(self.scratch / "source", self.scratch / "to-delete"))
             manifest = Manifest(
                 key=self.plan.key(kind, self.model),
                 kind=kind.name,
@@ -235,6 +237,16 @@ class Pipeline:
                 tester, trial, manifest, metadata=built["metadata"], checksums=checksums
             )
 
+    def _estimate_plain_seconds(self, kind: Kind, built: Any) -> float:
+        """Estimate a load without ortcache from the session that has saved the artifact.
+
+        Saving a graph is excluded, and the folder's mtime shows when it began. The CPU time limits
+        the result, since the machine may be busy.
+        """
+        saved_at = built["ended"] if kind.compiles else self.folder.stat().st_mtime
+        seconds: float = min(saved_at - built["started"], built["cpu_seconds"])
+        return max(0.0, seconds)
+
     def _test_toolchain(self, worker: Worker, kind: Kind) -> None:
         self.announce("trying the provider")
         found = abilities.find(self._sessions, worker, self.scratch)
@@ -243,22 +255,22 @@ class Pipeline:
         origin = {"python": self.plan.ask.python, "of": list(stamp or ())}
         self.learn(Document(self.plan.abilities_id, found | origin))
         if kind not in self.plan.usable_kinds:
-            raise NothingSaved(f"{self.plan.lead.name} cannot save this kind of artifact")
+            raise NothingSaved(f"{self.plan.main_provider.name} cannot save this kind of artifact")
 
     def _compile(self, worker: Worker, source: str, options: LoadOptions, kind: Kind) -> Any:
         """Create the session that saves the artifact, and return the worker's reply."""
         room = footprint.output_limit(footprint.source_bytes(self.model), self.room())
-        lead = self.plan.lead
-        stored_timing_cache = self.store.kept / self.plan.kept_id
+        main_provider = self.plan.main_provider
+        stored_timing_cache = self.store.timing_caches / self.plan.timing_cache_id
         if kind.loads_source:
             (self.folder / EP_CACHE).mkdir(exist_ok=True)
-        if lead.description.kept_options:
-            kept.copy_out(
+        if main_provider.description.timing_cache_options:
+            timing_caches.copy_out(
                 [stored_timing_cache, *self.plan.own_folders],
-                lead.description.kept_files,
+                main_provider.description.timing_cache_files,
                 self._timing_cache,
             )
-            options = lead.keep_in(options, str(self._timing_cache))
+            options = main_provider.add_timing_cache(options, str(self._timing_cache))
         try:
             built = self._open_source(worker, source, options, room)
         finally:
@@ -266,11 +278,13 @@ class Pipeline:
             written = artifacts.listing(self.folder)
             if sum((self.folder / name).stat().st_size for name in written) >= room:
                 raise NoRoom(room)
-        kept.take_back(self._timing_cache, stored_timing_cache)
+        timing_caches.store_grown_files(self._timing_cache, stored_timing_cache)
         is_dynamic = _is_dynamic(built["interface"])
-        compiles_at_run = is_dynamic and lead.compiles_at_run
+        compiles_at_run = is_dynamic and main_provider.compiles_at_run
         if compiles_at_run and not (written and kind is self.plan.folder_kind):
-            raise NothingSaved(f"{lead.name} compiles a model with free dimensions only as it runs")
+            raise NothingSaved(
+                f"{main_provider.name} compiles a model with free dimensions only as it runs"
+            )
         if not kind.was_saved(written):
             raise NothingSaved(self._no_nodes_reason(is_dynamic))
         if compiles_at_run:
@@ -302,9 +316,11 @@ class Pipeline:
         loaded = self._test_load(tester, trial.kind, manifest.interface, metadata)
         is_cache_folder = trial.kind.loads_source
         if is_cache_folder and _is_dynamic(loaded["interface"]):
-            (self.folder / FILLS).write_text("apps get a copy, to which other shapes may add")
+            (self.folder / GROWS_AT_RUN_TIME).write_text(
+                "apps get a copy, to which other shapes may add"
+            )
         seal = partial(
-            self.workers.beside().on_files,
+            self.workers.parallel_group().run_file_job,
             "seal",
             folder=str(self.folder),
             known={} if is_cache_folder else checksums,
@@ -335,10 +351,10 @@ class Pipeline:
         )
 
     def _no_nodes_reason(self, is_dynamic: bool) -> str:
-        lead = self.plan.lead
-        text = f"{lead.name} takes no node of this model"
+        main_provider = self.plan.main_provider
+        text = f"{main_provider.name} takes no node of this model"
         # A device that does not exist has the same effect, so the reason shows the options.
-        if given := lead.options_in(self.plan.source_options()):
+        if given := main_provider.options_in(self.plan.source_options()):
             text += " with " + ", ".join(f"{name}={value}" for name, value in given.items())
         if not is_dynamic:
             return text
@@ -353,13 +369,13 @@ class Pipeline:
             return self.model.path
         self.announce("copying")
         into = self.scratch / "source"
-        source: str = self.workers.on_files("snapshot", files=self.model.files, into=str(into))
+        source: str = self.workers.run_file_job("snapshot", files=self.model.files, into=str(into))
         if not self.plan.quantize:
             return source
         self.announce("quantizing")
         target = str(into / "ortcache-int8.onnx")
         env = {**os.environ, "TMPDIR": str(into)}
-        self.workers.on_files_alone(
+        self.workers.run_file_job_in_new_worker(
             "quantize", env=env, timeout=self.timeout, source=source, target=target
         )
         return target
@@ -389,7 +405,7 @@ class Pipeline:
         ``rewrite`` rearranges nodes for a faster load, and ``split`` makes the tensors shareable.
         """
         built = self.folder / BUILT_GRAPH
-        written = workers.on_files(
+        written = workers.run_file_job(
             "stamp",
             graph=str(built),
             target=str(self._graph),
@@ -407,9 +423,11 @@ class Pipeline:
         loaded = self._load(tester, kind)
         # A manifest that was restored from the index has no interface to compare with.
         interface = interface or loaded["interface"]
-        stale = [output[0] for output in interface[1] if output not in loaded["interface"][1]]
-        if stale and not kind.loads_source:
-            self.workers.on_files("pin_outputs", graph=str(self._graph), names=stale)
+        (_, outputs, _), (_, loaded_outputs, _) = interface, loaded["interface"]
+        changed = [output[0] for output in outputs if output not in loaded_outputs]
+        # ORT may report another shape for an output of the saved graph than for the source's.
+        if changed and not kind.loads_source:
+            self.workers.run_file_job("pin_outputs", graph=str(self._graph), names=changed)
             loaded = self._load(tester, kind)
         for role, actual, expected in zip(_ROLES, loaded["interface"], interface, strict=True):
             if actual != expected:
@@ -433,20 +451,21 @@ class Pipeline:
             options = self.plan.load_options(kind, str(self.folder))
             loaded = self._sessions.open(tester, model, options)
         except WorkerError as error:
-            if error.kind not in UNSOUND:
+            if error.kind not in UNUSABLE_ERRORS:
                 raise
             raise error.within("the artifact does not load") from error
         finally:
             if kind.loads_source and not unchanged(self.model.files):
                 raise WorkerError("the model changed meanwhile", "changed")
         if artifacts.signatures(self.folder / EP_CACHE) != before:
-            raise WorkerError(f"{self.plan.lead.name} compiles again despite its cache")
+            raise WorkerError(f"{self.plan.main_provider.name} compiles again despite its cache")
         return loaded
 
 
 def _is_dynamic(interface: list[Any]) -> bool:
     """Whether any input has a free dimension."""
-    return any(not isinstance(size, int) for _, _, shape in interface[0] for size in shape)
+    inputs, _, _ = interface
+    return any(not isinstance(size, int) for _, _, shape in inputs for size in shape)
 
 
 def _without_compatibility(metadata: dict[str, Any]) -> dict[str, Any]:

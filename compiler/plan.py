@@ -22,10 +22,10 @@ from ortcache._common.messages import Conditions, LoadOptions, Rules
 from ortcache._common.protocol import LEVEL, OrtcacheError
 from ortcache.compiler import legacy_keys, options, provider_options, providers, rules, toolchain
 from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
-from ortcache.compiler.kinds import KINDS, Kind, Lead
+from ortcache.compiler.kinds import KINDS, Kind, MainProvider
 from ortcache.compiler.legacy_keys import LegacyPlan
 from ortcache.compiler.options import Bypass
-from ortcache.compiler.provider_options import described
+from ortcache.compiler.provider_options import description_of
 from ortcache.compiler.providers import Description
 from ortcache.config.names import BUILT_IN, CPU, SUFFIX, short_name
 from ortcache.store.records import Document, Model
@@ -55,7 +55,7 @@ class Plan:
     given: tuple[Provider, ...]
     runtime: Runtime
     # The provider that decides the kind of artifact.
-    lead: Lead
+    main_provider: MainProvider
     # The kinds of artifact that this provider can have, best first.
     kinds: tuple[Kind, ...]
     quantize: bool
@@ -73,7 +73,7 @@ class Plan:
 
     @property
     def description(self) -> Description:
-        return self.lead.description
+        return self.main_provider.description
 
     @property
     def usable_kinds(self) -> tuple[Kind, ...]:
@@ -89,7 +89,7 @@ class Plan:
     @property
     def competes(self) -> bool:
         """Whether a build would take device memory from the app, or slow it for nothing."""
-        own = next((p.options for p in self.ask.providers if p.name == self.lead.name), {})
+        own = next((p.options for p in self.ask.providers if p.name == self.main_provider.name), {})
         is_on_cpu = self.description.on_cpu in list(own.items()) and not self.defect
         return self.description.accelerated and not is_on_cpu
 
@@ -101,16 +101,16 @@ class Plan:
         return next((kind for kind in self.usable_kinds if kind.loads_source), None)
 
     @property
-    def kept_id(self) -> str:
+    def timing_cache_id(self) -> str:
         """The name of the timing cache, which all models of this toolchain share."""
         toolchain_facts = {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)}
-        return short_id([self.lead.name, toolchain_facts])
+        return short_id([self.main_provider.name, toolchain_facts])
 
     @property
     def own_folders(self) -> list[Path]:
         """The app's own cache folders for the provider, which may hold a timing cache."""
-        own = self.lead.options_in(self.source_options(own_cache=True))
-        names = (*self.description.kept_options, *self.description.folder_options)
+        own = self.main_provider.options_in(self.source_options(own_cache=True))
+        names = (*self.description.timing_cache_options, *self.description.folder_options)
         return [Path(own[name]) for name in names if os.path.isabs(own.get(name, ""))]
 
     def kind_of(self, key: str, model: Model) -> Kind:
@@ -222,26 +222,26 @@ def make_plan(
     ask, active = replace(ask, providers=chosen, runtime=runtime), _active(chosen)
     hardware, identified = toolchain.hardware(active, gpus)
     key_rules = rules.for_key(active, identified)
-    lead = _lead(ask, active, runtime, key_rules["free"])
+    main_provider = _main_provider(ask, active, runtime, key_rules["free"])
     others = {"recipe version": str(RECIPE_VERSION)} | hardware | toolchain.software(ask, runtime)
     if quantize:
         others["quantize"] = f"int8 with {toolchain.quantizer()}"
     found = _request_facts(ask, key_rules) | others
     previous = _request_facts(ask, rules.without(key_rules, rules.VERSION_VARIABLES)) | others
-    kinds = tuple(KINDS[name](lead) for name in lead.description.kinds)
+    kinds = tuple(KINDS[name](main_provider) for name in main_provider.description.kinds)
     legacy = None
     # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
     # any.
-    if lead.description.accelerated and translated == given:
-        legacy = legacy_keys.plan(ask, _active(given), lead.name, runtime, quantize)
+    if main_provider.description.accelerated and translated == given:
+        legacy = legacy_keys.plan(ask, _active(given), main_provider.name, runtime, quantize)
     plan = Plan(
         id=short_id(found),
         facts=found,
-        label=short_name(lead.name) + (f" ({ask.recipe})" if ask.recipe else ""),
+        label=short_name(main_provider.name) + (f" ({ask.recipe})" if ask.recipe else ""),
         ask=ask,
         given=given,
         runtime=runtime,
-        lead=lead,
+        main_provider=main_provider,
         kinds=kinds,
         quantize=quantize,
         rules=key_rules,
@@ -276,9 +276,13 @@ def _active(chosen: tuple[Provider, ...]) -> list[Provider]:
     return active
 
 
-def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: list[str]) -> Lead:
+def _main_provider(
+    ask: Ask, active: list[Provider], runtime: Runtime, free: list[str]
+) -> MainProvider:
     """Choose the provider that compiles, or else the first that is not the CPU, or the CPU."""
-    compiling = [provider for provider in active if KINDS[described(provider).kinds[0]].compiles]
+    compiling = [
+        provider for provider in active if KINDS[description_of(provider).kinds[0]].compiles
+    ]
     if len(compiling) > 1:
         raise Bypass(f"{compiling[0].name} and {compiling[1].name} cannot share one artifact")
     if compiling:
@@ -287,12 +291,12 @@ def _lead(ask: Ask, active: list[Provider], runtime: Runtime, free: list[str]) -
             is_free = (facts.VARIABLE + name).startswith(tuple(free))
             if name.startswith(("ORT_", "XLNX_")) and is_cache and not is_free:
                 raise Bypass(f"{name} sets up the provider's own cache; unset it")
-    lead = next(iter(compiling or [p for p in active if p.name != CPU] or active))
-    description = described(lead)
+    main_provider = next(iter(compiling or [p for p in active if p.name != CPU] or active))
+    description = description_of(main_provider)
     release = tuple(map(int, re.findall(r"\d+", runtime.version)[:2]))
-    has_shapes = any(map(lead.options.get, description.shape_options))
-    return Lead(
-        name=lead.name,
+    has_shapes = any(map(main_provider.options.get, description.shape_options))
+    return MainProvider(
+        name=main_provider.name,
         description=description,
         release=release,
         compiles_at_run=description.compiles_at_run and not has_shapes,

@@ -44,8 +44,8 @@ _TENSORRT_NAMES = {
 _SWITCHES = ("_enable", "_native_calibration_table", "_subgraphs", "_engine_build", "_fallback")
 
 
-def described(provider: Provider) -> Description:
-    return providers.described(provider.name, provider.library)
+def description_of(provider: Provider) -> Description:
+    return providers.description_of(provider.name, provider.library)
 
 
 def with_variables(provider: Provider, env: dict[str, str]) -> Provider:
@@ -54,7 +54,7 @@ def with_variables(provider: Provider, env: dict[str, str]) -> Provider:
     TensorRT reads its variables only if it is given no options. ortcache adds options, which would
     otherwise turn the variables off.
     """
-    prefix = described(provider).variables
+    prefix = description_of(provider).variables
     if not prefix or provider.options:
         return provider
     found = {}
@@ -74,7 +74,7 @@ def without_own_cache(provider: Provider) -> Provider:
 
     Raises Bypass if another option refers to something that the key cannot cover.
     """
-    description = described(provider)
+    description = description_of(provider)
     remaining = {
         k: v for k, v in provider.options.items() if not k.startswith(description.own_cache)
     }
@@ -88,7 +88,7 @@ def without_own_cache(provider: Provider) -> Provider:
 
 def at_load(provider: Provider) -> tuple[str, ...]:
     """Return the prefixes of the options that are applied only at load."""
-    return (*_AT_LOAD, *described(provider).at_load)
+    return (*_AT_LOAD, *description_of(provider).at_load)
 
 
 def for_worker(provider: Provider) -> dict[str, str]:

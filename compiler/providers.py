@@ -38,13 +38,13 @@ class Description:
     # Whether it may reuse what it compiled at run time for other shapes. If so, apps are never lent
     # a cache folder.
     mixes_up_shapes: bool = False
-    # The options for its timing cache in the folder {kept}, and a glob for that cache's files. A
+    # The options for its timing cache in the folder {timing}, and a glob for that cache's files. A
     # timing cache holds no weights, so all models of a toolchain share it.
-    kept_options: dict[str, str] = field(default_factory=dict)
-    kept_files: str = "*"
+    timing_cache_options: dict[str, str] = field(default_factory=dict)
+    timing_cache_files: str = "*"
     # Whether the timing cache speeds up runs rather than compiles, and is safe to read while it is
     # half written.
-    kept_for_runs: bool = False
+    timing_cache_is_for_runs: bool = False
     # Prefixes of the options that set up the app's own cache. That could be stale, so ortcache
     # replaces it.
     own_cache: tuple[str, ...] = ()
@@ -141,8 +141,11 @@ _ROWS = {
         context_fills_folder=True,
         compiles_at_run=True,
         shape_options=("trt_profile_min_shapes",),
-        kept_options={"trt_timing_cache_enable": "True", "trt_timing_cache_path": "{kept}"},
-        kept_files="*.timing",
+        timing_cache_options={
+            "trt_timing_cache_enable": "True",
+            "trt_timing_cache_path": "{timing}",
+        },
+        timing_cache_files="*.timing",
         own_cache=("trt_engine_cache_",),
         at_load=("trt_timing_cache_", "trt_force_", "trt_detailed_build_log"),
         opaque=(
@@ -157,8 +160,8 @@ _ROWS = {
     ),
     "NvTensorRTRTX": Description(
         ("context",),
-        kept_options={"nv_runtime_cache_path": "{kept}"},
-        kept_for_runs=True,
+        timing_cache_options={"nv_runtime_cache_path": "{timing}"},
+        timing_cache_is_for_runs=True,
         at_load=("nv_runtime_cache_path", "nv_detailed_build_log", "nv_length_aux_stream_array"),
         opaque=("nv_dump_", "nv_enable_profiling"),
         driver="cuda",
@@ -188,7 +191,7 @@ _ROWS = {
 KNOWN = {name + SUFFIX: description for name, description in _ROWS.items()}
 
 
-def described(name: str, library: str | None = None) -> Description:
+def description_of(name: str, library: str | None = None) -> Description:
     """Return a provider's row. ``library`` is set if the provider is a plugin."""
     found = KNOWN.get(name, PLUGIN)
     # A vendor's plugin can have a built-in provider's name, but other options for its cache folder.

@@ -16,7 +16,7 @@ from ortcache._common.messages import Rules
 from ortcache._common.protocol import CPU_PROVIDERS
 from ortcache.compiler import options, provider_options, toolchain
 from ortcache.compiler.ask import Provider
-from ortcache.compiler.provider_options import described
+from ortcache.compiler.provider_options import description_of
 from ortcache.config.names import BUILT_IN, short_name
 
 # Base images and build arguments set variables such as CUDA_VERSION, and no library reads them.
@@ -39,7 +39,7 @@ _ALWAYS_FREE = (
 
 def for_key(providers: Sequence[Provider], identified: Collection[str]) -> Rules:
     """``identified`` names the providers whose exact device is among the toolchain's facts."""
-    accelerators = [provider for provider in providers if described(provider).accelerated]
+    accelerators = [provider for provider in providers if description_of(provider).accelerated]
     free = list(_ALWAYS_FREE)
     dropped: list[str] = []
     if not accelerators:
@@ -48,7 +48,7 @@ def for_key(providers: Sequence[Provider], identified: Collection[str]) -> Rules
     elif all(provider.name in identified for provider in accelerators):
         free += (VARIABLE + name for name in options.DEVICE_VARIABLES)
     for provider in accelerators:
-        name, description = short_name(provider.name), described(provider)
+        name, description = short_name(provider.name), description_of(provider)
         dropped += (f"{name}.{prefix}" for prefix in description.own_cache)
         free += (f"{name}.{prefix}" for prefix in provider_options.at_load(provider))
         if provider.name in identified:
@@ -59,7 +59,7 @@ def for_key(providers: Sequence[Provider], identified: Collection[str]) -> Rules
         "free": sorted({*free, *dropped}),
         "dropped": sorted(dropped),
         "libraries": toolchain.patterns(providers),
-        "drivers": {provider.name: described(provider).driver for provider in accelerators},
+        "drivers": {provider.name: description_of(provider).driver for provider in accelerators},
     }
 
 
@@ -73,7 +73,7 @@ def for_clients(
     """
     needed = [_SEEDED] if is_random else []
     for provider in providers:
-        if prefix := described(provider).variables:
+        if prefix := description_of(provider).variables:
             # A provider heeds its own variables only if it has no option at all. So they count,
             # and if any is set, so does every option.
             needed.append(VARIABLE + prefix)

@@ -123,6 +123,6 @@ class Sessions:
         for name in options["providers"]:
             if name not in opened["providers"]:
                 message = f"{name} did not start, and ORT fell back"
-                if last_words := worker.last_words():
-                    message += f": {last_words}"
+                if last_stderr_line := worker.last_stderr_line():
+                    message += f": {last_stderr_line}"
                 raise WorkerError(message, "provider")

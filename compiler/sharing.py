@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ortcache._common import environment
-from ortcache.compiler.pipeline import UNSOUND, Pipeline
+from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.config import reading
 from ortcache.config.settings import Remote
 from ortcache.config.units import format_duration, format_size
@@ -110,7 +110,7 @@ class Sharing:
                             raise WorkerError("its manifest names another kind of artifact")
                         return pipeline.adopt(manifest, checksums)
                     except WorkerError as error:
-                        if error.kind in UNSOUND:
+                        if error.kind in UNUSABLE_ERRORS:
                             error.kind = "corrupt"
                         raise
             return None
@@ -150,7 +150,7 @@ class Sharing:
     ) -> Any:
         """Run a worker's task, which must not go without progress for ``seconds``."""
         try:
-            return workers.on_files_alone(
+            return workers.run_file_job_in_new_worker(
                 name,
                 env=access.env,
                 timeout=START_SECONDS + seconds,

@@ -36,7 +36,7 @@ MAX_TARGETS = 512
 _TRANSIENT_ERRORS = ("killed", "memory", "cancelled")
 
 # A request as JSON.
-Body = dict[str, Any]
+AskJson = dict[str, Any]
 # The state and the reason to answer with.
 Refusal = tuple[State, str]
 # An interpreter's onnxruntime, with its ``toolchain.stamp``.
@@ -83,7 +83,7 @@ class Targets:
         """Drop all targets, because something new is known about a toolchain."""
         self._cache = {}
 
-    def known(self, body: Body) -> Target | None:
+    def known(self, body: AskJson) -> Target | None:
         """Return the cached target if it is still valid. This never starts a worker."""
         found = self._cache.get(_cache_key(body))
         if found is None or time.monotonic() > found.expires:
@@ -94,7 +94,7 @@ class Targets:
             return None
         return found
 
-    def make(self, body: Body, workers: WorkerGroup | None) -> Target:
+    def make(self, body: AskJson, workers: WorkerGroup | None) -> Target:
         """Make and cache a request's target.
 
         This may block on workers. A request that describes its own runtime needs them only for some
@@ -113,7 +113,7 @@ class Targets:
             )
             cache[_cache_key(body)] = target
             return target
-        lasting, settings = asks.lasting(given), self._settings.reload()
+        stored_form, settings = asks.stored_form(given), self._settings.reload()
         refusal: tuple[State, str] | None = None
         plan = hint = runtime = stamp = probe = None
         lifetime = math.inf
@@ -137,7 +137,7 @@ class Targets:
         if len(cache) >= MAX_TARGETS:
             cache.clear()
         cache[_cache_key(body)] = target = Target(
-            ask=Document(asks.short_id(lasting), lasting),
+            ask=Document(asks.short_id(stored_form), stored_form),
             plan=plan,
             refusal=refusal,
             hint=hint,
@@ -172,14 +172,14 @@ class Targets:
         return probed, Document(name, {"python": ask.library or ask.python, **found})
 
 
-def _cache_key(body: Body) -> bytes | str:
+def _cache_key(body: AskJson) -> bytes | str:
     try:
         return msgspec.json.encode(body)  # This takes a tenth of the time of repr.
     except (UnicodeEncodeError, RecursionError):
         return repr(body)
 
 
-def _parse_probe(body: Body) -> Probed | None:
+def _parse_probe(body: AskJson) -> Probed | None:
     try:
         probed: Probed = msgspec.convert((body["runtime"], body["stamp"]), Probed)
     except (KeyError, msgspec.ValidationError):

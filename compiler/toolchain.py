@@ -15,7 +15,7 @@ from ortcache import host
 from ortcache._common import facts, toolchain_facts
 from ortcache._common.signature import Signature, signature
 from ortcache.compiler.ask import Ask, Provider, Runtime
-from ortcache.compiler.provider_options import described
+from ortcache.compiler.provider_options import description_of
 
 PREFIX = facts.TOOLCHAIN
 # Takes a driver's name, and returns the GPUs that the driver shows to the app.
@@ -31,7 +31,7 @@ def stamp(runtime: Runtime) -> Signature | None:
 
 def software(ask: Ask, runtime: Runtime) -> dict[str, str]:
     """Return the facts about onnxruntime, the CPU and the accelerators' libraries."""
-    is_accelerated = any(described(provider).accelerated for provider in ask.providers)
+    is_accelerated = any(description_of(provider).accelerated for provider in ask.providers)
     body = msgspec.to_builtins(replace(ask, runtime=runtime))
     found = toolchain_facts.software(
         body, cpu(), patterns(ask.providers) if is_accelerated else None
@@ -41,7 +41,9 @@ def software(ask: Ask, runtime: Runtime) -> dict[str, str]:
 
 def patterns(providers: Iterable[Provider]) -> list[str]:
     """Return the globs for the libraries that belong to these providers' toolchain."""
-    return sorted({pattern for provider in providers for pattern in described(provider).libraries})
+    return sorted(
+        {pattern for provider in providers for pattern in description_of(provider).libraries}
+    )
 
 
 def hardware(providers: Iterable[Provider], gpus: Gpus) -> tuple[dict[str, str], set[str]]:
@@ -49,7 +51,7 @@ def hardware(providers: Iterable[Provider], gpus: Gpus) -> tuple[dict[str, str],
     found: dict[str, str] = {}
     identified = set()
     for provider in providers:
-        description = described(provider)
+        description = description_of(provider)
         if not description.accelerated:
             continue
         listed = gpus(description.driver) if description.driver else ()

@@ -53,7 +53,7 @@ class Trial:
                 seconds = self._time_limit(case) - (time.monotonic() - started)
                 if seconds <= 0:
                     continue
-                if worker.lost:
+                if worker.awaits_reply:
                     # A new worker would have to load the source again, which must not be a compile.
                     if self.kind.compiles:
                         return
@@ -107,7 +107,7 @@ class Trial:
         return EXTRA_SECONDS
 
     def _observe(self, worker: Worker, case: list[Any], seconds: float) -> None:
-        limit_memory = not self.kind.lead.description.accelerated
+        limit_memory = not self.kind.main_provider.description.accelerated
         result = self._run(worker, "observe", {"case": case, "limit_memory": limit_memory}, seconds)
         if "problem" in result:
             self.problem = self.problem or one_line(result["problem"], 300)

@@ -17,7 +17,7 @@ from ortcache.daemon.tracker import Tracker
 from ortcache.store.disk import Disk
 
 SWEEP_SECONDS = 5.0
-INVALID = "its bytes are no whole model, as when they refer to external data"
+INVALID = "its bytes are not a complete model; they may refer to external data"
 
 
 @dataclass(kw_only=True)
@@ -63,7 +63,10 @@ class Copies:
         return {name: path for name, path in by_name.items() if name.startswith(f"{size}-")}
 
     def readmit(self, path: str, target: Target, *, is_explicit: bool) -> str | None:
-        """Return why a deleted copy should not be written again. The rule is that for a file."""
+        """Return why a deleted copy should not be written again, or None if it may be.
+
+        An evicted copy returns under the same rule as the evicted artifact of a file.
+        """
         if path in self._view.memory.invalid_copies:
             return INVALID
         subscription = self._view.subscriptions(path).get(target.ask.id)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ortcache import host
 from ortcache.compiler.builder import Builder
-from ortcache.compiler.targets import Body, Targets
+from ortcache.compiler.targets import AskJson, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon.admission import Admission
 from ortcache.daemon.builds import BuildQueue
@@ -40,7 +40,7 @@ class Outside:
     clock: Callable[[], float]
     now: Callable[[], float]
     settings: LiveSettings
-    watched_configurations: Callable[[str], list[Body]]
+    watched_configurations: Callable[[str], list[AskJson]]
     open_process: Callable[[int], host.Process]
     index: Index
     disk: Disk

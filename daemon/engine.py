@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ortcache._common import protocol
 from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.sharing import Access
-from ortcache.compiler.targets import Body, Target, Targets
+from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit, policy, waiting
 from ortcache.daemon.admission import Admission
@@ -39,7 +39,7 @@ class Lookup:
     """One caller's request for one model, and its progress."""
 
     path: str
-    ask: Body
+    ask: AskJson
     # True, False, seconds, or None for a default session. Anything but None is explicit.
     wait: bool | float | None
     # For commands: clear earlier failures first, use this shared cache, and only download.
@@ -86,7 +86,7 @@ class Engine:
     settings: LiveSettings
     clock: Callable[[], float]
     # Returns the configurations of the watched folders that hold a path.
-    watched_configurations: Callable[[str], list[Body]]
+    watched_configurations: Callable[[str], list[AskJson]]
 
     def __post_init__(self) -> None:
         self._view = self.state.view

@@ -1,6 +1,7 @@
-"""Lends a session a cache folder for its provider, which is only ever used for one content.
+"""Lends sessions a folder for their provider's own compile cache.
 
-A loan serves a request that no artifact serves, and one whose artifact the provider may add to.
+Each folder belongs to one cache key, so a provider can never find another model's result in it. A
+session gets one if no artifact exists, or if the provider may add files to the artifact as it runs.
 Providers write their files in place, so a folder has one session at a time, and a session that
 finds all folders taken gets a copy. Each folder has a row among the artifacts, so that it is
 counted and collected like them.
@@ -70,14 +71,17 @@ class Lending:
                 return None
             self.state.measured(loan, model, load_seconds=0)
             self.state.count_use(loan, by_app=True)
-            self.folders.begin(loan, model.files, timing_cache=plan.kept_id)
+            self.folders.begin(loan, model.files, timing_cache=plan.timing_cache_id)
             folder = self.disk.folder(loan)
             options = plan.load_options(kind, folder)
-            if plan.description.kept_options:
+            if plan.description.timing_cache_options:
                 private = self.folders.copy_timing_cache(
-                    loan, plan.kept_id, pattern=plan.description.kept_files, others=plan.own_folders
+                    loan,
+                    plan.timing_cache_id,
+                    pattern=plan.description.timing_cache_files,
+                    others=plan.own_folders,
                 )
-                options = plan.lead.keep_in(options, private)
+                options = plan.main_provider.add_timing_cache(options, private)
             return {
                 "key": loan.key,
                 "folder": folder,
@@ -145,7 +149,8 @@ class Lending:
             template = self._largest_to_copy(key) or seed
             grown_to = self._view.memory.loan_sizes.get(key, 0)
             size = max(footprint.source_bytes(model), template.size if template else 0, grown_to)
-            # Only a key's first folder is worth an eviction: no copy, and none after gc took one.
+            # Only a key's first folder may make gc evict other artifacts. A copy, or a replacement
+            # for an evicted folder, must fit in the unused part of the cap.
             if template or grown_to:
                 cap -= Space(self._view.artifacts).bytes
             if size > min(cap, spare_disk):

@@ -43,7 +43,7 @@ class ModelReader:
         seen, outline = signature(path), str(self._store.outline(path))
         for _ in range(READ_ATTEMPTS):
             try:
-                reply = task.workers.on_files(
+                reply = task.workers.run_file_job(
                     "read", path=path, note=outline, background=not task.urgent
                 )
             except WorkerError as error:

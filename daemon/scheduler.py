@@ -1,8 +1,8 @@
 """Starts the steps that the policy names, each only once, and turns their outcomes into events.
 
-Nothing here waits or looks at a user's file. Blocking work runs as a task in its own thread, and
-its outcome comes back only through ``finish``. That applies the task's events first, and then wakes
-its waiters, so a waiter always sees the new state.
+Nothing here waits for a task or looks at a user's file. Blocking work runs as a task in its own
+thread, and its outcome comes back only through ``finish``. That applies the task's events first,
+and then wakes its waiters, so a waiter always sees the new state.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from ortcache.compiler import timing
 from ortcache.compiler.builder import Builder, Built
 from ortcache.compiler.sharing import Access
-from ortcache.compiler.targets import Body, Target, Targets
+from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_duration, format_size
 from ortcache.daemon import failures
@@ -102,7 +102,7 @@ class Scheduler:
             if task.done.is_set():
                 self.timers.add(path)
 
-    def plan(self, body: Body, *, urgent: bool) -> SharedTask:
+    def plan(self, body: AskJson, *, urgent: bool) -> SharedTask:
         """Resolve a configuration to its target, which may mean starting its interpreter."""
 
         def work(task: Task) -> Target:
@@ -144,7 +144,8 @@ class Scheduler:
     ) -> SharedTask:
         """Make the artifact serve this model or, with no model, compare all of its checksums.
 
-        Only one such task has an artifact at a time. A failure is recorded under ``key``.
+        If such a task is already running for this artifact, that one is returned instead, even if
+        it is for another model. A failure is recorded under ``key``.
         """
 
         def work(task: Task) -> Artifact:
@@ -186,7 +187,10 @@ class Scheduler:
         return self.share(object(), work, doing=doing, urgent=urgent, on_end=on_end)
 
     def time_artifact(self, key: str, *, urgent: bool) -> SharedTask | None:
-        """Time its load against a plain one, if that is due and no build would disturb it."""
+        """Start timing this artifact's load against the source's, unless a build is running.
+
+        Return the running timing task, which may be for another key, or None.
+        """
         obstacle = self.admission.measure()
         with self.state.lock:
             build, artifact = self._untimed.get(key), self._view.artifacts.get(key)
@@ -223,7 +227,7 @@ class Scheduler:
         access: Access | None = None,
         may_compile: bool = True,
     ) -> Build:
-        """Queue the build or join it. Hold the state's lock, and call ``dispatch`` afterwards."""
+        """Queue the build or join it. The caller holds the state's lock, and dispatches later."""
         assert target.plan
         build = self.build_of(subscription.keys) or Build(
             key=subscription.keys[0],
@@ -266,7 +270,7 @@ class Scheduler:
                 self._withdraw(build, path)
 
     def models_removed(self, paths: Collection[str]) -> None:
-        """Cancel their builds. One that has its artifact already must not publish it either."""
+        """Cancel their builds. One that ends before the cancellation discards its artifact."""
         with self.state.lock:
             for build in self.builds.running:
                 models = set(build.sources) or {build.turn}
@@ -410,7 +414,8 @@ class Scheduler:
         if not (built := build.result) or not source:
             return
         with self.state.lock:
-            # An artifact that it only checked may have been spared for another model.
+            # If the build only checked a stored artifact, `rm` may have left that for another
+            # model. It must not be deleted then.
             is_unwanted = build.is_unwanted and not self._view.is_stored(built.artifact)
             leftover = built.artifact if is_unwanted else self._publish(build, built, source)
         if leftover:
@@ -434,8 +439,11 @@ class Scheduler:
         if build.waiters:
             self.collector.grant_grace(artifact.key, HOLDER_GRACE_SECONDS)
         if old and old.key != artifact.key:
-            if not (leftover := state.published(artifact)):
-                state.rekeyed(leftover := old)
+            # The old artifact has an earlier release's key, and this one replaces it.
+            leftover = state.published(artifact)
+            if leftover is None:
+                state.rekeyed(old)
+                leftover = old
         else:
             leftover = state.published(artifact, replaces=old)
         state.measured(artifact, source, built.load_seconds)

@@ -14,7 +14,7 @@ from ortcache.daemon import failures, policy, ranking
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.failures import FailureKey
 from ortcache.store.index import Index
-from ortcache.store.records import FILLS, Artifact, Failure, Model, Subscription, Use
+from ortcache.store.records import GROWS_AT_RUN_TIME, Artifact, Failure, Model, Subscription, Use
 
 # Followed by the kind of miss, this is the name of a counter.
 MISS_COUNTER = "miss."
@@ -188,7 +188,9 @@ class StateView:
         for demand in self.index.demands:
             for subscription in demand.wants.values():
                 artifact = self.artifact(subscription.keys)
-                is_complete = artifact and artifact.is_checked and FILLS not in artifact.files
+                is_complete = (
+                    artifact and artifact.is_checked and GROWS_AT_RUN_TIME not in artifact.files
+                )
                 if is_complete and not self.quarantine(artifact):
                     served.update(subscription.keys)
         return {loan.key for loan in loans if loan.needed_as in served}

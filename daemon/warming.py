@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.ask import builder
-from ortcache.compiler.targets import REFUSAL_SECONDS, Body, Target, Targets
+from ortcache.compiler.targets import REFUSAL_SECONDS, AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit
 from ortcache.daemon.answers import Hit
@@ -52,7 +52,7 @@ class Warmer:
     settings: LiveSettings
     clock: Callable[[], float]
     # Returns the configurations of the watched folders that hold a path.
-    watched_configurations: Callable[[str], list[Body]]
+    watched_configurations: Callable[[str], list[AskJson]]
     # By path: the read that warming started, the next pause for a file that stat cannot vouch
     # for yet, and the time until which a deleted watched file may come back.
     _reads: dict[str, SharedTask] = field(default_factory=dict)
@@ -71,12 +71,12 @@ class Warmer:
             return None
         return self.timers.take()
 
-    def warm(self, path: str, scanned_for: list[Body] | None = None) -> None:
+    def warm(self, path: str, scanned_for: list[AskJson] | None = None) -> None:
         """A scan passes the configurations that it found the path under, which saves a search."""
         is_scan = scanned_for is not None
         model = self.tracker.current(path)
         exists = bool(model) or self.tracker.exists(path)
-        bodies: list[Body] = []
+        bodies: list[AskJson] = []
         if exists:
             bodies = self.watched_configurations(path) if scanned_for is None else scanned_for
         if (watched := self._targets_of(path, bodies)) is None:
@@ -242,7 +242,7 @@ class Warmer:
                 self.timers.add(path, max(0, step.until - view.now()))
         return None
 
-    def _targets_of(self, path: str, bodies: list[Body]) -> dict[str, Target] | None:
+    def _targets_of(self, path: str, bodies: list[AskJson]) -> dict[str, Target] | None:
         """Return them by id. If one must be planned first, return None and warm the path then."""
         found = {}
         for body in bodies:
@@ -252,5 +252,5 @@ class Warmer:
             found[target.ask.id] = target
         return found
 
-    def _has_interpreter(self, body: Body) -> bool:
+    def _has_interpreter(self, body: AskJson) -> bool:
         return self.tracker.exists(str(builder(body) or "/"))

@@ -82,7 +82,7 @@
 #define COPY_SAMPLES 256
 #define COPY_BLOCK_BYTES 262144
 #define UNJUDGED_ROOM_FACTOR 50
-#define REASON_STORED "its bytes are now stored, and are built if need be"
+#define REASON_STORED "its bytes are now stored, and an artifact is built if that saves time"
 #define REASON_UNJUDGED "no daemon was running to decide whether its bytes are stored; one is being started"
 #define REASON_OVER_FILE_LIMIT "its bytes exceed this process's limit on files"
 #define REASON_NOT_WRITTEN "its bytes could not be stored"

@@ -6,8 +6,11 @@
  * 4. On any miss or error, make the app's own call unchanged. Then tell the daemon how long that
  *    took, and take the final state and reason from its reply.
  *
- * The daemon decides what is built. Only while none runs does this file apply a threshold, and
- * that is the generated default. client/_resolvers/ is the reference for each step.
+ * The daemon decides what is built. While none runs, this file applies the default of
+ * build.min_saving, from constants.h. client/_resolvers/ is the reference for each step.
+ *
+ * In text_add, %q writes a JSON string and %t a number of seconds. A `word` is a pointer-sized
+ * argument of ORT's C API, and a `position` is the index of a function in that API's table.
  */
 #include "session.h"
 
@@ -170,8 +173,8 @@ static bool describe(struct request *request) {
     bool is_cacheable = request->call.path ? check_path(request) : check_bytes(request);
     if (!is_cacheable) return false;
     if (!request->runtime->library)
-        return bypass(request, "its onnxruntime is no library that a worker could load; "
-                               "name an equal libonnxruntime in ORTCACHE_LIBRARY");
+        return bypass(request, "its onnxruntime is not a shared library that a worker can load; "
+                               "set ORTCACHE_LIBRARY to a libonnxruntime of the same build");
     struct text *ask = &request->ask;
     text_add(ask, "{");
     describe_runtime(request->runtime, ask);

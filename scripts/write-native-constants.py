@@ -78,7 +78,7 @@ CONSTANTS = {
         "START_SECONDS": round(launch.NATIVE_START_SECONDS),
         "RETRY_SECONDS": round(launch._AGAIN_SECONDS),
         "POLL_MILLISECONDS": round(launch._POLL_SECONDS * 1000),
-        "APPS_OWN_PREFIXES": launch._THE_APPS_OWN,
+        "APPS_OWN_PREFIXES": launch._UNINHERITED_PREFIXES,
     },
     records: {"REASON_STARTING": records.STARTING},
 }

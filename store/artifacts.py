@@ -23,7 +23,7 @@ from ortcache import host
 from ortcache._bookkeeping import holds
 from ortcache._common import paths
 from ortcache._common.signature import Signature, signature
-from ortcache.store import litter
+from ortcache.store import deferred_deletes
 from ortcache.store.paths import StorePaths, sync, write_atomically
 from ortcache.store.records import EP_CACHE as EP_CACHE
 from ortcache.store.records import TENSOR, Artifact, StoredFile
@@ -53,7 +53,7 @@ def staging(store: StorePaths) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        litter.discard([folder])
+        deferred_deletes.discard([folder])
 
 
 def listing(folder: Path) -> list[str]:
@@ -88,7 +88,7 @@ def flush_ahead(folder: Path) -> None:
 
 def delete_ahead(folder: Path) -> None:
     """Delete in the background, since freeing a large copy would delay the end of the build."""
-    _in_background(lambda: litter.try_to_delete(folder))
+    _in_background(lambda: deferred_deletes.try_to_delete(folder))
 
 
 def _in_background(work: Callable[[], object]) -> None:
@@ -146,7 +146,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     sync(folder)
 
 
-def described(folder: str, manifest: Manifest, used: float) -> Artifact:
+def index_row(folder: str, manifest: Manifest, used: float) -> Artifact:
     """The index's row for the artifact in this folder."""
     return Artifact(
         key=manifest.key,
@@ -196,16 +196,16 @@ def remove(store: StorePaths, folder: Path) -> None:
     except OSError:
         # A full disk refuses a rename, and so does Windows while a file in the folder is open.
         # Without its manifest, what remains is never taken for an artifact.
-        litter.try_to_delete(folder / MANIFEST)
+        deferred_deletes.try_to_delete(folder / MANIFEST)
         doomed = folder
-    litter.discard([doomed])
+    deferred_deletes.discard([doomed])
 
 
 def delete(doomed: Iterable[Path]) -> None:
     """Delete files that no session uses. Raises OSError if one cannot be deleted."""
 
     def attempt(path: Path) -> None:
-        if not litter.try_to_delete(path):
+        if not deferred_deletes.try_to_delete(path):
             raise PermissionError(errno.EACCES, f"{path} cannot be deleted")
 
     for path in doomed:

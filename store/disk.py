@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ortcache import host
 from ortcache._bookkeeping import holds
 from ortcache._common.signature import SIZE, Seen, signature
-from ortcache.store import artifacts, kept, litter, pins, tensors
+from ortcache.store import artifacts, deferred_deletes, pins, tensors, timing_caches
 from ortcache.store.artifacts import Manifest
 from ortcache.store.folders import retain_files
 from ortcache.store.overhead import Overhead
@@ -134,7 +134,7 @@ class Disk:
                 raise
             files = self._with_signatures(folder, manifest.files)
         sync(self.paths.artifacts)
-        return artifacts.described(folder, replace(manifest, files=files), now)
+        return artifacts.index_row(folder, replace(manifest, files=files), now)
 
     def amend(
         self, artifact: Artifact, manifest: Manifest, staged: Path, dropped: Container[str] = ()
@@ -149,7 +149,7 @@ class Disk:
         files |= self._with_signatures(artifact.folder, new)
         artifacts.write_manifest(Path(self.folder(artifact)), replace(manifest, files=files))
         for place in self.places(artifact, artifact.files.keys() - files).values():
-            litter.try_to_delete(Path(place))
+            deferred_deletes.try_to_delete(Path(place))
         return replace(artifact, files=files)
 
     def remove(self, artifact: Artifact) -> None:
@@ -163,7 +163,7 @@ class Disk:
         """Try again to delete the files that were in use."""
         if time.monotonic() >= self._next_retry:
             self._next_retry = time.monotonic() + _RETRY_DELETES_SECONDS
-            litter.retry()
+            deferred_deletes.retry()
             self.pool.retry_deletes()
 
     # The files beside the artifacts
@@ -196,11 +196,11 @@ class Disk:
                 self.paths.outline(model).unlink()
 
     def delete_timing_caches(self) -> None:
-        kept.drop(self.paths.kept, unused_for=0)
+        timing_caches.drop(self.paths.timing_caches, unused_for=0)
 
     def delete_leftovers(self, models: list[str]) -> None:
         """Delete the timing caches that are long unused, and the outlines of all other models."""
-        kept.drop(self.paths.kept)
+        timing_caches.drop(self.paths.timing_caches)
         retain_files(self.paths.outlines, models, name_of=self.paths.outline_name)
 
     # Comparing the index with the folders
@@ -257,7 +257,7 @@ class Disk:
             if not _agree(row, manifest := self.manifest(row, found.notes)):
                 written = os.stat(self.folder(row)).st_mtime
                 found.notes.append(_disagreement(row.folder))
-                found.adopted.append((artifacts.described(row.folder, manifest, written), row))
+                found.adopted.append((artifacts.index_row(row.folder, manifest, written), row))
 
     def _describe_folder(self, name: str) -> Artifact | None:
         """Return a row for a folder that has none, or None if it is not a whole artifact."""
@@ -268,7 +268,7 @@ class Disk:
             return Artifact.loan(name, label="", used=folder.stat().st_mtime)
         manifest = artifacts.read_manifest(folder)
         if manifest and manifest.key == key and self._fits(manifest, name):
-            return artifacts.described(name, manifest, folder.stat().st_mtime)
+            return artifacts.index_row(name, manifest, folder.stat().st_mtime)
         return None
 
     def _with_signatures(self, folder: str, files: dict[str, StoredFile]) -> dict[str, StoredFile]:

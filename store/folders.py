@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ortcache._common.signature import COARSE_TICK_SECONDS, signature
-from ortcache.store import litter
+from ortcache.store import deferred_deletes
 
 
 class Listing:
@@ -38,5 +38,5 @@ def retain_files(folder: Path, models: list[str], name_of: Callable[[str], str])
         return []
     by_name = {name_of(model): model for model in models}
     for name in names - by_name.keys():
-        litter.try_to_delete(folder / name)
+        deferred_deletes.try_to_delete(folder / name)
     return [model for name, model in by_name.items() if name in names]

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from ortcache._common.signature import SIZE, Seen, unchanged
-from ortcache.store import artifacts, kept
+from ortcache.store import artifacts, timing_caches
 from ortcache.store.paths import StorePaths, move
 from ortcache.store.records import EP_CACHE, Artifact
 
@@ -56,7 +56,7 @@ class LoanFolders:
     ) -> str:
         """Copy the toolchain's timing cache, or else one of the others. Return the copy's path."""
         private = self._folder(loan) / _TIMING_CACHE
-        kept.copy_out([self._store.kept / name, *others], pattern, private)
+        timing_caches.copy_out([self._store.timing_caches / name, *others], pattern, private)
         return str(private)
 
     def checkpoint(self, loan: Artifact) -> None:
@@ -72,7 +72,9 @@ class LoanFolders:
             late = (name for name, seen in signatures if seen and seen[-1] >= since)
             artifacts.delete({cache / name.partition("/")[0] for name in late})
         if note := _read_note(folder):
-            kept.take_back(folder / _TIMING_CACHE, self._store.kept / note.kept)
+            timing_caches.store_grown_files(
+                folder / _TIMING_CACHE, self._store.timing_caches / note.kept
+            )
         artifacts.delete([folder / _TIMING_CACHE, folder / _NOTE])
 
     def size(self, artifact: Artifact) -> int:

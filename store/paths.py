@@ -14,7 +14,7 @@ from ortcache import host
 from ortcache._common import paths
 from ortcache._common.protocol import OrtcacheError
 from ortcache.model.version import HASH_VERSION
-from ortcache.store import litter
+from ortcache.store import deferred_deletes
 from ortcache.store.records import TENSOR, FolderName, is_graph_file
 
 _HINT = "set ORTCACHE_DIR to a folder for ortcache alone"
@@ -32,8 +32,8 @@ class StorePaths:
         self.tensors = self.root / "tensors-v1"
         self._artifacts, self._tensors = f"{self.artifacts}{os.sep}", f"{self.tensors}{os.sep}"
         # Providers' timing caches, and the requests that were too quick to build.
-        self.kept = self.root / "kept-v1"
-        self.quick = self.root / "quick-v1"
+        self.timing_caches = self.root / "kept-v1"
+        self.unbuilt_requests = self.root / "quick-v1"
         self.copies = self.root / paths.COPIES
         self.ready = self.root / paths.READY
         self.journal = self.root / paths.JOURNAL
@@ -153,7 +153,7 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
             sync(temporary)
         move(temporary, path)
     except BaseException:
-        litter.discard([temporary])
+        deferred_deletes.discard([temporary])
         raise
 
 

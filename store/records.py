@@ -20,7 +20,7 @@ from ortcache.model.version import HASH_VERSION
 # One that release 0.1.0 stored has neither.
 TRIED, UNTRIED = "tried.txt", "untried.txt"
 # An artifact with this file is a provider's cache folder, which the provider may add to as it runs.
-FILLS = "fills.txt"
+GROWS_AT_RUN_TIME = "fills.txt"
 # The subfolder that belongs to the provider, in a lent folder or an artifact of the kind "folder".
 EP_CACHE = "cache"
 # A file whose name is its checksum followed by this can be shared between artifacts.

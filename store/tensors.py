@@ -1,8 +1,8 @@
 """The pool of shared tensors: each large tensor is stored once, named by its checksum.
 
-The graphs that use them are in the pool's folder too. ORT reads data only from beside a graph, and
-hard links are no way out, because it refuses a branch's data that has a second link. As a result,
-sharing a file never touches it, so its signature stays valid for the artifacts that have it.
+ORT reads external data only from the graph's folder, so the graphs are stored here too. Hard links
+would not work: ORT rejects a subgraph's data file if it has more than one link. Since sharing adds
+no link, a file's stat signature stays valid for the artifacts that already use it.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ortcache import host
 from ortcache._common.signature import Signature, signature
-from ortcache.store import litter
+from ortcache.store import deferred_deletes
 from ortcache.store.artifacts import checksum
 from ortcache.store.paths import StorePaths, move
 from ortcache.store.records import TENSOR, Artifact
@@ -44,11 +44,11 @@ class Pool:
         self._intact: dict[str, tuple[object, float]] = {}
 
     def take_in(self, staged: Path, folder: str, names: Collection[str]) -> None:
-        """Move in the sealed tensors that are new, and delete the others. Hold the lock."""
+        """Move in the new sealed tensors, and delete the others. The caller holds ``lock``."""
         self._store.tensors.mkdir(mode=0o700, exist_ok=True)
         self._add_user(folder, names)
         for name in names:
-            if self.verified_signature(name) or not self._free_name(name):
+            if self.verified_signature(name) or self._reuses_locked_file(name):
                 host.retry_if_locked((staged / name).unlink)
             else:
                 move(staged / name, self._store.tensors / name)
@@ -57,7 +57,7 @@ class Pool:
     def release(self, folder: str, graphs: Iterable[str]) -> None:
         """Delete an artifact's graphs, and the tensors that no other artifact uses."""
         with self.lock:
-            litter.discard(Path(self._store.place(folder, graph)) for graph in graphs)
+            deferred_deletes.discard(Path(self._store.place(folder, graph)) for graph in graphs)
             for name in self._tensors_of.pop(folder, ()):
                 self._users[name] -= 1
                 if not self._users[name]:
@@ -65,7 +65,10 @@ class Pool:
                     self._delete(name)
 
     def verified_signature(self, name: str, fresh: bool = False) -> Signature | None:
-        """The file's signature, if its checksum was right with it; with ``fresh``, recently."""
+        """Return the file's signature if it is unchanged since its checksum was verified.
+
+        With ``fresh``, that check must have come after ``forget_recent_checks``.
+        """
         if fresh and name not in self._recently_checked:
             return None
         seen = signature(f"{self._store.tensors}/{name}")
@@ -85,7 +88,7 @@ class Pool:
             return {folder for folder, names in self._tensors_of.items() if name in names}
 
     def is_intact(self, artifact: Artifact) -> bool:
-        """Whether its tensors have their signatures. Hundreds of stats would dominate a lookup."""
+        """Whether its tensors are unchanged. It is cached, as hundreds of stats would be slow."""
         with self._events_lock:
             if self._has_events():
                 self._intact = {}
@@ -126,14 +129,16 @@ class Pool:
                 for name in names - self._users.keys():
                     self._delete(name)
 
-    def _free_name(self, name: str) -> bool:
-        """Windows cannot replace a mapped file. Return False if that file is sound and can stay."""
-        if not host.LOCKS_OPEN_FILES or litter.free_name(old := self._store.tensors / name):
-            return True
+    def _reuses_locked_file(self, name: str) -> bool:
+        """Windows cannot replace a mapped file. True if this is one, and its checksum is right."""
+        if not host.LOCKS_OPEN_FILES or deferred_deletes.free_name(
+            old := self._store.tensors / name
+        ):
+            return False
         seen = signature(old)
         if is_sound := checksum(old) + TENSOR == name:
             self.checked(name, seen)
-        return not is_sound
+        return is_sound
 
     def _add_user(self, folder: str, names: Collection[str]) -> None:
         if folder not in self._tensors_of:
@@ -143,7 +148,7 @@ class Pool:
     def _delete(self, name: str) -> None:
         self._verified.pop(name, None)
         self._recently_checked.discard(name)
-        if not litter.free_name(self._store.tensors / name):
+        if not deferred_deletes.free_name(self._store.tensors / name):
             self._undeleted.add(name)
 
 

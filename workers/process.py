@@ -38,13 +38,14 @@ STOPPED_CHECKS = 4
 # worker has no such limit, because a compile may be waiting for its device.
 INACTIVE_CHECKS = 120
 _OUTPUT_KEPT_BYTES = 4000
+_REPLACED = "a worker was stuck, and was replaced"
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 # The kinds of failure. ``daemon/failures.py`` says what most of them block, and for how long. Of
 # the others, "corrupt" means that the remote cache has wrong content, and "damaged" that a stored
 # artifact is unusable.
-Trouble = Literal[
+FailureKind = Literal[
     "refused", "bypassed", "oversize", "unsound", "crashed", "file", "changed", "setup", "provider",
     "memory", "killed", "timeout", "disk", "internal", "corrupt", "damaged", "cancelled",
 ]  # fmt: skip
@@ -54,7 +55,7 @@ Progress = Callable[[int, int], None]
 class WorkerError(OrtcacheError):
     """A failed job. Its ``kind`` decides whether and when the work is retried."""
 
-    def __init__(self, message: str, kind: Trouble = "refused") -> None:
+    def __init__(self, message: str, kind: FailureKind = "refused") -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -84,7 +85,7 @@ class Worker:
             self._child = host.start_child(command, env, is_low=not urgent)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
-            kind: Trouble = "memory" if getattr(error, "errno", 0) in _SHORTAGES else "setup"
+            kind: FailureKind = "memory" if getattr(error, "errno", 0) in _SHORTAGES else "setup"
             raise WorkerError(f"{command[0]} cannot be run: {cause}", kind) from error
         self.urgent = urgent
         # The end of what the worker has written to standard error.
@@ -92,7 +93,7 @@ class Worker:
         self.idle_since = 0.0
         # True while a job has no final reply. If the call ends like that, the worker cannot be
         # reused.
-        self.lost = False
+        self.awaits_reply = False
         self.is_stuck = False
         self.max_inactive_checks = math.inf
         self._activity: object = None
@@ -103,9 +104,9 @@ class Worker:
         self._child.set_low(False)
 
     def call(self, job: object, timeout: float, progress: Progress | None = None) -> Any:
-        """Run one job and return its result. Each progress report restarts the timeout."""
+        """Run one job and return its result. Each report to ``progress`` restarts the timeout."""
         unread, deadline = bytearray(), time.monotonic() + timeout
-        self.lost, self._inactive_checks = True, 0
+        self.awaits_reply, self._inactive_checks = True, 0
         self._child.send(json.dumps(job).encode() + b"\n", timeout)
         while (left := deadline - time.monotonic()) > 0:
             data, errors = self._child.receive(min(left, 1))
@@ -119,7 +120,7 @@ class Worker:
                 line, unread = unread[:end], unread[end + 1 :]
                 # The interpreter's own start-up may have printed something.
                 reply = json.loads(line) if line.startswith(_REPLY_PREFIXES) else {}
-                self.lost = not reply.keys() & {"error", "result"}
+                self.awaits_reply = not reply.keys() & {"error", "result"}
                 if "error" in reply:
                     raise WorkerError(one_line(reply["error"]), reply["kind"])
                 if "result" in reply:
@@ -137,13 +138,13 @@ class Worker:
         else:
             self._inactive_checks = 0
         self._activity = activity
-        is_stopped = activity is not None and activity[0]
+        is_stopped, _ = activity or (False, None)
         if self._inactive_checks >= (STOPPED_CHECKS if is_stopped else self.max_inactive_checks):
             self.is_stuck = True
             self.kill()
             raise WorkerError("the worker was stuck", "killed")
 
-    def last_words(self) -> str:
+    def last_stderr_line(self) -> str:
         """Return the last line that the worker wrote to standard error."""
         lines = self.output.decode(errors="replace").strip().splitlines()
         return one_line(lines[-1]) if lines else ""
@@ -151,12 +152,12 @@ class Worker:
     def _crash(self) -> WorkerError:
         code = self._child.exit_code(1) or 0
         message = f"the worker {host.describe_exit(code)}"
-        if last_line := self.last_words():
+        if last_line := self.last_stderr_line():
             message += f": {last_line}"
         return WorkerError(message, "crashed" if host.is_crash(code) else "killed")
 
     def is_alive(self) -> bool:
-        return not self.lost and self._child.exit_code() is None
+        return not self.awaits_reply and self._child.exit_code() is None
 
     def kill(self) -> None:
         self._child.kill()
@@ -244,9 +245,10 @@ class WorkerGroup:
         self.replaced: list[str] = []
         self._pool = pool
         self._current: Worker | None = None
+        self._parallel: list[WorkerGroup] = []
         self._lock = threading.Lock()
 
-    def on_files(self, name: str, /, **arguments: object) -> Any:
+    def run_file_job(self, name: str, /, **arguments: object) -> Any:
         """Run the task ``name`` of ``files.py`` in a pooled file worker, and return its result."""
         worker = self._take_responsive("files") or file_worker(dict(os.environ), self.urgent)
         try:
@@ -257,7 +259,7 @@ class WorkerGroup:
         self._pool.give_back("files", worker)
         return result
 
-    def on_files_alone(
+    def run_file_job_in_new_worker(
         self,
         name: str,
         /,
@@ -283,16 +285,15 @@ class WorkerGroup:
         If a ``purpose`` is given and the block succeeds, the worker is kept for the next caller
         with the same purpose.
         """
+        # A worker from ``start_ahead`` is pooled under the interpreter's repr.
         worker = self._take_responsive(purpose) or self._pool.take(repr(interpreter), self.urgent)
         worker = worker or interpreter.start(self.urgent)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(worker.close)
             yield worker
-            if purpose and worker.is_alive():
-                with contextlib.suppress(WorkerError):
-                    self.run(worker, {"task": "reset"}, ANSWER_SECONDS)
-                    cleanup.pop_all()
-                    self._pool.give_back(purpose, worker)
+            if purpose and worker.is_alive() and self._reset(worker):
+                cleanup.pop_all()
+                self._pool.give_back(purpose, worker)
 
     def start_ahead(self, interpreter: Interpreter) -> None:
         """Start a worker for the next ``session_worker``, so that it imports onnxruntime now."""
@@ -306,17 +307,29 @@ class WorkerGroup:
 
     def _take_responsive(self, purpose: Hashable) -> Worker | None:
         """Take an idle worker from the pool, if there is one and it still answers."""
-        if worker := self._pool.take(purpose, self.urgent):
-            try:
-                self.run(worker, {"task": "reset"}, ANSWER_SECONDS)
-            except WorkerError:
-                worker.close()
-                return None
+        worker = self._pool.take(purpose, self.urgent)
+        if worker and not self._reset(worker):
+            worker.close()
+            return None
         return worker
 
-    def beside(self) -> "WorkerGroup":
-        """Return another group, for a short step that runs in parallel with this group's job."""
-        return WorkerGroup(self._pool, self.urgent)
+    def _reset(self, worker: Worker) -> bool:
+        """Have the worker forget its last job, and return whether it answered."""
+        try:
+            self.run(worker, {"task": "reset"}, ANSWER_SECONDS)
+        except WorkerError as error:
+            if error.kind == "timeout":
+                self.replaced.append(_REPLACED)
+            return False
+        return True
+
+    def parallel_group(self) -> "WorkerGroup":
+        """Return a group for a parallel step, which is hurried and cancelled with this one."""
+        with self._lock:
+            group = WorkerGroup(self._pool, self.urgent)
+            group.cancelled, group.replaced = self.cancelled, self.replaced
+            self._parallel.append(group)
+        return group
 
     def run(
         self, worker: Worker, job: object, timeout: float, progress: Progress | None = None
@@ -331,8 +344,8 @@ class WorkerGroup:
         try:
             return worker.call(job, timeout, progress)
         except WorkerError as error:
-            if worker.is_stuck or (timeout == ANSWER_SECONDS and error.kind == "timeout"):
-                self.replaced.append("a worker was stuck, and was replaced")
+            if worker.is_stuck:
+                self.replaced.append(_REPLACED)
             if self.cancelled:
                 raise WorkerError("it was cancelled", "cancelled") from error
             raise
@@ -345,9 +358,13 @@ class WorkerGroup:
             self.urgent = True
             if self._current and not self._current.urgent:
                 self._current.hurry()
+            for group in self._parallel:
+                group.hurry()
 
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True
             if self._current:
                 self._current.kill()
+            for group in self._parallel:
+                group.cancel()

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 SAMPLES = 256
 # While no daemon runs to decide, a copy is made only if the disk has this many times its size free.
 UNJUDGED_ROOM_FACTOR = 50
-STORED = "its bytes are now stored, and are built if need be"
+STORED = "its bytes are now stored, and an artifact is built if that saves time"
 UNJUDGED = "no daemon was running to decide whether its bytes are stored; one is being started"
 OVER_FILE_LIMIT = "its bytes exceed this process's limit on files"
 NOT_WRITTEN = "its bytes could not be stored"
@@ -45,11 +45,12 @@ def set_path(request: Request) -> Miss | None:
     if found := find(paths.cache_dir(), request.model_bytes):
         request.copy, request.path = found, found[0]
         return None
-    may_start = request.wait or not (request.is_session and request.is_for_cpu())
-    if not may_start and request.wait is None:
+    # A CPU session that does not wait loads first, so that the daemon can use its load time.
+    decides_now = bool(request.wait) or not request.is_session or not request.is_for_cpu()
+    if not decides_now and request.wait is None:
         return _NotStored(request)
     try:
-        number = _ask_to_store(request, None, start=True if may_start else "to replace")
+        number = _ask_to_store(request, None, start=True if decides_now else "to replace")
     except NotRunning:
         return _NotStored(request)
     _store(request, number)
@@ -88,7 +89,7 @@ class _NotStored(Miss):
             try:
                 number = _ask_to_store(request, seconds, start="to replace")
             except NotRunning:
-                _check_default_rules(request, seconds)
+                _start_daemon_and_check_defaults(request, seconds)
                 number = crc32(request.model_bytes or b"")
             _store(request, number)
         except Exception as error:
@@ -99,7 +100,7 @@ class _NotStored(Miss):
 
 
 def _ask_to_store(request: Request, seconds: float | None, start: connection.Start) -> int:
-    """Raise the daemon's refusal, or return the number for the copy's name."""
+    """Raise the daemon's refusal, or return the CRC-32 for the copy's name."""
     model = request.model_bytes or b""
     params: KeepParams = {"ask": request.ask, "size": len(model), "seconds": seconds}
 
@@ -112,12 +113,13 @@ def _ask_to_store(request: Request, seconds: float | None, start: connection.Sta
     # The CRC comes second, since most refusals need only the size and the load time.
     deleted, number = ask().get("deleted", []), crc32(model)
     if (name := f"{_stem(model)}{number}.onnx") in deleted:
+        # This copy was deleted earlier, so ask by name whether it may be stored again.
         params["name"] = name
         ask()
     return number
 
 
-def _check_default_rules(request: Request, seconds: float | None) -> None:
+def _start_daemon_and_check_defaults(request: Request, seconds: float | None) -> None:
     """Start a daemon, and raise OrtcacheError unless the default settings would allow a copy.
 
     The decision cannot wait for that daemon, since the bytes are gone after the app's call. If the
@@ -178,7 +180,7 @@ def _stem(model: bytes) -> str:
 
 
 def _compare(path: str, model: bytes, first_block: int) -> tuple[Seen | None, int]:
-    """Return the file if it equals the bytes, and the offset of the last block that was read."""
+    """Return the file if it equals the bytes, and the offset for the next comparison to start."""
     try:
         fd = _host.open_to_read(path)
     except FileNotFoundError:

@@ -4,7 +4,7 @@ Many apps may find no daemon at once. They take turns by locking the cache folde
 starts it and the others wait until it listens. The daemon itself holds a lock on ``daemon.lock``.
 If a process that is not a daemon of this machine holds that, nothing is started or waited for.
 
-Waits are counted in pauses and not read from the clock, which an app's tests may have stopped.
+Timeouts count sleeps, because an app's tests may freeze the clock. Only retry delays read it.
 """
 
 from __future__ import annotations
@@ -29,16 +29,17 @@ START_SECONDS = 15.0
 EXPLICIT_START_SECONDS = 300.0
 # The same for a native app, which has no way to ask for a longer wait.
 NATIVE_START_SECONDS = 90.0
-# After a start that failed, an app waits this many times as long before it tries again.
+# After a failed start, an app retries only after this multiple of the time that the start took.
 RETRY_FACTOR = 20
 # What ``lock_holder`` returns if the holder is not a daemon that this process can see.
 UNIDENTIFIED = 0
 _POLL_SECONDS = 0.02
+_LOCK_READ_TRIES = 3
 # After a start in the background that has failed, the next may come this much later.
 _AGAIN_SECONDS = 5.0
 
 # Variables with which an app tunes or traces itself. They would hold for every later build.
-_THE_APPS_OWN = (
+_UNINHERITED_PREFIXES = (
     *("OMP_", "GOMP_", "KMP_", "MALLOC_", "LD_PRELOAD", "LD_AUDIT", "DYLD_INSERT_"),
     *("COVERAGE_", "TMPDIR"),
     *("PYTHONWARNINGS", "PYTHONOPTIMIZE", "PYTHONINSPECT", "PYTHONDEVMODE", "PYTHONMALLOC"),
@@ -73,7 +74,7 @@ def lock_holder(root: str) -> int | None:
     names another process than it does here. So it is returned only if that process is the daemon.
     """
     lock = os.path.join(root, paths.LOCK)
-    for is_last_try in (False, False, True):
+    for tries_left in reversed(range(_LOCK_READ_TRIES)):
         try:
             with open(lock, "rb", opener=_host.open_file) as file:
                 if _host.flock(file.fileno(), shared=True):
@@ -83,7 +84,7 @@ def lock_holder(root: str) -> int | None:
             return None
         if written.isdigit() and _host.is_daemon(int(written), lock):
             return int(written)
-        if not is_last_try:
+        if tries_left:
             sleep(_POLL_SECONDS)  # a daemon may have just ended, or have yet to write its id
     return UNIDENTIFIED
 
@@ -106,7 +107,7 @@ def start_daemon(root: str, listens: Callable[[], bool], wait: float | None) -> 
     raise Unreachable(reason, "run `ortcache doctor`")
 
 
-def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
+def start_in_background(root: str, listens: Callable[[], bool]) -> None:
     """Return at once. Raises Unreachable if this start, or the one before, is known to have failed.
 
     The lock on the folder lasts until the daemon answers, so that others can wait for that.
@@ -117,7 +118,7 @@ def start_unwaited(root: str, listens: Callable[[], bool]) -> None:
         _host.make_folder(root)
         if not (turn := _take_turn(root)) or listens():
             return
-        _check_not_held_elsewhere(root, listens)
+        _daemon_holds_lock(root, listens)
         if os.path.exists(log):
             with open(log, "rb", opener=_host.open_file) as said:
                 problem = _last_line(said.read())
@@ -168,7 +169,7 @@ def _start_in_turn(root: str, listens: Callable[[], bool], seconds: float) -> No
         if turn := _take_turn(root):
             try:
                 # A daemon that holds the lock is starting or stopping, and is left to finish.
-                if not _check_not_held_elsewhere(root, listens):
+                if not _daemon_holds_lock(root, listens):
                     _start(root, listens, seconds)
                     return
             finally:
@@ -184,8 +185,11 @@ def _start(root: str, listens: Callable[[], bool], seconds: float) -> None:
         raise ChildProcessError(problem or "it ended while starting")
 
 
-def _check_not_held_elsewhere(root: str, listens: Callable[[], bool]) -> bool:
-    """Return whether a daemon holds the lock. One in another container may share our socket."""
+def _daemon_holds_lock(root: str, listens: Callable[[], bool]) -> bool:
+    """Raises HeldElsewhere if the holder is unknown and nothing listens.
+
+    An unknown holder that listens is a daemon in another container, and is usable.
+    """
     holder = lock_holder(root)
     if holder == UNIDENTIFIED and not listens():
         raise HeldElsewhere(root)
@@ -196,12 +200,12 @@ def _take_turn(root: str) -> Descriptor | None:
     return None if (fd := _host.lock_folder(root)) is None else Descriptor(fd)
 
 
-def _spawn(root: str, module: list[str], words: list[str], seconds: float) -> str | None:
-    """Run one of our modules, or else the `ortcache` on PATH with these words.
+def _spawn(root: str, module: list[str], cli_arguments: list[str], seconds: float) -> str | None:
+    """Run one of our modules, or else the `ortcache` on PATH with these arguments.
 
     Return the last line of its standard error, if it wrote any.
     """
-    command, env = _command(root, module, words)
+    command, env = _command(root, module, cli_arguments)
     problem = _run(command, env, seconds)
     return _run(command, _with_sys_path(env), seconds) if _needs_sys_path(problem) else problem
 
@@ -215,8 +219,14 @@ def _with_sys_path(env: dict[str, str]) -> dict[str, str]:
     return env | {"PYTHONPATH": os.pathsep.join(os.path.abspath(one) for one in sys.path if one)}
 
 
-def _command(root: str, module: list[str], words: list[str]) -> tuple[list[str], dict[str, str]]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_THE_APPS_OWN)}
+def _command(
+    root: str, module: list[str], cli_arguments: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_UNINHERITED_PREFIXES)
+    }
     env |= {"ORTCACHE_DIR": root, "ORTCACHE_CONFIG": paths.config_file()}
     python = sys.executable if has_own_daemon() else env.get(DAEMON_PYTHON)
     if python != sys.executable or DAEMON_PYTHON in env:
@@ -225,7 +235,7 @@ def _command(root: str, module: list[str], words: list[str]) -> tuple[list[str],
     if python:
         command = [python, "-P", "-m", *module]
     elif program := next(filter(_is_program, _on_path("ortcache" + _host.PROGRAM_SUFFIX)), None):
-        command = [os.path.abspath(program), *words]
+        command = [os.path.abspath(program), *cli_arguments]
     else:
         raise FileNotFoundError("there is no `ortcache` on PATH")
     return command, env

@@ -78,7 +78,7 @@ def start_daemon() -> str | None:
     """Start one in the background. Return why it cannot start, if that is known."""
     try:
         root = paths.cache_dir()
-        launch.start_unwaited(root, lambda: connection.listens(paths.socket_path(root)))
+        launch.start_in_background(root, lambda: connection.listens(paths.socket_path(root)))
     except Exception as error:
         reraise_app_exception(error)
         return protocol.one_line(error)

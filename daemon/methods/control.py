@@ -10,7 +10,7 @@ from typing import ClassVar
 from ortcache import host
 from ortcache._common import VERSION, protocol
 from ortcache._common.protocol import OrtcacheError
-from ortcache.compiler.ask import builder, lasting, parse, short_id
+from ortcache.compiler.ask import builder, parse, short_id, stored_form
 from ortcache.compiler.sharing import Sharing
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import report
@@ -23,7 +23,7 @@ from ortcache.daemon.state import MAX_REPAIRS, State
 from ortcache.daemon.tracker import Tracker
 from ortcache.daemon.watch import watchlist
 from ortcache.daemon.watch.watcher import Watcher
-from ortcache.store import quick
+from ortcache.store import unbuilt_requests
 from ortcache.store.disk import Disk
 
 # `watch` waits this long for the first scan, so that `status` can list what it found.
@@ -117,7 +117,9 @@ class ControlMethods:
         since = self._view.now() - self.settings.current.build.remember
 
         def gather() -> list[Params]:
-            unbuilt = (lasting(parse(ask)) for ask in quick.asks(self._store, path, since))
+            unbuilt = (
+                stored_form(parse(ask)) for ask in unbuilt_requests.asks(self._store, path, since)
+            )
             found = {short_id(ask): ask for ask in (*self._view.app_configurations(path), *unbuilt)}
             return [ask for _, ask in sorted(found.items()) if os.path.exists(builder(ask) or "/")]
 
@@ -137,7 +139,7 @@ class ControlMethods:
             if task.result.refusal:
                 raise OrtcacheError(task.result.refusal[1], task.result.hint)
         folders = list(map(checked_path, given.folders))
-        add = partial(self.watcher.folders.add, include=given.include, exclude=given.exclude)
+        add = partial(self.watcher.watch_list.add, include=given.include, exclude=given.exclude)
         caller.with_heartbeat(partial(add, folders, given.ask))
         deadline = time.monotonic() + FIRST_SCAN_SECONDS
         for root in self.watcher.sync():
@@ -146,7 +148,7 @@ class ControlMethods:
 
     def unwatch(self, params: Params, caller: Caller) -> Reply:
         folders = list(map(checked_path, parse(params, Folders).folders))
-        caller.with_heartbeat(partial(self.watcher.folders.remove, folders))
+        caller.with_heartbeat(partial(self.watcher.watch_list.remove, folders))
         return {"watched": self.watcher.describe()}
 
     def shutdown(self, params: Params, caller: Caller) -> Reply:

@@ -10,7 +10,7 @@ from ortcache._common.messages import KeepReply, LookupReply
 from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import interpreter, parse
 from ortcache.compiler.sharing import Sharing
-from ortcache.compiler.targets import Body, Target, Targets
+from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit, policy, same_files
 from ortcache.daemon.answers import Hit, Miss
@@ -102,7 +102,7 @@ class LookupMethods:
         if isinstance(found, Miss):
             return {"state": found.state, "reason": found.reason, "hint": found.hint}
         if found.plan.description.finds_by == "path":
-            reason = f"{found.plan.lead.name} ties its cache to the model's path"
+            reason = f"{found.plan.main_provider.name} ties its cache to the model's path"
             return {"state": "bypassed", "reason": reason, "hint": None}
         assert lookup.access
         task = self.scheduler.upload(
@@ -135,7 +135,7 @@ class LookupMethods:
         lookup = Lookup(path=path, ask=given.ask, wait=given.wait, retry=given.retry, access=access)
         return lookup, given
 
-    def _make_target(self, ask: Body, caller: Caller) -> Target:
+    def _make_target(self, ask: AskJson, caller: Caller) -> Target:
         return caller.with_heartbeat(partial(self.targets.make, ask, None))
 
     def _resolve(self, lookup: Lookup, given: OfModel, caller: Caller) -> Hit | Miss:

@@ -15,7 +15,7 @@ from ortcache._common.messages import MissedReply
 from ortcache._common.protocol import OrtcacheError
 from ortcache._common.signature import SIZE
 from ortcache.compiler.ask import parse
-from ortcache.compiler.targets import Body, Targets
+from ortcache.compiler.targets import AskJson, Targets
 from ortcache.daemon import same_files
 from ortcache.daemon.crashes import CrashMonitor
 from ortcache.daemon.engine import Engine
@@ -96,7 +96,7 @@ class Notifications:
         finally:
             self._replaying.release()
 
-    def _judge_load(self, path: str, ask: Body, given: Missed) -> tuple[str, MissedReply]:
+    def _judge_load(self, path: str, ask: AskJson, given: Missed) -> tuple[str, MissedReply]:
         """Have the model built if that pays. Return the kind of miss to count, and the reply."""
         # A temporary file may be gone by now, which is no sign of another container.
         signatures = {name: seen for name, seen in given.sees.items() if os.path.exists(name)}

@@ -18,9 +18,9 @@ from ortcache.daemon.methods.loans import LoanReviews
 from ortcache.daemon.server import Caller
 from ortcache.daemon.tracker import Tracker
 from ortcache.daemon.view import StateView
-from ortcache.store import artifacts, kept
+from ortcache.store import artifacts, timing_caches
 from ortcache.store.disk import Disk
-from ortcache.store.records import FILLS, TRIED, UNTRIED, graph_file, is_graph_file
+from ortcache.store.records import GROWS_AT_RUN_TIME, TRIED, UNTRIED, graph_file, is_graph_file
 
 _LENT = "; its provider was lent a cache folder for this content"
 _NO_MODEL = "saves no model for this one, only a cache folder, which a bundle cannot hold"
@@ -60,7 +60,7 @@ class Replies:
             return reply
         plan, model, artifact, _ = found
         if (kind := plan.kind_of(artifact.key, model)).loads_source:
-            return protocol.miss(f"{plan.lead.name} {_NO_MODEL}")
+            return protocol.miss(f"{plan.main_provider.name} {_NO_MODEL}")
         entry = portable.conditions(plan, kind, model, self.settings.current)
         data = (n for n in artifact.files if not (is_graph_file(n) or n in (TRIED, UNTRIED)))
         return reply | {
@@ -100,9 +100,9 @@ class Replies:
             reply |= {"artifact": model.path, "confirm": confirm}
         elif plan.description.accelerated and "compatibility" not in model.traits:
             reply["added_metadata"] = protocol.COMPATIBILITY
-        if plan.description.kept_for_runs:
-            kept.touch(timing_cache := self._store.kept / plan.kept_id)
-            plan.lead.keep_in(load_options, str(timing_cache))
+        if plan.description.timing_cache_is_for_runs:
+            timing_caches.touch(timing_cache := self._store.timing_caches / plan.timing_cache_id)
+            plan.main_provider.add_timing_cache(load_options, str(timing_cache))
         if given.sees is not None:
             reply |= {"files": files, "holds": self._holds, "marks": self._marks}
         if isinstance(given, Command):
@@ -124,7 +124,7 @@ class Replies:
             model = self.tracker.current(lookup.path)
             if plan.defect:
                 reply["warning"] = plan.defect
-        elif FILLS in found.artifact.files:
+        elif GROWS_AT_RUN_TIME in found.artifact.files:
             model, seed = found.model, found.artifact
         kind = plan.folder_kind
         if not (kind and model and lookup.target and lookup.target.keys(model)[0]):

@@ -22,7 +22,7 @@ from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.server import Caller
 from ortcache.daemon.view import StateView
 from ortcache.daemon.warming import Warmer
-from ortcache.store import quick
+from ortcache.store import unbuilt_requests
 from ortcache.store.paths import StorePaths
 
 # gc first looks for deleted models. A hung mount delays it by no more than this.
@@ -83,7 +83,7 @@ class StorageMethods:
             self.maintenance.require_index()
             paths = _select(params, self.view.known_paths(), "is not stored")
             reply = self.maintenance.remove(paths)
-            quick.forget(self.store, set(map(host.real_path, paths)))
+            unbuilt_requests.forget(self.store, set(map(host.real_path, paths)))
             return reply
 
         # A report that is still in the journal would have the model built again later.
@@ -92,7 +92,7 @@ class StorageMethods:
 
     def clear(self, params: Params, caller: Caller) -> Reply:
         self.notifications.catch_up(caller)
-        quick.forget(self.store, None)
+        unbuilt_requests.forget(self.store, None)
         return caller.with_heartbeat(self.maintenance.clear)
 
     def pin(self, params: Params, caller: Caller) -> Reply:

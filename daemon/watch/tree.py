@@ -24,7 +24,9 @@ SKIPPED_NAMES = frozenset(
     )
 )
 # A folder that holds one of these is a Python environment, a store or a bundle.
-MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "artifacts-v1", bundle_format.MARKER))
+EXCLUDED_FOLDER_MARKERS = frozenset(
+    ("pyvenv.cfg", "conda-meta", "artifacts-v1", bundle_format.MARKER)
+)
 # macOS's resource forks, and the sample models in an environment that is itself the root.
 _NEVER = ("._*", "**/site-packages/onnx/backend", "**/site-packages/onnxruntime")
 
@@ -90,7 +92,7 @@ class Tree:
                     pending = links if entry.is_symlink() else folders
                     pending.append(below + entry.name + os.sep)
 
-    def holds(self, path: str, *, folder: bool = False) -> bool:
+    def includes(self, path: str, *, folder: bool = False) -> bool:
         """Whether a scan would find it. This runs for each event, so the cheap tests come first."""
         if not path.startswith(self.prefix):
             return False
@@ -104,7 +106,9 @@ class Tree:
         )
 
     def _has_marker(self, below: str) -> bool:
-        return any(os.access(self.prefix + below + name, os.F_OK) for name in MARKERS)
+        return any(
+            os.access(self.prefix + below + name, os.F_OK) for name in EXCLUDED_FOLDER_MARKERS
+        )
 
     def _is_model(self, below: str, name: str) -> bool:
         return self._include.match(below, name) and not self._exclude.match(below, name)

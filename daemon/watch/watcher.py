@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ortcache import host
-from ortcache.compiler.targets import Body
+from ortcache.compiler.targets import AskJson
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import SETTLE_SECONDS, Tracker
 from ortcache.daemon.warming import Warmer
 from ortcache.daemon.watch import watchlist
-from ortcache.daemon.watch.tree import MARKERS, Tree
+from ortcache.daemon.watch.tree import EXCLUDED_FOLDER_MARKERS, Tree
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +37,22 @@ class Root:
     tracker: Tracker
     warmer: Warmer
     timers: Timers
-    folders: watchlist.WatchList
+    watch_list: watchlist.WatchList
     tree: Tree
-    asks: list[Body]
+    asks: list[AskJson]
     problem: str | None = None
     # The source of events, or None while the folder is polled.
     events: Any = None
     started: bool = False
     retired: bool = False
     scanned: threading.Event = field(default_factory=threading.Event)
-    # The folder's device and inode, or None if it is missing. False forces a scan.
-    _identity: object = False
+    # The folder's device and inode, or None if it is missing.
+    _identity: tuple[int, int] | None = None
     # When the next full scan is due, and the earliest time for one after events were lost.
     _scan_at: float = 0.0
     _earliest_scan: float = 0.0
 
-    def matches(self, entry: tuple[Tree, list[Body]] | None) -> bool:
+    def matches(self, entry: tuple[Tree, list[AskJson]] | None) -> bool:
         """Whether the watch list still has this folder with the same globs and configurations."""
         if entry is None or entry[0].settings is not self.tree.settings:
             return False
@@ -66,13 +66,14 @@ class Root:
             except Exception as error:
                 if repr(error) != logged:
                     log.warning("while watching %s: %r", self.tree.root, error)
-                self._identity, self.problem = False, (logged := repr(error))
+                self.problem = logged = repr(error)
+                self._scan_at = 0.0
                 time.sleep(SUPERVISE_SECONDS)
         self._close()
 
     def _step(self) -> None:
         found = os.stat(self.tree.root) if os.path.isdir(self.tree.root) else None
-        identity = found and (found.st_dev, found.st_ino)
+        identity = (found.st_dev, found.st_ino) if found else None
         has_lost_watch = self.events and not self.events.has(self.tree.prefix)
         if identity != self._identity or has_lost_watch or time.monotonic() >= self._scan_at:
             self._identity = identity
@@ -83,19 +84,22 @@ class Root:
             return
         folders = set()
         for change in self.events.read(seconds):
-            if change is None:
+            if change is None:  # events were lost
                 soon = max(time.monotonic() + SETTLE_SECONDS, self._earliest_scan)
                 self._scan_at = min(self._scan_at, soon)
                 continue
             path, is_folder = change
-            if os.path.basename(path) in MARKERS and os.path.dirname(path) != self.tree.root:
+            if (
+                os.path.basename(path) in EXCLUDED_FOLDER_MARKERS
+                and os.path.dirname(path) != self.tree.root
+            ):
                 folders.add(os.path.dirname(path))
             elif is_folder or self.events.has(path + os.sep) or os.path.isdir(path):
                 folders.add(path)
             else:
                 for model in self.state.models_using(path):
                     self.tracker.notice_change(model)
-                if self.tree.holds(path):
+                if self.tree.includes(path):
                     self.tracker.notice_change(path)
         # Remove all old watches first, because a renamed folder can have only one.
         for folder in folders:
@@ -105,7 +109,7 @@ class Root:
 
     def _scan_all(self, found: os.stat_result | None) -> None:
         """Also starts a new source of events, since the old one's paths may be out of date."""
-        settings = self.folders.settings.current.watch
+        settings = self.watch_list.settings.current.watch
         self._close()
         self.problem = None if found else "the folder does not exist"
         if found and host.is_remote(self.tree.root):
@@ -126,13 +130,18 @@ class Root:
         self.scanned.set()
 
     def _scan(self, folders: list[str]) -> None:
+        """The folders are relative to the root, and end with a separator. "" is the root itself."""
         found, tree = set(), self.tree
-        within = [b for b in folders if not b or tree.holds(tree.prefix + b[:-1], folder=True)]
+        within = [
+            below
+            for below in folders
+            if not below or tree.includes(tree.prefix + below[:-1], folder=True)
+        ]
         for path in tree.models(within, self._enter):
             if self.retired:
                 return
             found.add(path)
-            self.warmer.warm(path, scanned_for=self.folders.asks_for(path, found_in=tree.root))
+            self.warmer.warm(path, scanned_for=self.watch_list.asks_for(path, found_in=tree.root))
         prefixes = tuple(tree.prefix + below for below in folders)
         for model in self.state.view.models:
             if model.path not in found and model.path.startswith(prefixes):
@@ -147,7 +156,7 @@ class Root:
 
     def _fall_back_to_polling(self, error: OSError) -> None:
         self._close()
-        self.problem = f"it is polled, since events are not to be had: {error.strerror or error}"
+        self.problem = f"it is polled, since events are not available: {error.strerror or error}"
         self._scan_at = min(self._scan_at, time.monotonic() + POLL_SECONDS)
 
     def _close(self) -> None:
@@ -162,7 +171,7 @@ class Watcher:
     tracker: Tracker
     warmer: Warmer
     timers: Timers
-    folders: watchlist.WatchList
+    watch_list: watchlist.WatchList
     _roots: list[Root] = field(default_factory=list)
     # The watch list that the roots were made from.
     _listed: object = None
@@ -171,7 +180,7 @@ class Watcher:
     def sync(self) -> list[Root]:
         """Start and stop threads until they match the list of watched folders."""
         with self._lock:
-            if (listed := self.folders.folders()) is not self._listed:
+            if (listed := self.watch_list.folders()) is not self._listed:
                 self._replace_roots(listed)
             for root in (root for root in self._roots if not root.started):
                 try:
@@ -181,7 +190,7 @@ class Watcher:
                     root.problem = f"the daemon {error}"
             return self._roots
 
-    def _replace_roots(self, listed: dict[str, tuple[Tree, list[Body]]]) -> None:
+    def _replace_roots(self, listed: dict[str, tuple[Tree, list[AskJson]]]) -> None:
         for root in self._roots:
             root.retired = not root.matches(listed.get(root.tree.root))
         retired = tuple(root.tree.prefix for root in self._roots if root.retired)
@@ -195,13 +204,13 @@ class Watcher:
             if is_affected and any(one.watched for one in demand.wants.values()):
                 self.timers.add(demand.path)
 
-    def _root(self, tree: Tree, asks: list[Body]) -> Root:
+    def _root(self, tree: Tree, asks: list[AskJson]) -> Root:
         return Root(
             state=self.state,
             tracker=self.tracker,
             warmer=self.warmer,
             timers=self.timers,
-            folders=self.folders,
+            watch_list=self.watch_list,
             tree=tree,
             asks=asks,
         )
@@ -216,7 +225,7 @@ class Watcher:
                 "recipes": list(map(watchlist.describe, root.asks)),
                 **dict(zip(watchlist.GLOBS, root.tree.globs, strict=True)),
                 "mode": "polling"
-                if root.problem or self.folders.settings.current.watch.poll
+                if root.problem or self.watch_list.settings.current.watch.poll
                 else "events",
                 "scanned": root.scanned.is_set(),
                 "problem": root.problem,

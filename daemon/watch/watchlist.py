@@ -13,7 +13,7 @@ from ortcache.daemon.watch.tree import Tree
 from ortcache.store import watched
 from ortcache.store.paths import StorePaths
 
-Body = dict[str, Any]
+AskJson = dict[str, Any]
 # A folder's own globs are stored with each of its configurations, under these names.
 GLOBS = ("include", "exclude")
 
@@ -24,12 +24,16 @@ class WatchList:
         self._stored = watched.read(store)
         self._lock = threading.Lock()
         # The last result of ``folders``, after the settings and the stored list that it came from.
-        self._cached: tuple[object, object, dict[str, tuple[Tree, list[Body]]]] = (None, None, {})
+        self._cached: tuple[object, object, dict[str, tuple[Tree, list[AskJson]]]] = (
+            None,
+            None,
+            {},
+        )
 
     def repair(self) -> list[str]:
         return watched.repair(self._store)
 
-    def folders(self) -> dict[str, tuple[Tree, list[Body]]]:
+    def folders(self) -> dict[str, tuple[Tree, list[AskJson]]]:
         """Each folder's tree and configurations. It is the same object until something changes."""
         stored, settings = self._stored, self.settings.current
         if self._cached[0] is not settings or self._cached[1] is not stored:
@@ -47,16 +51,18 @@ class WatchList:
             self._cached = (settings, stored, made)
         return self._cached[2]
 
-    def asks_for(self, path: str, found_in: str | None = None) -> list[Body]:
+    def asks_for(self, path: str, found_in: str | None = None) -> list[AskJson]:
         """The configurations of all folders that hold the path, as ``found_in`` is known to."""
         return [
             body
             for tree, bodies in self.folders().values()
-            if tree.root == found_in or tree.holds(path)
+            if tree.root == found_in or tree.includes(path)
             for body in bodies
         ]
 
-    def add(self, folders: list[str], body: Body, include: list[str], exclude: list[str]) -> None:
+    def add(
+        self, folders: list[str], body: AskJson, include: list[str], exclude: list[str]
+    ) -> None:
         """Add this configuration to the folders. New include or exclude globs replace the old."""
         given = {name: some for name, some in zip(GLOBS, (include, exclude), strict=True) if some}
         for folder in folders:
@@ -101,26 +107,26 @@ class WatchList:
         self._stored = stored
 
 
-def _without_globs(body: Body) -> Body:
+def _without_globs(body: AskJson) -> AskJson:
     return {name: value for name, value in body.items() if name not in GLOBS}
 
 
-def _differ_only_in_env(one: Body, other: Body) -> bool:
+def _differ_only_in_env(one: AskJson, other: AskJson) -> bool:
     return one | {"env": None} == other | {"env": None}
 
 
-def _globs(bodies: list[Body]) -> dict[str, list[str]]:
+def _globs(bodies: list[AskJson]) -> dict[str, list[str]]:
     return {name: body[name] for body in bodies[:1] for name in GLOBS if name in body}
 
 
-def expanded(body: Body, settings: Settings) -> list[Body]:
+def expanded(body: AskJson, settings: Settings) -> list[AskJson]:
     """A folder that names no recipe and no provider is built for the configured recipes."""
     if settings.watch.recipes and not body.keys() & {"recipe", "providers", "options"}:
         return [{**body, "recipe": name} for name in settings.watch.recipes]
     return [body]
 
 
-def describe(body: Body) -> str:
+def describe(body: AskJson) -> str:
     providers = ",".join(
         short_name(str(provider.get("name"))) for provider in body.get("providers", ())
     )

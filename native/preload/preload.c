@@ -80,7 +80,7 @@ static void *open_library(void) {
 /* As object_at, but where possible without dl_iterate_phdr. A program may have replaced that with
  * a function that does not work before its constructors have run. */
 static bool calling_object(uintptr_t caller, struct object *object) {
-#ifdef DLFO_STRUCT_HAS_EH_DBASE
+#ifdef DLFO_STRUCT_HAS_EH_DBASE /* defined by the headers that declare _dl_find_object */
     struct dl_find_object found;
     if (_dl_find_object && _dl_find_object((void *)caller, &found) == 0) {
         const struct link_map *entry = found.dlfo_link_map;
@@ -103,6 +103,7 @@ void __gmon_start__(void) {
     struct object object;
     if (!calling_object(caller, &object)) return;
     if (!object.path[0]) {
+        /* This is the main program, whose call comes after the sanitizer's check. */
         restore_name();
     } else if (object_exports(&object, ENTRY_POINT) && dlopen && dlsym && dlerror) {
         void *library = open_library();

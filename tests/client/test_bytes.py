@@ -82,7 +82,7 @@ def test_invalid_bytes_say_nothing_of_others_with_their_size_and_sample(cache, s
     assert copies._stem(bad) == copies._stem(good)
     assert ortcache.lookup(bad, wait=True).state == "failed"
     until(lambda: cli("gc") and not stored())
-    assert ("no whole model" in ortcache.lookup(bad).reason, stored()) == (True, [])
+    assert ("not a complete model" in ortcache.lookup(bad).reason, stored()) == (True, [])
     assert state(seeded(0), wait=True) == "hit"
 
 
@@ -99,7 +99,7 @@ def is_model(data):
 def test_a_cpu_session_does_not_wait_for_the_daemon(cache, stored, monkeypatch, wait, settings):
     started = []
     monkeypatch.setattr(launch, "start_daemon", lambda *_: started.append("waited"))
-    monkeypatch.setattr(launch, "start_unwaited", lambda *_: started.append("unwaited"))
+    monkeypatch.setattr(launch, "start_in_background", lambda *_: started.append("unwaited"))
     if settings:
         cache.configure(settings)
     assert (state(slow(0), wait=wait), len(stored()), started) == ("building", 1, ["unwaited"])
@@ -112,7 +112,7 @@ def test_the_first_session_of_all_starts_a_daemon_that_builds_it(cache, stored):
 
 
 def test_without_a_daemon_what_may_be_refused_gets_no_copy(cache, stored, monkeypatch):
-    monkeypatch.setattr(launch, "start_unwaited", lambda *_: None)
+    monkeypatch.setattr(launch, "start_in_background", lambda *_: None)
     data, options = slow(0).SerializeToString(), ort.SessionOptions()
     with pytest.warns(UserWarning, match="cannot tell what was set"):
         monkeypatch.setattr(reports, "warn_once", reports.warn)

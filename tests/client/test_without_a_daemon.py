@@ -24,7 +24,7 @@ def starts(monkeypatch):
         raise ortcache._common.protocol.Unreachable("it is not started in this test")
 
     monkeypatch.setattr(launch, "start_daemon", waited)
-    monkeypatch.setattr(launch, "start_unwaited", lambda *_: seen.append("unwaited"))
+    monkeypatch.setattr(launch, "start_in_background", lambda *_: seen.append("unwaited"))
     return seen
 
 

@@ -83,7 +83,7 @@ def test_a_removal_survives_a_kill(cache, path, no_upkeep, command):
 
 def test_clear_is_not_undone_by_a_report_in_the_journal(cache, models, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ortcache._resolvers.launch, "start_unwaited", lambda *_: None)
+        patch.setattr(ortcache._resolvers.launch, "start_in_background", lambda *_: None)
         cli("daemon", "start"), cache.stop()
         assert ortcache.session(save(slow(0), models / "m.onnx")).ortcache.state == "building"
     cache.call("clear")

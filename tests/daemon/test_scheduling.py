@@ -5,8 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 import ortcache
+from ortcache.workers.process import Pool, WorkerError, WorkerGroup
 from tests.support import systems
 from tests.support.graphs import save, seeded
 from tests.support.harness import cli, run, until
@@ -97,3 +99,14 @@ def test_demand_ends_with_its_interpreter(cache, path, tmp_path):
     save(seeded(1), path)
     until(lambda: not cache.model(path))
     assert (cache.counter("builds"), cache.counter("build_failures")) == (1, 0)
+
+
+def test_a_parallel_step_is_hurried_and_cancelled_with_its_build():
+    group = WorkerGroup(Pool(), urgent=False)
+    earlier = group.parallel_group()
+    group.hurry()
+    group.cancel()
+    for step in (earlier, group.parallel_group()):
+        assert step.urgent
+        with pytest.raises(WorkerError, match="cancelled"):
+            step.run_file_job("reset")

@@ -50,7 +50,7 @@ def test_what_a_scan_finds(settings, expected, models, tmp_path):
         (models / link).symlink_to(target)
     tree = Tree(str(models), settings)
     assert sorted(os.path.relpath(path, models) for path in tree.models()) == sorted(expected)
-    held = {name for name in names if ".." not in name and tree.holds(str(models / name))}
+    held = {name for name in names if ".." not in name and tree.includes(str(models / name))}
     assert held == expected - {"linked/e.onnx"}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node as node
 
-from ortcache.compiler.providers import described
+from ortcache.compiler.providers import description_of
 from tests.support import providers, systems
 from tests.support.graphs import dense, external, model, rand, save, seeded, tensor, value
 from tests.support.harness import cli, cli_json
@@ -72,7 +72,7 @@ def test_a_model_that_is(cache, provider, path, made):
 
 
 def test_the_apps_own_cache_never_serves_old_weights(provider, path, tmp_path):
-    if not described(provider.name).folder_options:
+    if not description_of(provider.name).folder_options:
         assert "cache" not in str(provider.hit(path)["load_options"]["provider_options"])
         return
     own = provider.own_cache(tmp_path / "own")

@@ -309,8 +309,11 @@ class World:
 
     def make(self, body, workers):
         """A body with a ``runtime`` is an app's. It needs no probe, and is stored without that."""
-        lasting = {name: value for name, value in body.items() if name != "runtime"}
-        ask, release = Document(short_id(lasting), lasting), body.get("runtime", self.release)
+        stored_form = {name: value for name, value in body.items() if name != "runtime"}
+        ask, release = (
+            Document(short_id(stored_form), stored_form),
+            body.get("runtime", self.release),
+        )
         if release:
             runtime = Runtime(release, "onnxruntime", "", "/site/ort", BUILT_IN)
             options = Ask(

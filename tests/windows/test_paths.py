@@ -54,7 +54,7 @@ def test_long_paths_shares_and_any_script(make_cache, models, tmp_path):
     long = Path("\\\\?\\" + str(models), *["long folder " * 8 + "模型"] * 3, "é.onnx")
     shared = Path(f"\\\\localhost\\{models.drive[0].lower()}$" + str(models)[2:], "share.onnx")
     if not shared.parent.exists():
-        pytest.skip("this drive's share is not to be had")
+        pytest.skip("this drive's share is not available")
     # No longer: under Wine, onnxruntime itself loads no data from a folder beyond 260 characters.
     cache = make_cache("José 猫/".ljust(190 - len(str(tmp_path)), "x"))
     with cache.current():

@@ -21,10 +21,14 @@ MAX_NOTES = 256
 def note(store: StorePaths, asked: list[tuple[str, dict[str, Any]]]) -> None:
     with contextlib.suppress(OSError):
         for path, ask in [one for one in asked if os.path.isfile(one[0])][-MAX_NOTES:]:
-            store.quick.mkdir(exist_ok=True)
+            store.unbuilt_requests.mkdir(exist_ok=True)
             text = json.dumps([host.real_path(path), ask], sort_keys=True)
-            write_atomically(store.quick / paths.name_for(text), text.encode(), durable=False)
-        newest_first = sorted(store.quick.iterdir(), key=lambda file: -file.stat().st_mtime)
+            write_atomically(
+                store.unbuilt_requests / paths.name_for(text), text.encode(), durable=False
+            )
+        newest_first = sorted(
+            store.unbuilt_requests.iterdir(), key=lambda file: -file.stat().st_mtime
+        )
         for file in newest_first[MAX_NOTES:]:
             file.unlink()
 
@@ -42,7 +46,7 @@ def forget(store: StorePaths, paths: Container[str] | None) -> None:
 
 
 def _notes(store: StorePaths, since: float) -> Iterator[tuple[Path, str, dict[str, Any]]]:
-    for file in sorted(store.quick.glob("*")):
+    for file in sorted(store.unbuilt_requests.glob("*")):
         with contextlib.suppress(OSError, ValueError, TypeError):
             path, ask = json.loads(file.read_bytes())
             if file.stat().st_mtime >= since:

@@ -10,17 +10,17 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ortcache.store import artifacts, litter
+from ortcache.store import artifacts, deferred_deletes
 from ortcache.store.paths import write_atomically
 
 UNUSED_SECONDS = 90 * 86400
 
 
-def touch(kept: Path) -> None:
+def touch(shared: Path) -> None:
     """Mark the cache as used. Touching its parent too has the store's size measured again."""
     with contextlib.suppress(OSError):
-        kept.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (kept, kept.parent):
+        shared.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (shared, shared.parent):
             os.utime(folder)
 
 
@@ -32,13 +32,13 @@ def copy_out(sources: Iterable[Path], pattern: str, private: Path) -> None:
         artifacts.stage(private, {file.name: str(file) for file in files if file.is_file()})
 
 
-def take_back(private: Path, kept: Path) -> None:
+def store_grown_files(private: Path, shared: Path) -> None:
     """Store the files that grew. A smaller one was cut short, or lacks what another build added."""
     with contextlib.suppress(OSError):
         for file in private.iterdir():
-            old = kept / file.name
+            old = shared / file.name
             if file.stat().st_size > (old.stat().st_size if old.exists() else 0):
-                touch(kept)
+                touch(shared)
                 write_atomically(old, file.read_bytes())
 
 
@@ -47,4 +47,4 @@ def drop(root: Path, unused_for: float = UNUSED_SECONDS) -> None:
     with contextlib.suppress(OSError):
         before = time.time() - unused_for
         for one in [one for one in root.iterdir() if one.stat().st_mtime <= before]:
-            litter.try_to_delete(one)
+            deferred_deletes.try_to_delete(one)
