@@ -12,7 +12,7 @@ import pytest
 from onnx.helper import make_node as node
 
 import ortcache
-from ortcache import host
+from ortcache import _host
 from ortcache._common import bundle_format as bundles
 from ortcache._common import content
 from ortcache.cli.output import short_path
@@ -129,8 +129,8 @@ def test_the_toolchain_is_named(export, path, monkeypatch):
     assert f"onnxruntime is onnxruntime {ort.__version__}, and was onnxruntime 1.22" in reason(path)
     export(path)
     assert reason(path) is None
-    features = host.cpu_features()
-    monkeypatch.setattr(host, "cpu_features", lambda: f"{features} amx_next")
+    features = _host.cpu_features()
+    monkeypatch.setattr(_host, "cpu_features", lambda: f"{features} amx_next")
     assert "cpu" in (said := reason(path)) and "amx_next" in said
 
 
