@@ -133,11 +133,12 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
     rest = found.get("overhead_bytes", 0)
     shared = found.get("unshared_bytes", 0) - store["bytes"]
     used = f"{format_size(store['bytes'])} of {format_size(store['max_bytes'])} ({share})"
+    other = f"; the index, logs and copied models take {format_size(rest)}"
     yield [
         label("store"),
         f"{used} in {plural(store['artifacts'], 'artifact')}",
         f"; sharing saves {format_size(shared)}" if shared > 0 else "",
-        f"; the index and logs take {format_size(rest)}" if rest > store["max_bytes"] / 100 else "",
+        other if rest > store["max_bytes"] / 100 else "",
     ]
     if hits or misses:
         saved = format_duration(found["seconds_saved"])

@@ -24,6 +24,7 @@ from ortcache.config.units import format_size
 from ortcache.store import artifacts
 from ortcache.store.artifacts import Manifest
 from ortcache.store.disk import Disk
+from ortcache.store.paths import copy_name
 from ortcache.store.records import (
     GROWS_AT_RUN_TIME,
     TRIED,
@@ -83,7 +84,7 @@ class Builder:
         # The shared cache is not used for an artifact that is tied to a path, for a toolchain that
         # cannot load any, or for a model that was passed as bytes.
         is_local = plan.description.finds_by == "path" or not plan.usable_kinds
-        is_local |= self.disk.paths.is_copy(model.path)
+        is_local |= bool(copy_name(model.path))
         if is_local:
             access = None
         elif access is None:

@@ -92,12 +92,15 @@ class Collector:
         size = use.size or estimated_size
         return ranking.rank(use, "asked", heat=self._view.heat(use), size=size, idle_seconds=0)
 
-    def may_return(self, path: str, keys: tuple[str, ...]) -> bool:
-        """Whether an evicted artifact is now more valuable than those that it would displace."""
+    def may_return(self, path: str, keys: tuple[str, ...], *, copy_size: int = 0) -> bool:
+        """Whether an evicted artifact is now more valuable than those that it would displace.
+
+        ``copy_size`` is that of a copy of its model, which would have to be stored with it.
+        """
         size = self._view.use_of_keys(keys).size
         if not size or path in self._view.memory.pins:
             return True
-        store, limit = self._snapshot(), self.cap() - size
+        store, limit = self._snapshot(), self.cap() - size - copy_size
         victims, _ = eviction.choose(store.order(), (), limit, store.may_go_soon)
         if store.space.bytes - store.freed(victims) > limit:
             return False

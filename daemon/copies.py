@@ -1,10 +1,12 @@
 """Decides which models that apps pass as bytes get a copy in the store, and deletes old copies.
 
-The client writes the copy, and then looks it up like any other file.
+The client writes the copy, and then looks it up like any other file. Copies are identified by
+name here, since apps may spell the path of the store in different ways.
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ortcache.compiler.targets import Target
@@ -15,6 +17,8 @@ from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
 from ortcache.store.disk import Disk
+from ortcache.store.paths import copy_name
+from ortcache.store.records import Subscription
 
 SWEEP_SECONDS = 5.0
 INVALID = "its bytes are not a complete model; they may refer to external data"
@@ -51,30 +55,28 @@ class Copies:
             self.disk.create_copies_folder()
         return reason
 
-    def deleted(self, size: int) -> dict[str, str]:
-        """Return the paths, by name, of the copies of this size that were invalid or evicted."""
-        evicted = (
-            demand.path
-            for demand in self._view.index.demands
-            if any(one.is_evicted for one in demand.wants.values())
-        )
-        paths = (*self._view.memory.invalid_copies, *evicted)
-        by_name = {self.disk.paths.copy_name(path): path for path in paths}
-        return {name: path for name, path in by_name.items() if name.startswith(f"{size}-")}
+    def deleted(self, size: int) -> list[str]:
+        """Return the names of the copies of this size that were invalid or evicted."""
+        names = set(self._view.memory.invalid_copies)
+        for name, paths in self._paths_by_name().items():
+            if any(one.is_evicted for one in self._subscriptions(paths)):
+                names.add(name)
+        return sorted(name for name in names if name.startswith(f"{size}-"))
 
-    def readmit(self, path: str, target: Target, *, is_explicit: bool) -> str | None:
+    def readmit(self, name: str, target: Target, *, size: int, is_explicit: bool) -> str | None:
         """Return why a deleted copy should not be written again, or None if it may be.
 
         An evicted copy returns under the same rule as the evicted artifact of a file.
         """
-        if path in self._view.memory.invalid_copies:
+        if name in self._view.memory.invalid_copies:
             return INVALID
-        subscription = self._view.subscriptions(path).get(target.ask.id)
-        if subscription and subscription.keys and subscription.is_evicted and not is_explicit:
-            self.state.count_request(subscription.keys)
-            if not self.collector.may_return(path, subscription.keys):
-                return policy.EVICTED.text
-        self.state.copy_readmitted(path)
+        for path in self._paths_by_name()[name]:
+            subscription = self._view.subscriptions(path).get(target.ask.id)
+            if subscription and subscription.keys and subscription.is_evicted and not is_explicit:
+                self.state.count_request(subscription.keys)
+                if not self.collector.may_return(path, subscription.keys, copy_size=size):
+                    return policy.EVICTED.text
+            self.state.copy_readmitted(path)
         return None
 
     def tick(self) -> None:
@@ -83,27 +85,43 @@ class Copies:
             self.sweep()
 
     def sweep(self) -> None:
-        if self._view.index.is_unread:
-            return  # every copy would look unclaimed
-        max_size = self.settings.current.store.max_size
-        for path, written in self.disk.copies().items():
-            if (model := self.tracker.current(path)) and model.problem:
-                self.state.copy_was_invalid(path)
+        # Without the index, every copy would look unclaimed.
+        if self._view.index.is_unread or not (copies := self.disk.copies()):
+            return
+        max_size, paths_by_name = self.settings.current.store.max_size, self._paths_by_name()
+        for copy, written in copies.items():
+            paths = {copy, *paths_by_name[copy_name(copy)]}
+            if any(model and model.problem for model in map(self.tracker.current, paths)):
+                self.state.copy_was_invalid(copy_name(copy))
             elif benefit.keeps_copy(
-                self._view.subscriptions(path).values(),
-                has_artifact=self._has_artifact(path),
-                fits=benefit.copy_fits(self.tracker.size(path) or 0, cap=max_size),
+                self._subscriptions(paths),
+                has_artifact=self._has_artifact(paths),
+                fits=benefit.copy_fits(self.tracker.size(copy) or 0, cap=max_size),
                 written=written,
                 now=self._view.now(),
             ):
                 continue
-            self.disk.delete_copy(path)
-            self.timers.add(path)
+            self.disk.delete_copy(copy)
+            self.timers.add_all(paths)
 
-    def _has_artifact(self, path: str) -> bool:
-        return any(self._view.artifact(one.keys) for one in self._view.subscriptions(path).values())
+    def _paths_by_name(self) -> defaultdict[str, list[str]]:
+        """The paths under which apps have requested each copy."""
+        found = defaultdict(list)
+        for path in list(self._view.index.demands.rows):
+            if name := copy_name(path):
+                found[name].append(path)
+        return found
+
+    def _subscriptions(self, paths: Iterable[str]) -> list[Subscription]:
+        return [one for path in paths for one in self._view.subscriptions(path).values()]
+
+    def _has_artifact(self, paths: Iterable[str]) -> bool:
+        return any(self._view.artifact(one.keys) for one in self._subscriptions(paths))
 
     def _evictable_bytes(self) -> int:
         """The size of the copies that would go with their artifacts if gc needed the space."""
-        built = filter(self._has_artifact, self.disk.copies())
-        return sum(self.tracker.size(path) or 0 for path in built)
+        paths_by_name = self._paths_by_name()
+        built = (
+            one for one in self.disk.copies() if self._has_artifact(paths_by_name[copy_name(one)])
+        )
+        return sum(self.tracker.size(copy) or 0 for copy in built)

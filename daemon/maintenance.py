@@ -18,6 +18,7 @@ from ortcache.daemon.timers import Timers
 from ortcache.store.disk import Disk
 from ortcache.store.eviction import Space
 from ortcache.store.index import Index
+from ortcache.store.paths import copy_name
 from ortcache.store.records import Artifact
 
 
@@ -126,8 +127,9 @@ class Maintenance:
         self.collector.delete_folders(gone)
         self.records.flush_revoked()
         self.disk.delete_outlines(path for path in paths if not self._view.subscriptions(path))
+        copy_names = set(map(copy_name, paths))
         for copy in self.disk.copies():
-            if everything or copy in paths:
+            if everything or copy_name(copy) in copy_names:
                 self.disk.delete_copy(copy)
         self.update_pins(removed=paths)
         freed = max(0, before - Space(self._view.artifacts).bytes)

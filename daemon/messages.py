@@ -62,6 +62,7 @@ class Keep(Message, frozen=True):
     size: Annotated[int, Meta(ge=0)]
     seconds: Seconds | None = None
     name: str | None = None
+    wait: bool | Seconds | None = None
 
 
 class Folders(Message, frozen=True):

@@ -195,9 +195,9 @@ class State:
             self._index.models.drop(path)
 
     @event
-    def copy_was_invalid(self, path: str) -> None:
-        paths = [*self._memory.invalid_copies, path]
-        self._memory.invalid_copies = paths[-MAX_INVALID_COPIES:]
+    def copy_was_invalid(self, name: str) -> None:
+        names = [*self._memory.invalid_copies, name]
+        self._memory.invalid_copies = names[-MAX_INVALID_COPIES:]
 
     @event
     def copy_readmitted(self, path: str) -> None:

@@ -45,7 +45,7 @@ class Memory:
     skipped: dict[str, str] = field(default_factory=dict)
     # The latest models that were slow to load, each with its size.
     slow_sizes: dict[str, int] = field(default_factory=dict)
-    # The paths of the latest copies of bytes that turned out to be invalid.
+    # The names of the latest copies of bytes that turned out to be invalid.
     invalid_copies: list[str] = field(default_factory=list)
     # The latest error of ortcache's own, or of a refused system call, until a build succeeds.
     internal_failure: str | None = None

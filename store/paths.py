@@ -64,14 +64,6 @@ class StorePaths:
         """The folder of the artifact that a graph in the pool belongs to. It undoes ``place``."""
         return name.partition("-model-")[0]
 
-    def is_copy(self, model: str) -> bool:
-        """Whether this is the store's copy of a model that an app passed as bytes."""
-        return model.startswith(f"{self.copies}{os.sep}")
-
-    def copy_name(self, model: str) -> str:
-        """The file name of such a copy, or an empty string for any other model."""
-        return os.path.basename(model) if self.is_copy(model) else ""
-
     def check(self) -> bool:
         """Raise OrtcacheError if this folder cannot be the store. Return whether it is empty.
 
@@ -129,6 +121,15 @@ class StorePaths:
 
     def outline_name(self, model: str) -> str:
         return xxhash.xxh3_128_hexdigest(os.fsencode(model))
+
+
+def copy_name(model: str) -> str:
+    """The file name if this is a copy of a model that an app passed as bytes, and otherwise "".
+
+    It goes by the folder's name alone, since an app may reach the store through another symlink.
+    """
+    folder, _, name = model.rpartition(os.sep)
+    return name if folder.endswith(os.sep + paths.COPIES) else ""
 
 
 def _make_private(folder: Path) -> None:

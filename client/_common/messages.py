@@ -169,6 +169,7 @@ class KeepParams(TypedDict, total=False):
     size: int
     seconds: float | None
     name: str
+    wait: float | None
 
 
 class KeepReply(TypedDict, total=False):

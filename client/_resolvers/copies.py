@@ -114,7 +114,7 @@ def _ask_to_store(request: Request, seconds: float | None, start: connection.Sta
     deleted, number = ask().get("deleted", []), crc32(model)
     if (name := f"{_stem(model)}{number}.onnx") in deleted:
         # This copy was deleted earlier, so ask by name whether it may be stored again.
-        params["name"] = name
+        params["name"], params["wait"] = name, request.wait
         ask()
     return number
 

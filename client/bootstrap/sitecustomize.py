@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 OLDEST_PYTHON = (3, 10)
 HERE = os.path.dirname(__file__)
 # What the client imports, beyond what onnxruntime has.
-NEEDED = ("_json", "_socket", "ctypes" if os.name == "nt" else "fcntl")
+NEEDED = ("_json", "ctypes") if os.name == "nt" else ("_json", "_socket", "fcntl")
 # As in the client's ``environment``.
 NO = ("", "0", "false", "no", "off")
 SPACES = " \t\n\r\f\v"

@@ -55,7 +55,6 @@ class Methods:
             targets=outside.targets,
             sharing=sharing,
             settings=settings,
-            store=disk.paths,
             pool=outside.runner.pool,
             stopping=stopping,
         )

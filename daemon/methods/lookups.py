@@ -25,7 +25,7 @@ from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.server import Caller
 from ortcache.daemon.state import State
 from ortcache.store.index import Index
-from ortcache.store.paths import StorePaths
+from ortcache.store.paths import copy_name
 from ortcache.workers.process import Pool, WorkerGroup
 
 
@@ -45,7 +45,6 @@ class LookupMethods:
     targets: Targets
     sharing: Sharing
     settings: LiveSettings
-    store: StorePaths
     pool: Pool
     stopping: threading.Event
 
@@ -76,11 +75,12 @@ class LookupMethods:
         given: Keep = parse(params, Keep)
         target = self.targets.known(given.ask) or self._make_target(given.ask, caller)
         reason = self.copies.refusal(target, size=given.size, seconds=given.seconds)
-        deleted = {} if reason else self.copies.deleted(given.size)
-        if given.name in deleted:
-            path = deleted[given.name]
-            reason = self.copies.readmit(path, target, is_explicit=given.seconds is None)
-        return {"reason": reason, "deleted": sorted(deleted)}
+        if given.name and not reason:
+            is_explicit = given.wait is not None
+            reason = self.copies.readmit(
+                given.name, target, size=given.size, is_explicit=is_explicit
+            )
+        return {"reason": reason, "deleted": [] if reason else self.copies.deleted(given.size)}
 
     def build(self, params: Params, caller: Caller, may_compile: bool = True) -> LookupReply:
         lookup, given = self._command(params, needs_remote=not may_compile)
@@ -96,7 +96,7 @@ class LookupMethods:
 
     def push(self, params: Params, caller: Caller) -> LookupReply:
         lookup, given = self._command(params, needs_remote=True)
-        if self.store.is_copy(lookup.path):
+        if copy_name(lookup.path):
             return protocol.miss("a model that an app passed as bytes is never shared")
         found = self._resolve(lookup, given, caller)
         if isinstance(found, Miss):

@@ -65,7 +65,7 @@ def _program(name: str) -> str:
     tried = [os.path.join(at.strip('"'), name + ending) for at in folders for ending in endings]
     if found := next(filter(os.path.isfile, [*tried, name]), None):
         if found.lower().endswith(".py"):
-            raise OSError(errno.ENOEXEC, "it is a script; put `python` old_handlers it")
+            raise OSError(errno.ENOEXEC, "it is a script; put `python` before it")
         return os.path.abspath(found)
     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 

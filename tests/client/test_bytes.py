@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import onnx
 import onnxruntime as ort
@@ -10,9 +11,11 @@ from google.protobuf.message import DecodeError
 
 import ortcache
 from ortcache._bookkeeping import reports
+from ortcache._ort import describing
 from ortcache._resolvers import copies, launch
 from tests.support.graphs import external, layers, observe, plain, save, seeded, slow
 from tests.support.harness import cli, cli_json, until
+from tests.support.systems import WINDOWS
 
 
 @pytest.fixture
@@ -154,12 +157,53 @@ def test_a_damaged_copy_is_not_believed(cache, stored):
     assert state(seeded(0), wait=True) == "hit"
 
 
-def test_it_is_never_pushed(cache, stored, tmp_path):
+def start_daemon(cache, monkeypatch, *, through_symlink):
+    """The app may reach the daemon's cache folder by another path."""
+    cli("daemon", "start")
+    if through_symlink:
+        (link := cache.root.with_name("link")).symlink_to(cache.root)
+        monkeypatch.setenv("ORTCACHE_DIR", str(link))
+
+
+SPELLINGS = pytest.mark.parametrize("through_symlink", [False] if WINDOWS else [False, True])
+
+
+@SPELLINGS
+def test_it_is_never_pushed(cache, stored, tmp_path, monkeypatch, through_symlink):
     cache.configure(f"[remote]\nurl = 'file://{tmp_path}/shared'\nupload = true")
+    start_daemon(cache, monkeypatch, through_symlink=through_symlink)
     assert state(seeded(0), wait=True) == "hit"
-    assert "never shared" in cli("push", stored()[0], code=1).stderr
+    copy = next(Path(os.environ["ORTCACHE_DIR"]).glob("bytes-v1/*"))
+    assert "never shared" in cli("push", copy, code=1).stderr
     cache.stop()
     assert not (tmp_path / "shared").exists()
+
+
+@SPELLINGS
+def test_a_copy_stays_while_it_has_an_artifact(cache, stored, monkeypatch, through_symlink):
+    start_daemon(cache, monkeypatch, through_symlink=through_symlink)
+    assert state(seeded(0), wait=True) == "hit"
+    os.utime(copy := stored()[0], (0, 0))
+    cli("gc")
+    assert copy.exists()
+    cli("rm", copy)
+    assert not stored()
+
+
+def test_an_evicted_copy_returns_only_if_it_fits_beside_its_artifact(cache, stored):
+    assert state(seeded(0), wait=True) == "hit"
+    (copy,) = stored()
+    params = {"ask": describing.describe(None, None, None, {}), "name": copy.name}
+    params["size"], artifact_size = copy.stat().st_size, cache.status()["store"]["bytes"]
+    until(lambda: cli("gc", "--max-size", "1") and not stored())
+    cli("pin", other := save(seeded(1), cache.root.parent / "other.onnx"))
+    cli("build", other)
+    cap = cache.status()["store"]["bytes"] + artifact_size + params["size"] // 2
+    cache.configure(f"store.max_size = {cap}")
+    cli("gc")
+    # A session with another provider asks before its load, and so sends no load time.
+    assert "was evicted" in cache.call("keep", **params)["reason"]
+    assert cache.call("keep", **params, wait=True)["reason"] is None
 
 
 @pytest.mark.parametrize("command", ["gc", "rm", "clear"])

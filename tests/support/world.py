@@ -5,6 +5,7 @@ its outcome stays in ``World.finished`` until the test delivers it, so any order
 """
 
 import math
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +28,7 @@ from ortcache.workers.process import WorkerError
 
 ARTIFACT_BYTES = 100
 PYTHON = "/"
-STORE, COPIES = "/store/", "/bytes/"
+STORE, COPIES = "/store/", f"{os.sep}bytes-v1{os.sep}"
 # A configuration whose provider can be lent a cache folder.
 OPENVINO = {"providers": ["OpenVINOExecutionProvider"]}
 
