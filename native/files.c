@@ -85,13 +85,13 @@ bool is_private(const char *path) {
 static bool is_one_of(const char *name, const char *const *words, size_t count) {
     const char *value = variable(name) ? variable(name) : "";
     value += strspn(value, SPACES);
+    size_t length = strlen(value);
+    while (length && strchr(SPACES, value[length - 1])) length--;
     for (size_t i = 0; i < count; i++) {
-        const char *rest = value, *letter = words[i];
-        while (*letter && ascii_lower(*rest) == *letter) {
-            rest++;
-            letter++;
-        }
-        if (!*letter && !rest[strspn(rest, SPACES)]) return true;
+        bool is_same = strlen(words[i]) == length;
+        for (size_t at = 0; is_same && at < length; at++)
+            is_same = ascii_lower(value[at]) == words[i][at];
+        if (is_same) return true;
     }
     return false;
 }
