@@ -81,9 +81,13 @@ class Connection:
     def open(self, path: str) -> None:
         try:
             self._use(Descriptor(_host.connect(path, SILENCE_SECONDS)))
+            # A daemon that is stopping may delete its socket between these two steps.
+            self._check_is_ours(path)
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
             raise NotRunning("the daemon is not running", "run `ortcache daemon start`") from None
-        # The answers name files that the app will load, so they must come from this user.
+
+    def _check_is_ours(self, path: str) -> None:
+        """The answers name files that the app will load, so they must come from this user."""
         if _host.peer_uid(self._socket) != _host.user_id():
             raise Unreachable(f"the socket {path} is served by another user")
         for part in _host.socket_parts(path):

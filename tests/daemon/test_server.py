@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import ortcache
-from ortcache import host
+from ortcache import _host, host
 from ortcache.daemon import server
 from tests.support import systems
 from tests.support.harness import ROOT, Client, cli, program, run, until
@@ -182,3 +182,16 @@ def test_the_server_outlives_an_error(tmp_path, monkeypatch, where):
             assert exchange(client, request("ping"))["result"] == "pong"
     finally:
         listening.close()
+
+
+@systems.unix("a named pipe is not a file that can be deleted")
+def test_a_socket_that_vanishes_while_a_client_connects(cache, monkeypatch):
+    cli("daemon", "start")
+
+    def vanished(path):
+        raise FileNotFoundError(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_host, "is_private", vanished)
+        assert not cache.listens()
+    assert cache.listens()
