@@ -3,7 +3,7 @@
 # Pythons: conda-forge's oldest and newest, and the system's as an ordinary user.
 #
 # Usage: check-pythons.sh [conda-3.11 | conda-3.14 | system]...
-# With MAKE_TARGETS="tools test", those targets run there too.
+# With MAKE_TARGETS=test, that target runs there too. `tools` needs Python 3.13 or earlier.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)

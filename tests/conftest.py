@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 # This must be set before onnxruntime is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,6 +14,8 @@ from hypothesis import HealthCheck, settings
 from tests.support import graphs
 from tests.support.harness import LONG, Cache, Gate
 
+# A shell ignores SIGINT in a background job, and the commands that tests interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 onnxruntime.set_default_logger_severity(3)
 settings.register_profile(
     "seeded",
