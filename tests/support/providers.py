@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from ortcache.compiler.providers import described
+from ortcache.compiler.providers import description_of
 from ortcache.config.names import provider_name
 from tests.support.harness import ORTCACHE, ROOT, run, tool
 
@@ -80,7 +80,7 @@ class Provider:
     def own_cache(self, folder):
         """Return the options with which an app sets up the provider's own cache."""
         Path(folder).mkdir(exist_ok=True)
-        templates = described(self.name).folder_options
+        templates = description_of(self.name).folder_options
         return {name: value.format(cache=folder) for name, value in templates.items()}
 
 
