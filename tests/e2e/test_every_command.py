@@ -45,7 +45,10 @@ def test_a_whole_day(cache, models, tmp_path, provider):
     assert (second := hit())["cached"] != first["cached"]
     assert cli("lookup", path, *way).stdout == second["artifact"] + "\n"
     assert "3 of 3 lookups" in cli("status").stdout
+    # The two artifacts share nearly all their bytes, so gc would take both if it were free to.
+    cli("pin", path)
     assert len(cli_json("gc", "--max-size", cache.status()["store"]["bytes"] - 1)["removed"]) == 1
+    cli("unpin", path)
 
     cli("export", bundle := tmp_path / "bundle", path, *way)
     assert cli_json("verify", bundle, "--python", python)["entries"][0]["state"] == "hit"
