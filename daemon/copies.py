@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from ortcache.compiler.targets import Target
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit, policy
+from ortcache.daemon.builds import BuildQueue
 from ortcache.daemon.collector import Collector
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
@@ -28,6 +29,7 @@ INVALID = "its bytes are not a complete model; they may refer to external data"
 class Copies:
     state: State
     tracker: Tracker
+    builds: BuildQueue
     collector: Collector
     timers: Timers
     disk: Disk
@@ -91,6 +93,8 @@ class Copies:
         max_size, paths_by_name = self.settings.current.store.max_size, self._paths_by_name()
         for copy, written in copies.items():
             paths = {copy, *paths_by_name[copy_name(copy)]}
+            if self._is_being_built(paths):
+                continue  # an evicted copy keeps that cause until its new artifact is there
             if any(model and model.problem for model in map(self.tracker.current, paths)):
                 self.state.copy_was_invalid(copy_name(copy))
             elif benefit.keeps_copy(
@@ -114,6 +118,10 @@ class Copies:
 
     def _subscriptions(self, paths: Iterable[str]) -> list[Subscription]:
         return [one for path in paths for one in self._view.subscriptions(path).values()]
+
+    def _is_being_built(self, paths: Iterable[str]) -> bool:
+        with self.state.lock:
+            return any(list(self.builds.of_model(path)) for path in paths)
 
     def _has_artifact(self, paths: Iterable[str]) -> bool:
         return any(self._view.artifact(one.keys) for one in self._subscriptions(paths))

@@ -118,6 +118,7 @@ class Core:
         )
         self.copies = Copies(
             state=state,
+            builds=builds,
             tracker=tracker,
             collector=collector,
             timers=timers,

@@ -311,14 +311,16 @@ def run_activities(soak):
 def check_every_kind_hits(soak):
     """With nothing to disturb it, each kind of session must hit, on however slow a machine."""
     models = [*soak.changing, *soak.as_bytes]
+    # From here on nothing may be evicted. gc deletes the copies of bytes that already were, since
+    # a session whose copy goes just as it has found it gets a plain load.
+    configure(soak.cache, max_size=10 * MAX_STORE_BYTES)
+    cli("gc")
     for release in RELEASES:
         # This also retries the builds that have failed because their workers were killed.
         cli("build", *(model.path for model in models), "--python", python_of(release))
         with soak.start_app(release) as app:
             for model in models:
                 assert app.check(model, wait=True) == "hit"
-    # The remaining sessions do not wait for a build, so nothing may evict their artifacts.
-    configure(soak.cache, max_size=10 * MAX_STORE_BYTES)
     if "native" in soak.commands:
         with soak.start_app("native") as app:
             for model in models:
