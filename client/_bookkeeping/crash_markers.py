@@ -7,6 +7,7 @@ empty folder, since making one takes no descriptor.
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import itertools
 from os import mkdir, rmdir
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 _numbers = itertools.count()
 _present: set[str] = set()
+# Other threads run on while the interpreter exits. With this lock, each marker that they make is
+# either in ``_present`` when that is emptied, or is not made at all.
+_creating = _thread.RLock()
+_is_exiting = False
 
 
 class CrashMarker:
@@ -42,11 +47,14 @@ class CrashMarker:
             if self._token != holds.token():
                 self._introduce()
             name = f"{self._folder}/{self._key}.{holds.token()}.{next(_numbers)}"
-            mkdir(name)
+            with _creating:
+                if _is_exiting:
+                    return None
+                mkdir(name)
+                _present.add(name)
         except Exception as error:
             reraise_app_exception(error)
             return None
-        _present.add(name)
         return name
 
 
@@ -59,11 +67,12 @@ def parse(name: str) -> tuple[str, int] | None:
 def remove(name: str | None) -> None:
     try:
         if name:
-            _present.discard(name)
             rmdir(name)
     except Exception as error:
         reraise_app_exception(error)
     finally:
+        # Only now, since an exit in another thread must still find it until it is gone.
+        _present.discard(name)
         close_holds_if_scarce()
 
 
@@ -75,9 +84,18 @@ def close_holds_if_scarce() -> None:
 
 def _remove_all() -> None:
     """ORT aborts a run that is still under way as the interpreter ends, on any model."""
+    global _is_exiting
+    with _creating:
+        _is_exiting = True
     for name in list(_present):
         remove(name)
 
 
+def _after_fork() -> None:
+    global _creating
+    _creating = _thread.RLock()
+    _present.clear()
+
+
 atexit.register(_remove_all)
-_host.after_fork(_present.clear)
+_host.after_fork(_after_fork)

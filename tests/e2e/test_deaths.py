@@ -96,13 +96,26 @@ def test_a_crash_in_a_later_run_is_not_blamed_on_the_artifact(cache, path):
     assert ortcache.lookup(path).state == "hit"
 
 
-def test_an_exit_during_a_first_run_in_the_background_is_no_death(cache, path):
-    code = """import os, sys, threading, time, numpy as np, ortcache
-session, marks = ortcache.session(sys.argv[1]), os.environ["ORTCACHE_DIR"] + "/first-runs-v1"
-feed = {"x": np.ones((1, 32), "f"), "n": np.array(1 << 60)}
+@pytest.mark.parametrize(
+    ("call", "hold_up", "steps"),
+    [
+        ("mkdir", "plain(name), at_exit.set()", 1 << 60),
+        ("mkdir", "plain(name), at_exit.set(), time.sleep(0.3)", 1 << 60),
+        ("mkdir", "at_exit.set(), time.sleep(0.3), plain(name)", 1 << 60),
+        ("rmdir", "at_exit.set(), time.sleep(1 << 20)", 1),
+    ],
+    ids=["in the run", "after the mkdir", "before the mkdir", "before the rmdir"],
+)
+def test_an_exit_beside_a_first_run_in_the_background_is_no_death(
+    cache, path, call, hold_up, steps
+):
+    code = f"""import sys, threading, time, numpy as np, ortcache
+from ortcache._bookkeeping import crash_markers
+session, at_exit, plain = ortcache.session(sys.argv[1]), threading.Event(), crash_markers.{call}
+crash_markers.{call} = lambda name: plain(name) if at_exit.is_set() else ({hold_up})
+feed = {{"x": np.ones((1, 32), "f"), "n": np.array({steps})}}
 threading.Thread(target=session.run, args=(None, feed), daemon=True).start()
-while not os.listdir(marks):
-    time.sleep(0.01)
+at_exit.wait()
 sys.exit(3)"""
     run(sys.executable, "-c", code, path, code=None)
     assert ortcache.lookup(path).state == "hit"
