@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ortcache import _call, _ort, _resolvers
+from ortcache import _call, _ort
 from ortcache._bookkeeping import reports
 from ortcache._common import environment
 from ortcache._ort import loader, options
-from ortcache._resolvers.answers import Miss, Offer, Request
+from ortcache._resolvers import Miss, Offer, Request
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def _attach(created: Any, request: Request, answer: Offer | Miss | None, obstacl
         # Under install(), a function in the place of the class may have led to a cached session.
         if "ortcache" in attributes:
             return
-        answer = _resolvers.bypass(request, obstacle).conclude(None)
+        answer = _call.bypass(request, obstacle).conclude(None)
     if request.recipe and not answer.source_options:
         reports.warn(f"the recipe {request.recipe!r} is not applied: {answer.reason}")
     attributes["ortcache"] = _reported(request, answer)

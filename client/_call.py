@@ -1,24 +1,30 @@
 """The one path from an app's arguments to a session.
 
-1. ``resolve`` describes the request, finds the model's file, and asks the resolvers in order.
-2. ``SessionCall`` loads what they offer. If an offer does not load, or is no longer valid after
-   the load, its resolver names what to try next. The last resort is always the source.
+1. Which file is the model? Its path, or the copy of the bytes that were passed (``copies``).
+2. Who has an answer? The first answer counts, from these in order:
+   - a bundle, if ORTCACHE_BUNDLE names any (``bundles``);
+   - the daemon, if it runs (``daemon``);
+   - its ready records, which spare a CPU session the wait for its start (``records``);
+   - a daemon that is started for this request.
+3. How is it loaded? ``SessionCall`` loads an offer. If that does not load, or is no longer valid
+   after the load, its resolver names what to try next. The last resort is always the source.
 
 Nothing of ours may stop an app from loading its model, so each of our errors becomes a miss.
+Only ``daemon`` is imported with the client, and the others when a request gets to them.
 """
 
 from __future__ import annotations
 
+import os
 from time import perf_counter, thread_time
 
-from ortcache import _resolvers
-from ortcache._bookkeeping import crash_markers, holds
-from ortcache._common import environment
+from ortcache._bookkeeping import holds
+from ortcache._common import environment, paths
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import OrtcacheError, one_line
 from ortcache._ort import describing
 from ortcache._ort.loader import Interrupted
-from ortcache._resolvers.answers import Offer
+from ortcache._resolvers import Miss, Offer, daemon
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +32,12 @@ if TYPE_CHECKING:
 
     from ortcache._ort.describing import ProviderOptions, Providers
     from ortcache._ort.loader import Loader
-    from ortcache._resolvers.answers import Miss, Request
+    from ortcache._resolvers import Request
+
+BYTES_NOT_ALLOWED = f"the model was passed as bytes, which are stored only with {paths.BYTES}=1"
+PATH_LEADS_NOWHERE = "the path does not lead to the file as it is written"
+ORT_FILE = "a .ort file is already optimized"
+ORT_BYTES = "a .ort model is already optimized"
 
 # How long importing the client took. That is subtracted from what the first hit saves.
 import_seconds = 0.0
@@ -50,14 +61,69 @@ def resolve(
         if environment.is_disabled():
             raise OrtcacheError(environment.DISABLED)
         check_wait(request.wait)
-        _resolvers.set_model(request, model)
+        _set_model(request, model)
         request.ask = describing.describe(sess_options, providers, provider_options, kwargs)
         if request.recipe:
             request.ask["recipe"] = request.recipe
     except Exception as error:
         reraise_app_exception(error)
-        return _resolvers.bypass(request, one_line(error) or repr(error))
-    return _resolvers.resolve(request)
+        return bypass(request, one_line(error) or repr(error))
+    return _ask_resolvers(request)
+
+
+def _set_model(request: Request, model: object) -> None:
+    """Give the request its path or its bytes. Raises OrtcacheError if they cannot be cached."""
+    if isinstance(model, (str, os.PathLike)):
+        given = os.fspath(model)
+        request.path = path = paths.absolute(given)
+        if path != given and not os.path.exists(model) and os.path.exists(path):
+            raise OrtcacheError(PATH_LEADS_NOWHERE)
+        if path.lower().endswith(".ort"):
+            raise OrtcacheError(ORT_FILE)
+    elif not (isinstance(model, bytes) and environment.may_copy_bytes()):
+        raise OrtcacheError(BYTES_NOT_ALLOWED)
+    elif len(model) < 8 or model[4:8] == b"ORTM":
+        raise OrtcacheError(ORT_BYTES)
+    else:
+        request.model_bytes = model
+
+
+def _ask_resolvers(request: Request) -> Offer | Miss:
+    try:
+        if not request.path and (miss := _find_copy(request)):
+            return miss
+        for resolver in (_from_bundles, daemon.from_running_daemon, _from_records):
+            if answer := resolver(request):
+                return answer
+        return daemon.from_started_daemon(request)
+    except Exception as error:
+        reraise_app_exception(error)
+        return bypass(request, one_line(error) or repr(error))
+
+
+def bypass(request: Request, reason: str) -> Miss:
+    """A miss that the client has decided by itself."""
+    return Miss(reason) if environment.is_disabled() else daemon.Bypass(request, reason)
+
+
+def _find_copy(request: Request) -> Miss | None:
+    from ortcache._resolvers import copies
+
+    return copies.set_path(request)
+
+
+def _from_bundles(request: Request) -> Offer | None:
+    if request.copy or not os.environ.get(paths.BUNDLE):
+        return None
+    from ortcache._resolvers import bundles
+
+    return bundles.resolve(request, instead=_ask_resolvers)
+
+
+def _from_records(request: Request) -> Offer | Miss | None:
+    from ortcache._resolvers import records
+
+    return records.resolve(request)
 
 
 class SessionCall:
@@ -127,10 +193,16 @@ class SessionCall:
         self.answer = final
         # From now on the holds last as long as the session does.
         holds.hold(loaded.holds, loader.native_session)
-        crash_markers.close_holds_if_scarce()
+        holds.close_if_scarce()
 
 
 def _seconds_since(started: float) -> float:
     global import_seconds
     seconds, import_seconds = perf_counter() - started + import_seconds, 0.0
     return seconds
+
+
+# An app with a bundle may go on to drop the rights that it needs to import these.
+if os.environ.get(paths.BUNDLE):
+    for _name in ("ortcache._resolvers.bundles", "ortcache._ort.plugins", "glob", "hashlib"):
+        __import__(_name)

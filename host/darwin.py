@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-TYPE_CHECKING = False
 SERVICE_MANAGER = "launchd"
 HAS_NATIVE_LIBRARY = False
 WATCHDOG_OPTIONS: dict[str, Any] = {}

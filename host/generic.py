@@ -7,8 +7,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-TYPE_CHECKING = False
-
 
 class Root:
     """Every client shares our root, because a container here cannot reach the daemon."""

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-TYPE_CHECKING = False
 # What starts the daemon at login.
 SERVICE_MANAGER = "systemd"
 # Whether the C client is built for this system.

@@ -69,7 +69,7 @@
 #define REASON_OTHER_FILE "the daemon does not see the same file as the app at %s"
 #define REASON_TOO_QUICK "it loads in %s ms, so an artifact would save less than build.min_saving (0.05 s)"
 
-/* client/_resolvers/__init__.py */
+/* client/_call.py */
 #define REASON_BYTES_NOT_ALLOWED "the model was passed as bytes, which are stored only with ORTCACHE_BYTES=1"
 #define REASON_PATH_LEADS_NOWHERE "the path does not lead to the file as it is written"
 #define REASON_ORT_FILE "a .ort file is already optimized"

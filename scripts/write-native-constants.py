@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from ortcache import _resolvers
+from ortcache import _call
 from ortcache._common import environment, paths, protocol
 from ortcache._resolvers import connection, copies, daemon, launch, records
 
@@ -57,11 +57,11 @@ CONSTANTS = {
             "123456", "%s"
         ),
     },
-    _resolvers: {
-        "REASON_BYTES_NOT_ALLOWED": _resolvers.BYTES_NOT_ALLOWED,
-        "REASON_PATH_LEADS_NOWHERE": _resolvers.PATH_LEADS_NOWHERE,
-        "REASON_ORT_FILE": _resolvers.ORT_FILE,
-        "REASON_ORT_BYTES": _resolvers.ORT_BYTES,
+    _call: {
+        "REASON_BYTES_NOT_ALLOWED": _call.BYTES_NOT_ALLOWED,
+        "REASON_PATH_LEADS_NOWHERE": _call.PATH_LEADS_NOWHERE,
+        "REASON_ORT_FILE": _call.ORT_FILE,
+        "REASON_ORT_BYTES": _call.ORT_BYTES,
     },
     connection: {"REASON_SILENT": connection._SILENT},
     copies: {

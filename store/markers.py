@@ -8,7 +8,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from ortcache._bookkeeping import crash_markers
+from ortcache._bookkeeping import holds
 from ortcache.store import artifacts
 from ortcache.store.folders import Listing
 from ortcache.store.paths import StorePaths
@@ -21,7 +21,7 @@ class Marker(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Marker | None":
-        parts = crash_markers.parse(name)
+        parts = holds.parse_marker(name)
         return cls(name, *parts) if parts else None
 
 

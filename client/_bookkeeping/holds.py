@@ -1,4 +1,4 @@
-"""Telling the daemon which artifacts this process uses, and that the process is alive.
+"""Telling the daemon which artifacts this process uses, and whether it has crashed on one.
 
 A hold keeps gc away from an artifact. It is a shared lock on one byte of the store's holds file, so
 any number of models take one descriptor, and all holds end with the process. The process also locks
@@ -6,20 +6,28 @@ a byte of its own there, its token, by which the daemon tells whether it still r
 
 A hold that is lost, as when the app closes that descriptor, harms nobody: a session keeps its
 mappings. The next use takes all the locks again.
+
+A crash marker exists while an artifact is loaded and first run. The daemon takes a marker whose
+token is no longer locked for a crash on that artifact, and quarantines it. The marker is on disk,
+so that it also outlasts a container that takes the daemon along. It is an empty folder, since
+making one takes no descriptor.
 """
 
 from __future__ import annotations
 
 import _thread
+import atexit
+import itertools
 import os
 from _weakref import ref  # the same class as weakref.ref, with nothing more to import
+from os import mkdir, rmdir
 
 from ortcache import _host
 from ortcache._common.embedding import Descriptor, reraise_app_exception
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
     # The holds file, and the folder to hold.
@@ -31,8 +39,12 @@ FIRST_TOKEN = 1 << 32
 _files: dict[str, Descriptor] = {}
 # By the id of a weak reference to each owner: that reference, the holds file and the byte.
 _held: dict[int, tuple[Any, str, int]] = {}
-_opening = _thread.RLock()
 _token = 0
+_markers: set[str] = set()
+_marker_numbers = itertools.count()
+_is_exiting = False
+# Guards the opening of files and the making of markers.
+_lock = _thread.RLock()
 
 
 def byte_of(folder: str) -> int:
@@ -46,14 +58,14 @@ def byte_of(folder: str) -> int:
 def token() -> int:
     """The byte that stands for this process."""
     global _token
-    with _opening:
+    with _lock:
         _token = _token or FIRST_TOKEN + int.from_bytes(os.urandom(6), "big")
         return _token
 
 
 def join(file: str) -> int | None:
     """Have all of this process's locks in force in a holds file. Return its descriptor, if so."""
-    with _opening:
+    with _lock:
         try:
             opened = _files.get(file)
             if opened and opened.is_ours() and opened.is_at(file):
@@ -91,9 +103,69 @@ def hold(wanted: Iterable[Hold], owner: object) -> bool:
 
 def close_if_scarce() -> None:
     """Give the descriptors back to an app that has few."""
-    with _opening:
+    with _lock:
+        if _markers:
+            return  # without our token's lock, they would stand for crashes
         for file in [file for file, opened in _files.items() if not opened.is_spare()]:
             _files.pop(file).close()
+
+
+class CrashMarker:
+    """Makes the markers for one session."""
+
+    def __init__(
+        self, *, key: str, folder: str, holds_file: str, introduce: Callable[[], None]
+    ) -> None:
+        """``introduce`` tells the daemon of a forked child, so that it can learn how that ends."""
+        self._key, self._folder, self._holds_file = key, folder, holds_file
+        self._introduce, self._token = introduce, token()
+
+    def create(self) -> str | None:
+        """Return the name to give to ``remove_marker``, or None if no marker could be made."""
+        try:
+            # Without the lock on our token, the daemon would take us for dead.
+            if join(self._holds_file) is None:
+                return None
+            if self._token != token():
+                self._introduce()
+            name = f"{self._folder}/{self._key}.{token()}.{next(_marker_numbers)}"
+            with _lock:
+                if _is_exiting:
+                    return None
+                mkdir(name)
+                _markers.add(name)
+        except Exception as error:
+            reraise_app_exception(error)
+            return None
+        return name
+
+
+def parse_marker(name: str) -> tuple[str, int] | None:
+    """The artifact's key and the process's token in a marker's name, if it is one."""
+    key, _, token = name.rpartition(".")[0].partition(".")
+    return (key, int(token)) if token.isdecimal() else None
+
+
+def remove_marker(name: str | None) -> None:
+    try:
+        if name:
+            rmdir(name)
+    except Exception as error:
+        reraise_app_exception(error)
+    finally:
+        # Only now, since an exit in another thread must still find it until it is gone.
+        _markers.discard(name)
+        close_if_scarce()
+
+
+def _remove_all_markers() -> None:
+    """ORT aborts a run that is still under way as the interpreter ends, on any model."""
+    global _is_exiting
+    # Other threads still run, and must not make a marker after this.
+    with _lock:
+        _is_exiting = True
+    for name in list(_markers):
+        remove_marker(name)
 
 
 def _release(reference: object) -> None:
@@ -107,9 +179,10 @@ def _release(reference: object) -> None:
 
 
 def _after_fork() -> None:
-    """A child inherits the sessions, but no lock."""
-    global _opening, _token
-    _opening, _token = _thread.RLock(), 0
+    """A child inherits the sessions, but no lock. The markers stay its parent's."""
+    global _lock, _token
+    _lock, _token = _thread.RLock(), 0
+    _markers.clear()
     try:
         for file in list(_files):
             _files.pop(file).close()
@@ -120,4 +193,5 @@ def _after_fork() -> None:
         pass
 
 
+atexit.register(_remove_all_markers)
 _host.after_fork(_after_fork)

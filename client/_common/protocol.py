@@ -76,14 +76,19 @@ def miss(reason: str, state: State = "bypassed") -> LookupReply:
 
 def files_named_in(path: str, ask: Mapping[str, Any]) -> list[str]:
     """The files that the daemon opens for a request."""
-    runtime = ask.get("runtime") or {}
-    named = [path, ask.get("python"), runtime.get("library") or ask.get("library")]
+    runtime, named = ask.get("runtime") or {}, [path]
+    # These may be bare names, which the system searches for.
+    programs = [ask.get("python"), runtime.get("library") or ask.get("library")]
+    for provider in ask.get("providers", ()):
+        programs.append(provider.get("library"))
+    for name in programs:
+        if name and os.path.isabs(name):
+            named.append(name)
     if folder := runtime.get("folder"):
         named.append(f"{folder}/capi")
     if numpy_site := ask.get("numpy_site"):
         named.append(f"{numpy_site}/numpy")
-    named += [provider.get("library") for provider in ask.get("providers", ())]
-    return [name for name in named if name and os.path.isabs(name)]
+    return named
 
 
 def other_file(path: str) -> str:

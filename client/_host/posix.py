@@ -20,7 +20,6 @@ Channel = _socket.socket
 # sockaddr_un holds 107 bytes on Linux and 103 on macOS.
 _MAX_PATH_BYTES = 103
 SOCKET_NAME = "daemon.sock"
-TYPE_CHECKING = False
 # How Python reports a function or a module that it was built without, and a limit that it may
 # not set.
 _UNAVAILABLE = (AttributeError, ImportError, ValueError)
@@ -284,9 +283,14 @@ def connect(path: str, seconds: float) -> int:
         connected.close()
 
 
+class _BorrowedSocket(_socket.socket):
+    # By the time that it is freed, the app may have closed the descriptor and reused its number.
+    __del__ = _socket.socket.detach
+
+
 def channel(fd: int) -> Channel:
-    """Wrap a descriptor from ``connect``. Unless it is detached, the result closes it."""
-    return _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
+    """Wrap a descriptor from ``connect``, which the caller must still close."""
+    return _BorrowedSocket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
 
 
 def send_all(connected: Channel, data: bytes) -> None:

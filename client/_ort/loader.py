@@ -21,7 +21,7 @@ import sys
 from _weakref import ref
 
 from ortcache import _host, _ort
-from ortcache._bookkeeping import crash_markers
+from ortcache._bookkeeping import holds
 from ortcache._common.protocol import OrtcacheError
 from ortcache._ort import describing, options
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ortcache._bookkeeping.crash_markers import CrashMarker
+    from ortcache._bookkeeping.holds import CrashMarker
     from ortcache._common.messages import LoadOptions
 
 # The endings of a session's attributes that keep its native session alive.
@@ -126,7 +126,7 @@ class Loader:
         try:
             self._load(_host.openable(_host.for_providers(path)), load_options, reported)
         finally:
-            crash_markers.remove(marker_path)
+            holds.remove_marker(marker_path)
         if missing := set(load_options["providers"]) - set(self.native_session.get_providers()):
             raise OrtcacheError(f"{missing.pop()} did not start")
         if added_metadata:
@@ -203,7 +203,7 @@ def _wrap_run(owner: type, name: str) -> Callable[..., Any]:
                 marker_path = None  # the run goes on, and its callback removes the marker
         finally:
             if found:
-                crash_markers.remove(marker_path)
+                holds.remove_marker(marker_path)
         # Only a run that went through counts as the first.
         yet_to_run.pop(id(self), None)
         if not (yet_to_run or is_finalizing()):
@@ -216,7 +216,7 @@ def _wrap_run(owner: type, name: str) -> Callable[..., Any]:
 
 def _removing(marker_path: str, callback: Callable[..., Any]) -> Callable[..., Any]:
     def done(*results: Any) -> Any:
-        crash_markers.remove(marker_path)
+        holds.remove_marker(marker_path)
         return callback(*results)
 
     return done

@@ -21,7 +21,7 @@ from ortcache._common.bundle_format import (
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import LEVEL, OrtcacheError, one_line, release
 from ortcache._common.signature import SIZE, signature
-from ortcache._resolvers.answers import Offer
+from ortcache._resolvers import Offer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ortcache._common.messages import Ask, LoadOptions
-    from ortcache._resolvers.answers import Miss, Request
+    from ortcache._resolvers import Miss, Request
 
     # An entry as it was read. It may have any shape, and whatever that raises is a reason.
     Entry = Any

@@ -39,48 +39,45 @@ _SLOW_SILENCES = 10
 _POLL_SECONDS = 0.01
 
 # By cache folder: the connection to use next, and one on which the daemon has gone silent.
-_idle: dict[str, Descriptor] = {}
-_stalled: dict[str, Descriptor] = {}
+_idle: dict[str, Connection] = {}
+_stalled: dict[str, Connection] = {}
 # The cache folders whose older daemon we have stopped, and owe a new one.
 _to_replace: set[str] = set()
 
 
 class Connection:
-    """A socket for the length of one ``with`` block, which closes it unless it is saved.
+    """A socket that is closed at the end of a ``with`` block, unless the block has saved it."""
 
-    Between blocks only the descriptor is saved. A socket object would close it when it is freed,
-    by which time the app may have closed it and got the same number for a file of its own.
-    """
-
-    def __init__(self, descriptor: Descriptor | None = None) -> None:
-        self.is_new = descriptor is None
+    def __init__(self) -> None:
+        self.descriptor: Descriptor | None = None
         # Called when the daemon is silent, to decide whether to go on waiting.
         self.is_worth_waiting: Callable[[], bool] | None = None
-        self._descriptor = descriptor
-        if descriptor:
-            self._use(descriptor)
         self._unread = b""
-        self._save_in: tuple[dict[str, Descriptor], str] | None = None
+        self._save_in: tuple[dict[str, Connection], str] | None = None
 
     def __enter__(self) -> Connection:
+        self._save_in = self.is_worth_waiting = None
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not (descriptor := self._descriptor):
-            return
-        self._socket.detach()
-        if self._save_in and descriptor.is_spare():
+        if self._save_in and self.descriptor and self.descriptor.is_spare():
             table, root = self._save_in
-            if table.setdefault(root, descriptor) is descriptor:
+            if table.setdefault(root, self) is self:
                 return
-        descriptor.close()
+        self.close()
 
-    def save(self, table: dict[str, Descriptor], root: str) -> None:
+    def close(self) -> None:
+        if self.descriptor:
+            self.descriptor.close()
+
+    def save(self, table: dict[str, Connection], root: str) -> None:
         self._save_in = (table, root)
 
     def open(self, path: str) -> None:
         try:
-            self._use(Descriptor(_host.connect(path, SILENCE_SECONDS)))
+            self.descriptor = Descriptor(_host.connect(path, SILENCE_SECONDS))
+            self._socket = _host.channel(self.descriptor.fd)
+            self._socket.settimeout(SILENCE_SECONDS)
             # A daemon that is stopping may delete its socket between these two steps.
             self._check_is_ours(path)
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
@@ -116,10 +113,6 @@ class Connection:
             reraise_app_exception(error)
             return isinstance(error, BlockingIOError)
         return False
-
-    def _use(self, descriptor: Descriptor) -> None:
-        self._descriptor, self._socket = descriptor, _host.channel(descriptor.fd)
-        self._socket.settimeout(SILENCE_SECONDS)
 
     def _line(self) -> str:
         parts = [self._unread]
@@ -158,17 +151,18 @@ def call(
         raise Unreachable("the daemon runs on Linux, macOS and Windows only")
     root = paths.cache_dir()
     if stalled := _take(_stalled, root):
-        with Connection(stalled) as connection:
-            if connection.is_silent():
-                connection.save(_stalled, root)
+        with stalled:
+            if stalled.is_silent():
+                stalled.save(_stalled, root)
                 raise Unreachable(_SILENT, _RESTART)
     problem = ""
     for _ in range(_TRIES):
-        with Connection(_take(_idle, root)) as connection:
+        with _take(_idle, root) or Connection() as connection:
             if start and wait is True:
                 connection.is_worth_waiting = _is_running
             try:
-                is_current = not connection.is_new or _connect(connection, root, start, wait)
+                is_open = connection.descriptor is not None
+                is_current = is_open or _connect(connection, root, start, wait)
                 result = connection.call(method, params or {}, progress)
             except Unreachable:
                 # Another machine may have claimed a shared home's cache folder meanwhile.
@@ -192,8 +186,8 @@ def call(
 def notify(method: str, params: object) -> bool:
     """Tell the daemon something and wait for nothing. False if no connection is at hand."""
     try:
-        if descriptor := _take(_idle, root := paths.cache_dir()):
-            with Connection(descriptor) as connection:
+        if connection := _take(_idle, root := paths.cache_dir()):
+            with connection:
                 connection.send(method=method, params=params)
                 connection.save(_idle, root)
             return True
@@ -219,9 +213,9 @@ def listens(path: str) -> bool:
     return True
 
 
-def _take(table: dict[str, Descriptor], root: str) -> Descriptor | None:
-    descriptor = table.pop(root, None)
-    return descriptor if descriptor and descriptor.is_ours() else None
+def _take(table: dict[str, Connection], root: str) -> Connection | None:
+    found = table.pop(root, None)
+    return found if found and found.descriptor and found.descriptor.is_ours() else None
 
 
 def _is_running() -> bool:

@@ -19,14 +19,13 @@ from ortcache._common import paths, protocol
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import NotRunning, OrtcacheError
 from ortcache._common.signature import SIZE
-from ortcache._resolvers import connection, daemon, records
-from ortcache._resolvers.answers import Miss
+from ortcache._resolvers import Miss, connection, daemon, records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ortcache._common.messages import KeepParams, KeepReply
     from ortcache._common.signature import Seen
-    from ortcache._resolvers.answers import Request
+    from ortcache._resolvers import Request
 
 SAMPLES = 256
 # While no daemon runs to decide, a copy is made only if the disk has this many times its size free.

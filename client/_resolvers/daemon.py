@@ -13,12 +13,11 @@ from time import monotonic
 
 from ortcache import _host
 from ortcache._bookkeeping import reports
-from ortcache._bookkeeping.crash_markers import CrashMarker
+from ortcache._bookkeeping.holds import CrashMarker
 from ortcache._common import paths, protocol
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import NotRunning, OrtcacheError
-from ortcache._resolvers import connection
-from ortcache._resolvers.answers import Miss, Offer
+from ortcache._resolvers import Miss, Offer, connection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
         Sees,
     )
     from ortcache._common.signature import Seen
-    from ortcache._resolvers.answers import Answer, Request
+    from ortcache._resolvers import Answer, Request
 
 CHANGED = "the model or the provider's folder changed meanwhile"
 # Beyond this size no daemon is coming, and only counts are lost.

@@ -7,13 +7,12 @@ one session at a time.
 
 from __future__ import annotations
 
-from ortcache._resolvers import daemon
-from ortcache._resolvers.answers import Miss, Offer
+from ortcache._resolvers import Miss, Offer, daemon
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ortcache._common.messages import LoadedParams, LookupReply
-    from ortcache._resolvers.answers import Request
+    from ortcache._resolvers import Request
 
 _NOT_HELD = "the folder that was lent to its provider could not be locked"
 

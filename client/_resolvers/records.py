@@ -11,16 +11,15 @@ from __future__ import annotations
 import os
 
 from ortcache import _host
-from ortcache._bookkeeping import crash_markers, holds, reports
+from ortcache._bookkeeping import holds, reports
 from ortcache._common import VERSION, defects, facts, paths, protocol
 from ortcache._common.embedding import reraise_app_exception
-from ortcache._resolvers import connection, daemon, launch
-from ortcache._resolvers.answers import Miss
+from ortcache._resolvers import Miss, connection, daemon, launch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ortcache._common.messages import Ask, LoadedParams, LookupReply, Record
-    from ortcache._resolvers.answers import Offer, Request
+    from ortcache._resolvers import Offer, Request
 
 STARTING = "no daemon was running; one is being started, and builds it if need be"
 
@@ -121,6 +120,6 @@ class _RecordHit(daemon.Hit):
 
 def _check_no_crash(reply: LookupReply) -> None:
     for name in os.listdir(reply["marks"]):
-        key, token = crash_markers.parse(name) or ("", 0)
+        key, token = holds.parse_marker(name) or ("", 0)
         if key == reply["key"] and not holds.is_alive(reply["holds"], token):
             raise OnlyTheDaemonKnows

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn, TextIO
 
-TYPE_CHECKING = False
 SHELL = "sh"
 SHELL_EXPANDS_GLOBS = True
 

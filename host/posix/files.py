@@ -26,7 +26,6 @@ ENVIRONMENT_PYTHONS = ("bin/python",)
 SITE_PACKAGES = "lib/*/site-packages"
 # Whether any user can make symbolic links, and ".." leads to the parent of a link's target.
 HAS_LINKS = True
-TYPE_CHECKING = False
 # Two changes within this time can get the same timestamp. The kernel's clock for files ticks at
 # least every 10 ms.
 TICK_SECONDS = 0.012

@@ -15,7 +15,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ortcache.host.posix.child import Child
 
-TYPE_CHECKING = False
 # Whether one thread may wait for standard input while another loads libraries.
 READS_IN_BACKGROUND = True
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
     from ortcache.host.posix.switchboard import Switchboard
 
-TYPE_CHECKING = False
 # The resource limits that can make a build fail, with their names in messages.
 _LIMITS = {"FSIZE": "file size", "AS": "memory", "DATA": "data memory", "CPU": "CPU time"}
 # Below any of these limits, the daemon cannot work at all.
@@ -125,9 +124,6 @@ def stop_signals() -> Callable[[], object]:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     return lambda: os.read(reader, 1)
-
-
-TYPE_CHECKING = False
 
 
 def link_socket(root: str) -> None:

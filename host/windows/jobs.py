@@ -13,7 +13,6 @@ from ctypes import byref
 from ortcache._host.windows import api
 from ortcache._host.windows.api import DWORD, WORD, kernel
 
-TYPE_CHECKING = False
 KILL_ON_CLOSE, SILENT_BREAKAWAY, PROCESS_MEMORY = 0x2000, 0x1000, 0x100
 _PROCESS_LIST, _LIMITS = 3, 9
 _MAX_LISTED = 64

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from ortcache.host.windows.child import Child
 
 HAS_NATIVE_LIBRARY = False
-TYPE_CHECKING = False
 # A DLL that inspects standard input while it loads would block behind another thread's read.
 READS_IN_BACKGROUND = False
 _CRASHES = {

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from ortcache.host.windows.switchboard import Switchboard
 
 _TOKEN_USER, _TOKEN_OWNER, _QUERY, _ADJUST_DEFAULT = 1, 4, 8, 0x80
-TYPE_CHECKING = False
 SERVICE_MANAGER = "logon"
 _DETACHED = "--detached"
 # Suppress the dialogs for a crash or a missing disk, which would wait for a click. Workers inherit

@@ -110,9 +110,9 @@ def test_an_exit_beside_a_first_run_in_the_background_is_no_death(
     cache, path, call, hold_up, steps
 ):
     code = f"""import sys, threading, time, numpy as np, ortcache
-from ortcache._bookkeeping import crash_markers
-session, at_exit, plain = ortcache.session(sys.argv[1]), threading.Event(), crash_markers.{call}
-crash_markers.{call} = lambda name: plain(name) if at_exit.is_set() else ({hold_up})
+from ortcache._bookkeeping import holds
+session, at_exit, plain = ortcache.session(sys.argv[1]), threading.Event(), holds.{call}
+holds.{call} = lambda name: plain(name) if at_exit.is_set() else ({hold_up})
 feed = {{"x": np.ones((1, 32), "f"), "n": np.array({steps})}}
 threading.Thread(target=session.run, args=(None, feed), daemon=True).start()
 at_exit.wait()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from ortcache import _resolvers
+from ortcache import _call
 from ortcache._common import paths, protocol
 from ortcache._resolvers import copies, records
 from ortcache.daemon.copies import INVALID
@@ -61,7 +61,7 @@ QUICK, SLOW = 0.002, 2.0
 HIT = ("hit", None)
 STARTING = ("building", records.STARTING)
 STORED = ("building", copies.STORED)
-NOT_ALLOWED = ("bypassed", _resolvers.BYTES_NOT_ALLOWED)
+NOT_ALLOWED = ("bypassed", _call.BYTES_NOT_ALLOWED)
 # The app got its session or its error from onnxruntime, and the client reported nothing.
 UNSEEN = None
 
@@ -114,9 +114,9 @@ WITH_A_DAEMON = [
             "path=absent/../built.onnx": UNSEEN,
             "path=built.onnx/": UNSEEN,
             "path=link/../built.onnx": UNSEEN,
-            "path=model.ort": ("bypassed", _resolvers.ORT_FILE),
-            "path=MODEL.ORT": ("bypassed", _resolvers.ORT_FILE),
-            "bytes=model.ort": ("bypassed", _resolvers.ORT_BYTES),
+            "path=model.ort": ("bypassed", _call.ORT_FILE),
+            "path=MODEL.ORT": ("bypassed", _call.ORT_FILE),
+            "bytes=model.ort": ("bypassed", _call.ORT_BYTES),
         }
     ),
     Case({"path=new.onnx": too_quick(QUICK), "bytes=new.onnx": too_quick(QUICK)}, {}, QUICK),

@@ -170,7 +170,6 @@ class Client:
             yield from lines
 
     def close(self):
-        self.channel.detach()
         os.close(self._fd)
 
     def __enter__(self):

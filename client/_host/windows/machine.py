@@ -11,7 +11,6 @@ from ctypes import byref
 from ortcache._host.windows import api
 from ortcache._host.windows.api import kernel, setupapi
 
-TYPE_CHECKING = False
 LIBRARY_SUFFIX = ".dll"
 LIBRARY_FOLDERS = (os.path.join(os.environ.get("SYSTEMROOT", "\\"), "System32"),)
 LIBRARY_PATH = "PATH"

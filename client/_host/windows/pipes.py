@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-TYPE_CHECKING = False
 PREFIX = "\\\\.\\pipe\\ortcache-"
 BUSY = 231
 _BOTH_WAYS, _FIRST_INSTANCE, _REJECT_REMOTE_CLIENTS, _ANY_NUMBER = 3, 0x80000, 8, 255

@@ -15,7 +15,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-TYPE_CHECKING = False
 # SYSTEM and Administrators. Like root, they can take over any file, so their access is ignored.
 _PRIVILEGED = ("S-1-5-18", "S-1-5-32-544")
 # Prefixes of SIDs that give no other user access. They stand for the owner, or for an app
