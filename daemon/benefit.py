@@ -98,13 +98,19 @@ def keeps_copy(
     subscriptions: Iterable[Subscription],
     *,
     has_artifact: bool,
+    is_being_built: bool,
     fits: bool,
     written: float,
     now: float,
 ) -> bool:
-    """A copy stays while it has an artifact, or may still get one."""
-    if has_artifact or not fits:
-        return has_artifact
+    """A copy stays while it has an artifact, or may still get one.
+
+    The subscription of an evicted copy says so until its new artifact is there.
+    """
+    if has_artifact or is_being_built:
+        return True
+    if not fits:
+        return False
     if not (subscriptions := list(subscriptions)):
         return now - written <= UNCLAIMED_COPY_SECONDS
     return any(

@@ -93,13 +93,14 @@ class Copies:
         max_size, paths_by_name = self.settings.current.store.max_size, self._paths_by_name()
         for copy, written in copies.items():
             paths = {copy, *paths_by_name[copy_name(copy)]}
-            if self._is_being_built(paths):
-                continue  # an evicted copy keeps that cause until its new artifact is there
+            # In this order, since a build leaves the queue only once its artifact is stored.
+            is_being_built, has_artifact = self._is_being_built(paths), self._has_artifact(paths)
             if any(model and model.problem for model in map(self.tracker.current, paths)):
                 self.state.copy_was_invalid(copy_name(copy))
             elif benefit.keeps_copy(
                 self._subscriptions(paths),
-                has_artifact=self._has_artifact(paths),
+                has_artifact=has_artifact,
+                is_being_built=is_being_built,
                 fits=benefit.copy_fits(self.tracker.size(copy) or 0, cap=max_size),
                 written=written,
                 now=self._view.now(),
@@ -121,7 +122,7 @@ class Copies:
 
     def _is_being_built(self, paths: Iterable[str]) -> bool:
         with self.state.lock:
-            return any(list(self.builds.of_model(path)) for path in paths)
+            return any(map(self.builds.of_model, paths))
 
     def _has_artifact(self, paths: Iterable[str]) -> bool:
         return any(self._view.artifact(one.keys) for one in self._subscriptions(paths))

@@ -90,6 +90,8 @@ class Scheduler:
                 )
                 self.tasks[name] = task
                 self.runner.start(task, partial(work, task))
+            elif urgent:
+                self._hurry(task)
             return task
 
     def is_hung(self, name: Hashable) -> bool:
@@ -242,10 +244,8 @@ class Scheduler:
         build.is_requested |= bool(subscription.asked)
         build.is_explicit |= is_waited or subscription.is_explicit
         self.builds.add_source(build, model, priority)
-        if is_waited and not build.urgent:
-            build.urgent = True
-            if build.started is not None:
-                self.runner.hurry(build)
+        if is_waited:
+            self._hurry(build)
         return build
 
     def leave(self, build: Build) -> None:
@@ -339,6 +339,13 @@ class Scheduler:
         with self.state.lock:
             queued = (build for build in self.builds.by_key.values() if build.started is None)
             return {path: one.obstacle for one in queued if one.obstacle for path in one.sources}
+
+    def _hurry(self, task: Task) -> None:
+        """A caller now waits for the task, which must no longer run at a low priority."""
+        if not task.urgent:
+            task.urgent = True
+            if task.started is not None:
+                self.runner.hurry(task)
 
     def _may_start(self, obstacle: Callable[[Build], str | None], build: Build) -> bool:
         before, build.obstacle = build.obstacle, obstacle(build)
@@ -447,7 +454,7 @@ class Scheduler:
         else:
             leftover = state.published(artifact, replaces=old)
         state.measured(artifact, source, built.load_seconds)
-        state.trial_passed(artifact.key)
+        state.build_succeeded(artifact.key)
         state.failures_cleared(self._view.build_failure_keys(source, build.ask_id, [build.key]))
         if built.how == "built" and timing.is_due(build.plan, artifact):
             self._untimed[artifact.key] = build

@@ -400,8 +400,6 @@ class State:
             is_known = artifact.folder in [other.folder for other in (present, replaces) if other]
             return None if is_known else artifact
         self._index.artifacts.put(artifact)
-        if not replaces:
-            self._memory.internal_failure = None
         if artifact.is_loan:
             self._memory.open_loans.setdefault(artifact.folder, OpenLoan())
         return present if present and present.folder != artifact.folder else None
@@ -545,7 +543,9 @@ class State:
         return paths
 
     @event
-    def trial_passed(self, key: str) -> None:
+    def build_succeeded(self, key: str) -> None:
+        """An artifact has passed its trial, which also shows that the workers work."""
+        self._memory.internal_failure = None
         self._memory.suspect_keys.discard(key)
 
     @event

@@ -90,7 +90,7 @@ def _value_changes(a: dict[str, str], b: dict[str, str]) -> Iterator[str]:
             yield f"{name} was removed: {_abbreviated(a[name])}"
         elif a[name] != b[name]:
             # An added or removed input changes the order too, but it has its own line already.
-            if name.startswith("order of") and sorted(a[name]) != sorted(b[name]):
+            if name.startswith("order of") and set(a[name].split(", ")) != set(b[name].split(", ")):
                 continue
             yield f"{name}: {_abbreviated(a[name])} -> {_abbreviated(b[name])}"
 

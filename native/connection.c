@@ -13,7 +13,6 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "constants.h"
@@ -38,12 +37,6 @@ static struct {
 
 /* Whether the daemon's queue of connections was full at the last try. */
 static atomic_bool was_queue_full;
-
-static long now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec;
-}
 
 static void hang_up(struct connection *connection) {
     if (connection->fd >= 0) close(connection->fd);
@@ -86,7 +79,7 @@ static bool is_still_silent(void) {
 /* Waits for input. A signal does not extend the time limit. */
 static bool is_readable(int fd, long seconds) {
     struct pollfd wanted = {.fd = fd, .events = POLLIN};
-    for (long until = now() + seconds, left = seconds; left >= 0; left = until - now()) {
+    for (long until = monotonic_seconds() + seconds, left = seconds; left >= 0; left = until - monotonic_seconds()) {
         int ready = poll(&wanted, 1, (int)left * 1000);
         if (ready >= 0 || errno != EINTR) return ready > 0;
     }

@@ -1,10 +1,11 @@
-/* Helpers for files and environment variables. See files.h. */
+/* Helpers for files, time and environment variables. See files.h. */
 #include "files.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "constants.h"
@@ -18,6 +19,12 @@ static int ascii_lower(char letter) {
 
 static long long nanoseconds(struct timespec time) {
     return (long long)((unsigned long long)time.tv_sec * 1000000000U + (unsigned long)time.tv_nsec);
+}
+
+long monotonic_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec;
 }
 
 void add_stat(struct text *text, const struct stat *found) {

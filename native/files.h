@@ -1,4 +1,4 @@
-/* Helpers for files and environment variables.
+/* Helpers for files, time and environment variables.
  *
  * A signature is the part of a file's stat that shows a change, as in client/_common/signature.py.
  */
@@ -9,6 +9,8 @@
 #include "text.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
+
+long monotonic_seconds(void);
 
 /* Adds a file's stat signature as JSON, or null if there is no such file. */
 void add_signature(struct text *text, const char *path);

@@ -43,6 +43,7 @@ static struct hold *holds;
 /* Once this is 0, a run takes no lock. */
 static atomic_int sessions_not_yet_run;
 static unsigned long long token, marker_count;
+static bool is_exiting;
 /* All holds share one descriptor. The app may close it and reuse its number, so the file's identity
  * is checked before each use. */
 static int holds_fd = -1;
@@ -101,7 +102,7 @@ static void open_holds_file(const char *file) {
 
 /* The token is locked first, because a marker whose token is not locked means a crash. */
 static void create_marker(struct hold *hold) {
-    if (hold->marker.size || !lock_all_bytes()) return;
+    if (is_exiting || hold->marker.size || !lock_all_bytes()) return;
     text_add(&hold->marker, "%s.%u.%u", text_of(&hold->marker_prefix), own_token(), marker_count++);
     if (mkdir(text_of(&hold->marker), 0700)) text_free(&hold->marker);
 }
@@ -249,7 +250,8 @@ void holds_after_fork(void) {
 
 /* Another thread may be in its first run as the process ends, which is not a crash. */
 __attribute__((destructor)) static void remove_markers_at_exit(void) {
-    if (!sessions_not_yet_run || !try_lock()) return;
+    if (!sessions_not_yet_run || !lock_at_exit()) return;
+    is_exiting = true;
     for (struct hold *hold = holds; hold; hold = hold->next) remove_marker(hold);
     unlock();
 }

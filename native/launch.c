@@ -34,12 +34,6 @@ static const char *const replaced_variables[] = {
 static atomic_long next_try_at;
 static atomic_int failed_tries;
 
-static long now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec;
-}
-
 /* Returns the seconds since a start last began or reported an error, or -1 if there is no log. */
 static long age_of_log(const char *root) {
     struct stat found;
@@ -177,9 +171,9 @@ static void start(const char *root, int folder_lock, const struct text *last_fai
 }
 
 static bool is_retry_due(const char *root) {
-    if (now() < next_try_at || age_of_log(root) < RETRY_SECONDS) return false;
+    if (monotonic_seconds() < next_try_at || age_of_log(root) < RETRY_SECONDS) return false;
     if (failed_tries < MAX_DOUBLINGS) failed_tries++;
-    next_try_at = now() + (RETRY_SECONDS << failed_tries);
+    next_try_at = monotonic_seconds() + (RETRY_SECONDS << failed_tries);
     return true;
 }
 
@@ -216,11 +210,11 @@ bool launch_await(const char *root) {
     int folder = open_in(root, ".", O_RDONLY);
     if (folder < 0) return true;
     /* A start that hangs costs its time limit once, and not again for each session and each app. */
-    long age = age_of_log(root), deadline = now() + START_SECONDS - (age > 0 ? age : 0);
+    long age = age_of_log(root), deadline = monotonic_seconds() + START_SECONDS - (age > 0 ? age : 0);
     bool is_locked;
     for (;;) {
         is_locked = flock(folder, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-        if (!is_locked || has_given_up || now() >= deadline) break;
+        if (!is_locked || has_given_up || monotonic_seconds() >= deadline) break;
         poll(NULL, 0, POLL_MILLISECONDS);
     }
     /* Closing would not unlock it if another thread has forked meanwhile. */

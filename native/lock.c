@@ -2,6 +2,7 @@
 #include "lock.h"
 
 #include <pthread.h>
+#include <time.h>
 
 #include "holds.h"
 
@@ -11,8 +12,11 @@ void lock(void) {
     pthread_mutex_lock(&mutex);
 }
 
-bool try_lock(void) {
-    return pthread_mutex_trylock(&mutex) == 0;
+bool lock_at_exit(void) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    return pthread_mutex_timedlock(&mutex, &deadline) == 0;
 }
 
 void unlock(void) {

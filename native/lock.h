@@ -5,5 +5,7 @@
 #include <stdbool.h>
 
 void lock(void);
-bool try_lock(void);
 void unlock(void);
+
+/* Gives up after a second, since a signal handler may have interrupted the thread that holds it. */
+bool lock_at_exit(void);

@@ -91,7 +91,7 @@ class StorePaths:
             raise OrtcacheError(
                 f"{root} is a shared or home folder, and cannot be the cache", _HINT
             )
-        if any("\udc80" <= character <= "\udcff" for character in f"{self.root}{root}"):
+        if not paths.is_utf8(f"{self.root}{root}"):
             problem = f"ONNX Runtime cannot save to {self.root}, since that name is not UTF-8"
             raise OrtcacheError(problem, "set ORTCACHE_DIR to another folder")
         return not others
@@ -108,6 +108,8 @@ class StorePaths:
         # Backup tools skip a tagged folder, so one with somebody else's files is never tagged.
         if is_empty:
             (self.root / "CACHEDIR.TAG").write_text(_TAG)
+            # Clients take a store with no such folder for release 0.1.0's, and wait for the daemon.
+            self.ready.mkdir(mode=0o700, exist_ok=True)
         self.lock.touch()
         for folder in self._folders():
             folder.mkdir(mode=0o700, exist_ok=True)

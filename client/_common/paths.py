@@ -43,6 +43,11 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return _host.absolute(path if type(path) is str else os.fsdecode(path))
 
 
+def is_utf8(path: str) -> bool:
+    """False if the name has other bytes, which Python decodes as lone surrogates."""
+    return path.isascii() or not any("\udc80" <= character <= "\udcff" for character in path)
+
+
 def stays_inside(name: str) -> bool:
     """Whether a stored name, with slashes, leads to something below its folder on every system."""
     return not ({"", ".", ".."} & set(name.split("/")) or set(name) & set("\0\\:"))

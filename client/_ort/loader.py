@@ -22,6 +22,7 @@ from _weakref import ref
 
 from ortcache import _host, _ort
 from ortcache._bookkeeping import holds
+from ortcache._common import paths
 from ortcache._common.protocol import OrtcacheError
 from ortcache._ort import describing, options
 
@@ -171,10 +172,7 @@ class Loader:
 
 def _openable(path: Any) -> Any:
     """ORT takes a file name that is not UTF-8 only as bytes."""
-    is_odd = isinstance(path, str) and not path.isascii()
-    if is_odd and any("\udc80" <= character <= "\udcff" for character in path):
-        return os.fsencode(path)
-    return path
+    return os.fsencode(path) if isinstance(path, str) and not paths.is_utf8(path) else path
 
 
 def _mark_first_run(native_session: Any, marker: CrashMarker) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 import ortcache
 from ortcache._resolvers import launch
+from ortcache.store.paths import StorePaths
 from tests.support.graphs import layers, observe, plain, save, seeded, slow
 from tests.support.harness import cli, cli_json, until
 
@@ -129,6 +130,12 @@ def test_a_start_that_failed_unseen_is_the_next_sessions_reason(cache, path):
     launch.await_start(str(cache.root))
     found = ortcache.session(path).ortcache
     assert (found.state, "build.jobs" in found.reason) == ("bypassed", True)
+
+
+def test_a_store_whose_first_daemon_failed_is_not_worth_waiting_for(cache, path, starts):
+    StorePaths().create()
+    ortcache.session(path)
+    assert starts == ["unwaited"]
 
 
 def test_a_default_session_has_nothing_read_or_built_that_would_not_pay(cache, models):

@@ -1,6 +1,7 @@
 """Tables for the pure decisions: is it worth building, and how long does this caller wait?"""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -153,8 +154,10 @@ def test_refuse_copy(seconds, facts, reason):
 )
 def test_keeps_copy(subscriptions, has_artifact, now, expected):
     facts = {"has_artifact": has_artifact, "written": 0, "now": now}
-    assert benefit.keeps_copy(subscriptions, fits=True, **facts) is expected
-    assert benefit.keeps_copy(subscriptions, fits=False, **facts) is has_artifact
+    keeps = partial(benefit.keeps_copy, subscriptions, **facts)
+    assert keeps(fits=True, is_being_built=False) is expected
+    assert keeps(fits=False, is_being_built=False) is has_artifact
+    assert keeps(fits=True, is_being_built=True)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from ortcache.daemon import builds, failures, report
+from ortcache.daemon import builds, failures, policy, report
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.engine import Lookup
 from ortcache.store import eviction
 from ortcache.store.records import Artifact, StoredFile
-from tests.support.world import World
+from tests.support.world import COPIES, World
 
 
 def session(world, path):
@@ -247,6 +247,36 @@ def test_a_watched_build_takes_no_disk_from_what_apps_use(monkeypatch):
     assert stored(world) == ["/used"]
     assert isinstance(world.lookup("/watched", retry=True), Hit)
     assert stored(world) == ["/watched"]
+
+
+def test_an_evicted_copy_is_not_deleted_while_it_is_built_again():
+    world, path = World(), f"{COPIES}1-name"
+    world.write(path, "weights")
+    world.collector.discard([world.lookup(path).artifact], policy.EVICTED)
+    assert world.lookup(path, wait=False).state == "building"
+    world.byte_copies.sweep()
+    assert world.settle()
+    assert isinstance(world.lookup(path, wait=False), Hit)
+
+
+def test_a_background_read_is_hurried_once_a_caller_waits_for_it():
+    world = World()
+    world.write("/a", "a")
+    read = world.scheduler.read("/a", urgent=False)
+    assert isinstance(world.lookup("/a"), Hit)
+    assert read.urgent
+
+
+def test_an_internal_failure_is_reported_until_a_build_succeeds():
+    world = World()
+    world.write("/a", "a")
+    world.lookup("/a")
+    world.state.failed("internal", "it went wrong", "key", model=world.tracker.current("/a"))
+    assert world.borrow("/a")
+    assert world.view.memory.internal_failure == "it went wrong"
+    world.write("/a", "b")
+    world.lookup("/a")
+    assert world.view.memory.internal_failure is None
 
 
 def pooled(key, **sizes):
