@@ -212,6 +212,8 @@ def _size_and_speedup(measured: dict[str, Any]) -> str:
     text = format_size(size)
     if (shared := size - measured["own_bytes"]) > size / 100:
         text += f" ({format_size(shared)} shared)"
+    if measured.get("withheld"):
+        return f"{text}, slower than the model, which default sessions load instead"
     if not (load and plain):
         return text
     gain = f"{plain / load:.1f}x as fast" if plain >= load else "no faster"

@@ -6,14 +6,16 @@ bundle, with the user's own rights and view of the file system.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ortcache import host
 from ortcache._bookkeeping import holds
-from ortcache._common import bundle_format, content
+from ortcache._common import bundle_format, bundle_index, content
 from ortcache._common.messages import LookupReply
 from ortcache._common.protocol import OrtcacheError, miss
 from ortcache._resolvers import connection
@@ -21,13 +23,27 @@ from ortcache._resolvers.daemon import call_about_model
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Json, Options, Paths, Providers, Python, Recipe
 from ortcache.cli.output import complain, emit, progress, remark, say, served_for, short_path
-from ortcache.config.units import format_size
+from ortcache.config.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from ortcache.store.bundles import Writer
 
 Reply = dict[str, Any]
 Report = Callable[[str], None]
+
+# Sessions pass an entry by if it is slower than a plain load by both of these.
+SLOWER_FACTOR, SLOWER_SECONDS = 1.1, 0.05
+
+
+class _TimedDigests(content.Digests):
+    """For one model. The CPU time that hashing it takes here, it takes in each session too."""
+
+    cpu_seconds = 0.0
+
+    def of(self, paths: Iterable[str]) -> dict[str, list[str]]:
+        before, found = time.process_time(), super().of(paths)
+        self.cpu_seconds += time.process_time() - before
+        return found
 
 
 def export(
@@ -59,7 +75,7 @@ def export(
             raise OrtcacheError(f"{path} is part of a bundle", "name the models themselves")
     with bundles.writing(root) as writer:
         for number, path in enumerate(models, 1):
-            reported, digests = set(), content.Digests()
+            reported, digests = set(), _TimedDigests()
             for request in _requests(path, own_request, include_apps=apps):
                 is_own, before = request is own_request, writer.added_bytes
                 with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
@@ -90,7 +106,7 @@ def _requests(path: str, own_request: Reply, include_apps: bool) -> Iterator[Rep
 
 
 def _export_with_repair(
-    writer: "Writer", path: str, request: Reply, digests: content.Digests, report: Report
+    writer: "Writer", path: str, request: Reply, digests: _TimedDigests, report: Report
 ) -> Reply:
     """If the stored artifact is damaged, have the daemon remove it, and try once more."""
     from ortcache.store.integrity import DamagedFile
@@ -107,7 +123,7 @@ def _export_with_repair(
 
 
 def _export(
-    writer: "Writer", path: str, request: Reply, digests: content.Digests, report: Report
+    writer: "Writer", path: str, request: Reply, digests: _TimedDigests, report: Report
 ) -> Reply:
     from ortcache.store import bundles
 
@@ -122,17 +138,36 @@ def _export(
     try:
         with _protected_from_gc(reply):
             report("hashing")
-            source = bundles.source([name for name, _ in reply["source"]], digests)
+            model, *data = (name for name, _ in reply["source"])
+            source = bundles.source([model, *data], digests)
+            clues = bundle_index.content_clues(model, data, digests)
             description = reply["entry"] | {"name": os.path.basename(path), "source": source}
+            seconds = _hit_seconds(
+                source, digests.cpu_seconds, reply["measured"]["load_seconds"] or 0
+            )
+            plain = reply["measured"]["plain_seconds"]
+            if seconds > max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
+                description["slower"] = True
             report("copying")
-            entry = writer.copy(description, artifact)
+            entry = writer.copy(description, artifact, clues)
             # The same answer again proves that the model that was hashed is the one that was built.
             if call_about_model("export", params, report).get("files") != reply["files"]:
                 raise content.Changed(path)
     except content.Changed:
         return {**miss("it or its artifact changed during the export", "failed")}
-    writer.commit(entry)
-    return {"state": "hit", "entry": entry}
+    writer.commit(entry, clues)
+    reason = None
+    if entry.get("slower"):
+        times = f"{format_duration(seconds)} against {format_duration(plain)}"
+        reason = f"{bundle_format.SLOWER} ({times}), so sessions load the model itself"
+    return {"state": "hit", "entry": entry, "reason": reason}
+
+
+def _hit_seconds(source: list[Reply], hashing_seconds: float, load_seconds: float) -> float:
+    """A session hashes the model's pieces in threads, while it loads the entry."""
+    cores, pieces = host.usable_cores(), sum(len(file["sha256"]) for file in source)
+    threads = max(1, min(cores, pieces, content.MAX_THREADS))
+    return max(load_seconds, hashing_seconds / threads, (hashing_seconds + load_seconds) / cores)
 
 
 @contextlib.contextmanager
@@ -157,6 +192,8 @@ def _report(root: str, result: Reply, app_request: Reply | None, as_json: bool) 
         if result["added_bytes"]:
             verb, notes = "exported", f"{notes}, {format_size(result['added_bytes'])} added"
         say((f"{verb:<9}", "green"), name, (f"  {notes}", "dim"))
+        if result["reason"]:
+            remark(("no gain ", "yellow"), f"{name}: {result['reason']}")
     elif app_request:
         app = short_path(app_request.get("library") or app_request.get("python", "an app"))
         remark(("left out ", "yellow"), f"{name} as {app} asked for it: {result['reason']}")

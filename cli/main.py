@@ -1,6 +1,6 @@
 """The entry point of the `ortcache` command.
 
-A plain `run` and `status` are handled before typer is imported, since they must start quickly.
+`run` and `status` are handled before typer is imported, since they must start quickly.
 An expected failure of any command is printed here, as one line and a hint.
 """
 
@@ -8,14 +8,32 @@ import os
 import sys
 
 _DOCTOR = "run `ortcache doctor`"
+_RUN_FLAGS = ("--summary", "--wait", "--require-hit", "--python-only")
+
+
+def _parse_run(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the flags and the command of a `run`. Any other use, or wrong use, has no command."""
+    if words[:1] != ["run"]:
+        return [], []
+    flags, rest = [], words[1:]
+    while rest and rest[0] in _RUN_FLAGS:
+        flags.append(rest.pop(0))
+    if rest[:1] == ["--"]:
+        return flags, rest[1:]
+    return flags, [] if rest and rest[0].startswith("-") else rest
 
 
 def _dispatch(words: list[str]) -> None:
+    flags, command = _parse_run(words)
     # People and scripts poll `status`, and typer takes several times as long to start as that.
     if words[:1] == ["status"] and set(words[1:]) <= {"--all", "--json"}:
         from ortcache.cli import screen
 
         screen.show(everything="--all" in words, as_json="--json" in words)
+    elif command:
+        from ortcache.cli import supervision
+
+        supervision.run(command, **{flag[2:].replace("-", "_"): True for flag in flags})
     else:
         from ortcache.cli import app
 
@@ -26,12 +44,11 @@ def _dispatch(words: list[str]) -> None:
 def main() -> None:
     words = sys.argv[1:]
     # Every app waits for this, so it comes before any import.
-    if words[:1] == ["run"]:
-        command = words[2:] if words[1:2] == ["--"] else words[1:]
-        if command and (words[1] == "--" or not command[0].startswith("-")):
-            from ortcache.cli import handover
+    flags, command = _parse_run(words)
+    if command and not flags:
+        from ortcache.cli import handover
 
-            handover.become(command, handover.environment())
+        handover.become(command, handover.environment())
 
     from ortcache import host
     from ortcache._common.protocol import OrtcacheError

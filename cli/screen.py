@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ortcache import host
-from ortcache._common.protocol import printable
+from ortcache._common.protocol import SKIPPED, printable
 from ortcache.cli import control
 from ortcache.cli.output import Part, badge, emit, label, line, short_path, watched_as
 from ortcache.config.units import format_duration, format_size, plural
@@ -57,7 +57,7 @@ def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[
     ]
     listed += [
         [
-            badge(model["state"]),
+            badge("skipped" if model.get("skipped") else model["state"]),
             short_path(model["path"]),
             (f"  {model['reason']}" if model["reason"] else "", "dim"),
         ]
@@ -128,7 +128,10 @@ def _watched(roots: list[dict[str, Any]], height: int | None) -> Iterator[Row]:
 
 def _figures(found: dict[str, Any]) -> Iterator[Row]:
     counters, store = found["counters"], found["store"]
-    hits, misses = counters["hits"], counters["misses"]
+    reasons = dict(sorted(found["miss_reasons"].items(), key=lambda item: -item[1]))
+    # Loading these plainly is the best that can be done, so they are no misses to a person.
+    skipped = {kind: reasons.pop(kind) for kind in SKIPPED if kind in reasons}
+    hits, misses = counters["hits"], counters["misses"] - sum(skipped.values())
     share = f"{store['bytes'] / store['max_bytes']:.0%}"
     rest = found.get("overhead_bytes", 0)
     shared = found.get("unshared_bytes", 0) - store["bytes"]
@@ -147,9 +150,6 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
             f"{hits:,} of {plural(hits + misses, 'lookup')} ({hits / (hits + misses):.0%})",
             f", {saved} saved",
         ]
-    if misses:
-        reasons = sorted(found["miss_reasons"].items(), key=lambda item: -item[1])
-        yield [label("misses"), ", ".join(f"{count:,} {reason}" for reason, count in reasons)]
     work = {
         "built": "builds",
         "failed": "build_failures",
@@ -161,7 +161,10 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
     done = {word: counters[name] for word, name in work.items()} | {
         "queued": found["builds"]["queued"]
     }
-    for name, counts in (("builds", done), ("models", found["totals"])):
+    models = found["totals"] | {"skipped": found.get("skipped_models", 0)}
+    models["bypassed"] = models.get("bypassed", 0) - models["skipped"]
+    tallies = {"misses": reasons, "skipped": skipped, "builds": done, "models": models}
+    for name, counts in tallies.items():
         if any(counts.values()):
             yield [label(name), ", ".join(f"{n:,} {word}" for word, n in counts.items() if n)]
 

@@ -69,13 +69,18 @@ def explain(model: arguments.Model, as_json: Json = False) -> None:
 def _say_requests(recipes: list[dict[str, Any]]) -> None:
     """List who requested the model. Requests that differ only in their options share a line."""
     alike: dict[tuple[Any, ...], list[str]] = {}
+    figures: dict[tuple[Any, ...], str] = {}
     for recipe in recipes:
         who = "a watched folder" if recipe["watched"] else recipe["python"] or "the command line"
         what = f"{recipe['recipe']} under {recipe['onnxruntime']}, " if recipe["recipe"] else ""
         by = f"by {short_path(who)}" if what or recipe["python"] else "by an app or a command"
         key = (recipe["state"], what, by, recipe["reason"], recipe.get("trial"))
+        # The reason for not keeping an artifact has the figures already.
+        if recipe.get("measured") and recipe["state"] != "bypassed":
+            figures[key] = recipe["measured"]["text"]
         alike.setdefault(key, []).append(recipe.get("options") or "")
-    for i, ((state, what, by, *remarks), options) in enumerate(alike.items()):
+    for i, (request, options) in enumerate(alike.items()):
+        state, what, by, *remarks = (*request, figures.get(request))
         say(label("" if i else "wanted"), badge(state), what, (by, "dim"))
         sets = [one or "the defaults" for one in dict.fromkeys(options)]
         if len(sets) > 1:

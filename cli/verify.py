@@ -101,6 +101,8 @@ def _examine_entries(folder: str, names: list[str], python: str) -> list[dict[st
                 if not (reason := bundles.damage(folder, entry, digests)):
                     row["state"] = "miss"
                     reason = machine.mismatch(entry)
+                    if not reason and entry.get("slower"):
+                        reason = bundle_format.SLOWER
             except bundle_format.Later as error:
                 row["state"], reason = "miss", str(error)
             except OrtcacheError as error:

@@ -23,12 +23,12 @@ __all__ = ["Lookup", "SessionOptions", "__version__", "install", "lookup", "sess
 
 
 def _import_api() -> None:
-    from time import perf_counter
+    from time import thread_time
 
-    started = perf_counter()
+    started = thread_time()
     from ortcache import _api, _call, _common
 
-    _call.import_seconds = perf_counter() - started
+    _call.import_seconds = thread_time() - started
     globals().update(lookup=_api.lookup, session=_api.session, install=_api.install)
     globals().update(Lookup=_api.Lookup, __version__=_common.VERSION)
 

@@ -16,8 +16,9 @@ Only ``daemon`` is imported with the client, and the others when a request gets 
 from __future__ import annotations
 
 import os
-from time import perf_counter, thread_time
+from time import monotonic, thread_time
 
+from ortcache import _host
 from ortcache._bookkeeping import holds
 from ortcache._common import environment, paths
 from ortcache._common.embedding import reraise_app_exception
@@ -38,8 +39,17 @@ BYTES_NOT_ALLOWED = f"the model was passed as bytes, which are stored only with 
 PATH_LEADS_NOWHERE = "the path does not lead to the file as it is written"
 ORT_FILE = "a .ort file is already optimized"
 ORT_BYTES = "a .ort model is already optimized"
+FEW_MAPPINGS = "the process is near its limit of memory mappings, of which an artifact takes many"
+# A CPU session maps each of an artifact's tensors. Beyond this share of the limit, the rest is left
+# to the app, which would fail at its next allocation or thread.
+MAX_MAPPINGS_SHARE = 0.75
+# Counting takes longer the more there are, so a count stands for this many times as long as it
+# took. No load adds mappings fast enough to use up the rest meanwhile.
+MAPPINGS_PAUSE_FACTOR = 10
 
-# How long importing the client took. That is subtracted from what the first hit saves.
+# Whether mappings were scarce at the last count, and the time until which that stands.
+_mappings = (False, 0.0)
+# The CPU time that importing the client took. That is subtracted from what the first hit saves.
 import_seconds = 0.0
 
 
@@ -135,7 +145,8 @@ class SessionCall:
         self.answer: Offer | Miss | None = None
 
     def create(self, loader: Loader) -> None:
-        started = perf_counter()
+        # This thread's CPU time, since a busy machine or a cold disk stretches the clock's.
+        started = thread_time()
         arguments = (loader.model, loader.sess_options, loader.providers, loader.provider_options)
         try:
             answer = resolve(self._request, *arguments, self._kwargs | loader.kwargs)
@@ -143,6 +154,8 @@ class SessionCall:
             # This is from the app's signal handler. ORT's constructor would catch these two types,
             # and retry with another provider.
             raise Interrupted(error) from None
+        if isinstance(answer, Offer) and self._request.is_for_cpu() and _are_mappings_scarce():
+            answer = Miss(FEW_MAPPINGS)
         while isinstance(answer, Offer):
             if (instead := self._load_offer(loader, answer)) is None:
                 self._finish(loader, answer, answer.accept(_seconds_since(started)))
@@ -181,10 +194,11 @@ class SessionCall:
     def _load_source(self, loader: Loader, miss: Miss) -> None:
         self.answer = miss
         holds.hold(miss.holds, self)
-        # CPU time, since a busy machine or a cold disk would stretch the time on the clock.
         before = thread_time()
         if recipe_options := miss.source_options:
             loader.load_source(self._request.path, recipe_options, reported=recipe_options)
+        elif miss.faster_options and not self._request.model_bytes:
+            loader.load_source(self._request.path, miss.faster_options, reported=None)
         else:
             loader.load_plainly()
         self._finish(loader, miss, miss.conclude(max(0, thread_time() - before)))
@@ -196,9 +210,17 @@ class SessionCall:
         holds.close_if_scarce()
 
 
+def _are_mappings_scarce() -> bool:
+    global _mappings
+    if monotonic() >= _mappings[1]:
+        before, is_scarce = thread_time(), _host.share_of_mappings() > MAX_MAPPINGS_SHARE
+        _mappings = (is_scarce, monotonic() + (thread_time() - before) * MAPPINGS_PAUSE_FACTOR)
+    return _mappings[0]
+
+
 def _seconds_since(started: float) -> float:
     global import_seconds
-    seconds, import_seconds = perf_counter() - started + import_seconds, 0.0
+    seconds, import_seconds = thread_time() - started + import_seconds, 0.0
     return seconds
 
 

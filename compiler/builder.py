@@ -14,7 +14,6 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache._common.signature import signature, unchanged
-from ortcache.compiler import timing
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.compiler.plan import Plan
@@ -30,6 +29,7 @@ from ortcache.store.records import (
     TRIED,
     UNTRIED,
     Artifact,
+    Measurement,
     Model,
     StoredFile,
     graph_file,
@@ -58,12 +58,12 @@ class Built:
     repair: bool = False
     load_seconds: float = 0.0
     trial_seconds: float = 0.0
+    measurement: Measurement | None = None
 
 
 class Damaged(WorkerError):
-    def __init__(self, name: str, folders: Collection[str]) -> None:
-        text = f"its artifact was damaged: {name} is missing or has the wrong checksum"
-        super().__init__(text, "damaged")
+    def __init__(self, problem: str, folders: Collection[str] = ()) -> None:
+        super().__init__(f"its artifact was damaged: {problem}", "damaged")
         # The folders of all artifacts that share the damaged file.
         self.folders = folders
 
@@ -118,7 +118,9 @@ class Builder:
             pipeline.clear()
             artifacts.stage(pipeline.folder, self.disk.places(stored, known))
             try:
-                manifest = pipeline.adopt(self.disk.manifest(stored, task.notes), dict(known))
+                manifest = pipeline.adopt(
+                    self.disk.manifest(stored, task.notes), dict(known), is_in_doubt=True
+                )
             except WorkerError as error:
                 if error.kind not in (*UNUSABLE_ERRORS, "corrupt"):
                     raise
@@ -129,7 +131,9 @@ class Builder:
                 stored = self.disk.amend(stored, manifest, pipeline.folder)
             else:
                 stored = self._publish(pipeline, manifest)
-        return Built(stored, "checked", load_seconds=manifest.load_seconds)
+        return Built(
+            stored, "checked", load_seconds=manifest.load_seconds, measurement=pipeline.measurement
+        )
 
     def verify(self, task: Task, artifact: Artifact, everything: bool) -> Artifact:
         """Check the checksums of all files, or only of those whose signature has changed.
@@ -161,8 +165,17 @@ class Builder:
                 if name in shared:
                     pool.checked(name, files[name].signature)
         if damaged:
-            raise Damaged(damaged[0], folders)
+            raise Damaged(f"{damaged[0]} is missing or has the wrong checksum", folders)
+        self._check_links(task, artifact)
         return replace(artifact, files=files)
+
+    def _check_links(self, task: Task, artifact: Artifact) -> None:
+        """Earlier releases left weights in branches, which ORT refuses if they are behind links."""
+        places = self.disk.places(artifact, artifact.files)
+        graphs = [path for name, path in places.items() if is_graph_file(name)]
+        is_linked = graphs and any(map(artifacts.is_link, places.values()))
+        if is_linked and task.workers.run_file_job("has_data_in_branches", graph=graphs[-1]):
+            raise Damaged("its files have become links, which ORT refuses for a weight in a branch")
 
     def restamp(
         self, task: Task, artifact: Artifact, model: Model, needed: Collection[str]
@@ -192,11 +205,6 @@ class Builder:
             files = msgspec.convert(sealed, dict[str, StoredFile])
             manifest = replace(self.disk.manifest(artifact, task.notes), files=files)
             return self.disk.amend(artifact, manifest, scratch, dropped=spare)
-
-    def timed(self, task: Task, plan: Plan, model: Model, stored: Artifact) -> tuple[float, float]:
-        """Return the seconds to load the model and to load its artifact."""
-        graph = self.disk.paths.place(stored.folder, graph_file(model.metadata))
-        return timing.measure(plan, model, graph, task.workers)
 
     def upload(
         self, task: Task, access: Access, artifact: Artifact, metadata: str, force: bool
@@ -243,7 +251,12 @@ class Builder:
         try:
             if access and (found := self.sharing.download(access, pipeline, not may_compile)):
                 artifact = self._publish(pipeline, found)
-                return Built(artifact, "downloaded", load_seconds=found.load_seconds)
+                return Built(
+                    artifact,
+                    "downloaded",
+                    load_seconds=found.load_seconds,
+                    measurement=pipeline.measurement,
+                )
         except WorkerError as error:
             if error.kind not in ("refused", "corrupt"):
                 raise
@@ -259,6 +272,7 @@ class Builder:
             repair=repair,
             load_seconds=manifest.load_seconds,
             trial_seconds=pipeline.trial_seconds,
+            measurement=pipeline.measurement,
         )
 
     def _publish(self, pipeline: Pipeline, manifest: Manifest) -> Artifact:

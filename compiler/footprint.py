@@ -37,14 +37,24 @@ def peak_disk(size: int) -> int:
     return least_disk(size) + (size if size <= MAX_PACKED_MODEL_BYTES else 0)
 
 
-def may_pack(size: int, room: int, cap: int) -> bool:
-    """Whether there is space to save prepacked weights, on the disk and under the store's cap."""
-    return size <= min(MAX_PACKED_MODEL_BYTES, cap // 2) and room >= peak_disk(size)
+def may_pack(size: int, *, room: int, cap: int, setting: str) -> bool:
+    """Whether to save prepacked weights. They need space on the disk and under the store's cap."""
+    if setting == "never" or (setting == "auto" and size > MAX_PACKED_MODEL_BYTES):
+        return False
+    return size <= cap // 2 and room >= least_disk(size) + size
 
 
 def output_limit(size: int, room: int) -> int:
     """Return how many bytes ORT may write, given the room left after copying the source."""
     return max(1, room - _working_space(size))
+
+
+def cap_limit(size: int, cap: int) -> int:
+    """Return how many bytes ORT may write before the artifact can no longer fit under the cap.
+
+    ORT saves a weight once for each branch that reads it, and those copies are merged afterwards.
+    """
+    return cap + 2 * size
 
 
 def peak_memory(size: int) -> int:

@@ -90,6 +90,10 @@ class Kind:
         """
         raise NotImplementedError
 
+    def is_last_resort(self, options: LoadOptions) -> bool:
+        """Whether these are the last of several save options, where nothing needless is risked."""
+        return False
+
     def was_saved(self, files: Collection[str]) -> bool:
         """Whether these files, which ORT has written, make an artifact of this kind."""
         if self.loads_source:
@@ -98,6 +102,10 @@ class Kind:
 
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
         """Return the options with which to load the artifact in this folder."""
+        return options
+
+    def for_speed(self, options: LoadOptions) -> LoadOptions:
+        """Return the options that make any load faster, also that of the source."""
         return options
 
     def may_rewrite(self) -> bool:
@@ -141,9 +149,15 @@ class Graph(Kind):
         # resort saves everything inline, and ``model/datafile.py`` then moves the weights out.
         yield options
 
+    def is_last_resort(self, options: LoadOptions) -> bool:
+        return BUILT_DATA not in options["config_entries"].values()
+
     def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        options["session_options"][LEVEL] = 0
+        return self.for_speed(options)
+
+    def for_speed(self, options: LoadOptions) -> LoadOptions:
         attributes = options["session_options"]
-        attributes[LEVEL] = 0
         options["config_entries"].setdefault("session.prepack.enable_parallel", "1")
         # ORT's slow planning of buffer reuse can be skipped if the arena is on, because the arena
         # reuses buffers as they are freed.

@@ -4,8 +4,9 @@
 2. If the toolchain is new, test on a tiny model what it can save.
 3. Create a session that makes ORT save the artifact.
 4. Run that session for reference results, while another worker repairs the saved graph.
-5. Remove the copy, load the artifact in a second worker, and compare its results.
-6. Seal the artifact: compute the checksums of its files and flush them to disk.
+5. Hide the copy, load the artifact in a second worker, and compare its results.
+6. Measure the artifact against the copy, unless the provider compiles.
+7. Seal the artifact: compute the checksums of its files and flush them to disk.
 
 If a step shows that the artifact is unusable, the build starts again with the next set of save
 options, or the next kind of artifact. An artifact that was built elsewhere goes through ``adopt``
@@ -28,11 +29,11 @@ from ortcache import host
 from ortcache._common.messages import LoadOptions
 from ortcache._common.protocol import COMPATIBILITY
 from ortcache._common.signature import unchanged
-from ortcache.compiler import abilities, footprint, timing, toolchain
+from ortcache.compiler import abilities, footprint, gain, toolchain
 from ortcache.compiler.kinds import BUILT_DATA, BUILT_GRAPH, DATA_FILE, Kind
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import Plan
-from ortcache.compiler.sessions import Sessions
+from ortcache.compiler.sessions import Sessions, cost_of
 from ortcache.compiler.trial import Trial
 from ortcache.config.units import format_size, plural
 from ortcache.store import artifacts, timing_caches
@@ -43,7 +44,9 @@ from ortcache.store.records import (
     TENSOR,
     TRIED,
     UNTRIED,
+    Cost,
     Document,
+    Measurement,
     Model,
     StoredFile,
     graph_file,
@@ -57,9 +60,7 @@ UNUSABLE_ERRORS = ("refused", "crashed", "unsound", "file")
 
 
 class NoRoom(WorkerError):
-    def __init__(self, room: int) -> None:
-        text = f"its artifact outgrew the {format_size(room)} that store.min_free leaves"
-        super().__init__(text, "disk")
+    """ORT was stopped, because it wrote more than the disk or the store's cap has room for."""
 
 
 class NothingSaved(Bypass):
@@ -90,14 +91,21 @@ class Pipeline:
         self.folder = self.scratch / "artifact"
         self.pool = str(self.store.tensors)
         self.trial_seconds = 0.0
+        self.measurement: Measurement | None = None
         self._timing_cache = self.scratch / "kept"
+        self._hidden_source = self.scratch / "hidden"
         self._graph = self.folder / graph_file(self.model.metadata)
         self._sessions = Sessions(self.plan, self.workers, self.timeout)
 
     def build(self) -> Manifest:
         """Leave a sealed artifact in ``folder``, from the first save options that work."""
         errors: list[WorkerError | NothingSaved] = []
-        pack = footprint.may_pack(footprint.source_bytes(self.model), self.room(), self.cap)
+        pack = footprint.may_pack(
+            footprint.source_bytes(self.model),
+            room=self.room(),
+            cap=self.cap,
+            setting=self.plan.prepacking,
+        )
         for kind in self.plan.kinds:
             if kind.loads_source and self.plan.quantize:
                 errors.append(WorkerError("a provider's own cache cannot hold a quantized model"))
@@ -120,10 +128,9 @@ class Pipeline:
                 except NothingSaved as error:
                     errors.append(error)
                 except WorkerError as error:
-                    # If the disk ran out, an attempt without prepacked weights may still fit.
-                    if error.kind not in UNUSABLE_ERRORS and not (
-                        isinstance(error, NoRoom) and pack
-                    ):
+                    # If the room ran out, an attempt without prepacked weights may still fit.
+                    may_fit = isinstance(error, NoRoom) and pack and not errors
+                    if not (error.kind in UNUSABLE_ERRORS or may_fit):
                         raise
                     errors.append(error)
         if not self.plan.usable_kinds:
@@ -138,12 +145,14 @@ class Pipeline:
             spared.add(self.folder / EP_CACHE)
         artifacts.delete({*self.scratch.iterdir(), *self.folder.iterdir()} - spared)
 
-    def adopt(self, manifest: Manifest, checksums: dict[str, str]) -> Manifest:
+    def adopt(
+        self, manifest: Manifest, checksums: dict[str, str], *, is_in_doubt: bool = False
+    ) -> Manifest:
         """Check and seal an artifact that was downloaded, or stored by an earlier release.
 
         The artifact must be in ``folder``, with at most one graph file, and ``checksums`` has those
         of its files. It is given this model's metadata. An artifact of release 0.1.0 has had no
-        repairs and no trial, so it gets them here.
+        repairs and no trial, so it gets them here. It is measured only if it is in doubt.
         """
         kind = self.plan.kind_of(manifest.key, self.model)
         manifest = replace(manifest, key=self.plan.key(kind, self.model), kind=kind.name)
@@ -153,6 +162,8 @@ class Pipeline:
         normalized = {os.path.normpath(path) for path, _ in self.model.files}
         if not has_trial_note and len(normalized) < len(self.model.files):
             raise WorkerError("release 0.1.0 may have mixed up this model's data files")
+        is_in_doubt |= self.plan.description.accelerated
+        is_in_doubt |= gain.is_doubtful(manifest.plain_seconds, manifest.load_seconds)
         with self._sessions.worker() as tester:
             if not kind.loads_source:
                 graphs = [name for name in checksums if is_graph_file(name)]
@@ -172,8 +183,9 @@ class Pipeline:
                     self.announce("trying")
                     opened = self._open_source(plain, source, self.plan.source_options())
                     trial.observe(plain, opened["cases"], source)
-                self._write_trial_note(trial)
-                return self._finish(tester, trial, manifest, metadata=metadata, checksums=checksums)
+                return self._finish(
+                    tester, trial, manifest, source=source, metadata=metadata, checksums=checksums
+                )
             if not has_trial_note:
                 (self.folder / UNTRIED).write_text("comparing it would take a second compile")
             # Its builder has compared it with the source, so here it only has to run. One that is
@@ -182,6 +194,7 @@ class Pipeline:
                 tester,
                 trial,
                 manifest,
+                source=self._copy_source() if is_in_doubt and self._can_load_again(kind) else None,
                 metadata=metadata,
                 checksums=checksums,
                 without_reference=UNTRIED not in checksums,
@@ -189,6 +202,10 @@ class Pipeline:
 
     def _trial(self, kind: Kind) -> Trial:
         return Trial(self._sessions, kind, random="random" in self.model.traits)
+
+    def _can_load_again(self, kind: Kind) -> bool:
+        """False if loading the source is a compile, or gives other results than the artifact."""
+        return not (kind.compiles or self.plan.quantize)
 
     def _build(self, kind: Kind, options: LoadOptions, *, rewrite: bool) -> Manifest:
         trial = self._trial(kind)
@@ -214,15 +231,17 @@ class Pipeline:
                             data=BUILT_DATA,
                             rewrite=rewrite,
                             split=kind.shares_tensors,
+                            hoist=not kind.is_last_resort(options),
                         )
                         repairing.add_done_callback(lambda _: artifacts.flush_ahead(self.folder))
+                    if self.plan.description.differs_while_saving:
+                        self._open_source(compiler, source, self.plan.source_options())
                     trial.observe(compiler, built["cases"], source)
                 if repairing:
                     repairing.result()
-            self._write_trial_note(trial)
-            # With the copy gone, the trial also proves that the artifact does not depend on it.
+            # With the copy out of its place, the trial proves that the artifact does not need it.
             if source != self.model.path:
-                artifacts.delete_ahead(move(self.scratch / "source", self.scratch / "to-delete"))
+                move(self.scratch / "source", self._hidden_source)
             manifest = Manifest(
                 key=self.plan.key(kind, self.model),
                 kind=kind.name,
@@ -234,7 +253,12 @@ class Pipeline:
             names = artifacts.listing(self.folder) if kind.shares_tensors else ()
             checksums = {name: name.removesuffix(TENSOR) for name in names if name.endswith(TENSOR)}
             return self._finish(
-                tester, trial, manifest, metadata=built["metadata"], checksums=checksums
+                tester,
+                trial,
+                manifest,
+                source=source,
+                metadata=built["metadata"],
+                checksums=checksums,
             )
 
     def _estimate_plain_seconds(self, kind: Kind, built: Any) -> float:
@@ -259,7 +283,9 @@ class Pipeline:
 
     def _compile(self, worker: Worker, source: str, options: LoadOptions, kind: Kind) -> Any:
         """Create the session that saves the artifact, and return the worker's reply."""
-        room = footprint.output_limit(footprint.source_bytes(self.model), self.room())
+        size = footprint.source_bytes(self.model)
+        disk_room = footprint.output_limit(size, self.room())
+        room = min(disk_room, footprint.cap_limit(size, self.cap))
         main_provider = self.plan.main_provider
         stored_timing_cache = self.store.timing_caches / self.plan.timing_cache_id
         if kind.loads_source:
@@ -277,7 +303,7 @@ class Pipeline:
             # ORT does not always report a write that failed.
             written = artifacts.listing(self.folder)
             if sum((self.folder / name).stat().st_size for name in written) >= room:
-                raise NoRoom(room)
+                raise self._no_room(disk_room if room == disk_room else None)
         timing_caches.store_grown_files(self._timing_cache, stored_timing_cache)
         is_dynamic = _is_dynamic(built["interface"])
         compiles_at_run = is_dynamic and main_provider.compiles_at_run
@@ -292,14 +318,23 @@ class Pipeline:
             return built | {"cases": []}
         return built
 
+    def _no_room(self, disk_room: int | None) -> NoRoom:
+        if disk_room is None:
+            text = f"its artifact exceeds store.max_size ({format_size(self.cap)})"
+            return NoRoom(text, "oversize")
+        text = f"its artifact outgrew the {format_size(disk_room)} that store.min_free leaves"
+        return NoRoom(text, "disk")
+
     def _write_trial_note(self, trial: Trial) -> None:
-        if trial.observed:
-            text = f"it gave the model's results on {plural(len(trial.observed), 'input')}"
+        if compared := trial.compared_inputs():
+            text = f"it gave the model's results on {plural(compared, 'input')}"
+        elif trial.observed:
+            text = "it ran, but the model's results were empty, random or undefined"
         elif trial.problem:
             text = f"no input that ortcache can make runs on the model: {trial.problem}"
         else:
             text = "each input would have taken another compile"
-        (self.folder / (TRIED if trial.observed else UNTRIED)).write_text(text, "utf-8", "replace")
+        (self.folder / (TRIED if compared else UNTRIED)).write_text(text, "utf-8", "replace")
 
     def _finish(
         self,
@@ -307,15 +342,20 @@ class Pipeline:
         trial: Trial,
         manifest: Manifest,
         *,
+        source: str | None,
         metadata: Any,
         checksums: dict[str, str],
         without_reference: bool = False,
     ) -> Manifest:
-        """Load, run and seal the artifact. ``checksums`` has those that are known already."""
+        """Load, run, measure and seal the artifact.
+
+        ``source`` is the copy to compare it with, and ``checksums`` has those that are known.
+        """
         self.announce("trying")
         loaded = self._test_load(tester, trial.kind, manifest.interface, metadata)
         is_cache_folder = trial.kind.loads_source
-        if is_cache_folder and _is_dynamic(loaded["interface"]):
+        is_dynamic = _is_dynamic(loaded["interface"])
+        if is_cache_folder and self.plan.description.grows(has_free_dimensions=is_dynamic):
             (self.folder / GROWS_AT_RUN_TIME).write_text(
                 "apps get a copy, to which other shapes may add"
             )
@@ -325,16 +365,23 @@ class Pipeline:
             folder=str(self.folder),
             known={} if is_cache_folder else checksums,
         )
+        if without_reference:
+            trial.run_without_reference(tester, loaded["cases"])
+        else:
+            self._compare(tester, trial, None if trial.kind.compiles else source)
+        if not {TRIED, UNTRIED} & set(os.listdir(self.folder)):
+            self._write_trial_note(trial)
+        cost = cost_of(loaded)
         with ThreadPoolExecutor(1) as pool:
-            # The runs need a core and sealing mostly needs the disk, so they overlap. They cannot
-            # if a run may add to a cache folder, or if the session keeps its files locked.
-            sealing = None
-            if not (is_cache_folder or host.LOCKS_OPEN_FILES):
-                sealing = pool.submit(seal)
-            if without_reference:
-                trial.run_without_reference(tester, loaded["cases"])
-            else:
-                trial.compare(tester)
+            # Measuring needs a core and sealing mostly needs the disk, so they overlap. They cannot
+            # if the session keeps its files locked.
+            sealing = None if host.LOCKS_OPEN_FILES else pool.submit(seal)
+            if source and self._can_load_again(trial.kind):
+                self.announce("measuring")
+                self.measurement = found = self._measure(tester, trial.kind, source, manifest.key)
+                if found.plain.seconds:
+                    manifest = replace(manifest, plain_seconds=found.plain.seconds)
+                    cost = found.artifact
             self.announce("sealing")
             if sealing:
                 files = sealing.result()
@@ -347,8 +394,59 @@ class Pipeline:
             label=self.plan.label,
             interface=loaded["interface"],
             files=msgspec.convert(files, dict[str, StoredFile]),
-            load_seconds=timing.load_seconds(loaded),
+            load_seconds=cost.seconds,
         )
+
+    def _compare(self, tester: Worker, trial: Trial, source: str | None) -> None:
+        """A difference is excused only where the plain sessions of ``source`` differ too."""
+        try:
+            trial.compare(tester)
+        except WorkerError as error:
+            if error.kind != "unsound" or not source:
+                raise
+            self._reveal_source()
+            if not trial.find_undefined(tester, source):
+                raise
+            self._load(tester, trial.kind)
+            trial.compare(tester)
+
+    def _reveal_source(self) -> None:
+        if self._hidden_source.exists():
+            move(self._hidden_source, self.scratch / "source")
+
+    def _measure(self, tester: Worker, kind: Kind, source: str, key: str) -> Measurement:
+        self._reveal_source()
+        plan = self.plan
+        loads = {
+            "plain": (source, plan.source_options()),
+            "source": (source, kind.for_speed(plan.source_options())),
+            "artifact": (str(self._graph), plan.load_options(kind, str(self.folder))),
+        }
+
+        def load(name: str) -> Cost:
+            return cost_of(self._sessions.open(tester, *loads[name], measure=True))
+
+        if plan.description.accelerated and self._is_misplaced(tester, kind):
+            return Measurement(key, "misplaced")
+        try:
+            return gain.measure(key, load)
+        except WorkerError as error:
+            if error.kind == "cancelled":
+                raise
+            return Measurement(key)  # a sound artifact is not lost for want of a measurement
+
+    def _is_misplaced(self, tester: Worker, kind: Kind) -> bool:
+        """A saved graph does not say which provider has each node, so ORT decides that again.
+
+        The graph has the copies between host and device that the plain session needed. If ORT moves
+        a node, it adds more, and saving the graph once more shows those.
+        """
+        (again := self.scratch / "saved-again").mkdir()
+        options = self.plan.load_options(kind, str(self.folder))
+        saving = next(kind.save_options(options, str(again), pack=False))
+        self._sessions.open(tester, str(self._graph), saving)
+        count = partial(self.workers.run_file_job, "count_copies")
+        return bool(count(graph=str(again / BUILT_GRAPH)) > count(graph=str(self._graph)))
 
     def _no_nodes_reason(self, is_dynamic: bool) -> str:
         main_provider = self.plan.main_provider
@@ -398,11 +496,13 @@ class Pipeline:
         data: str | None,
         rewrite: bool = False,
         split: bool = False,
+        hoist: bool = False,
     ) -> Any:
         """Turn the graph that ORT saved into the artifact's, with the source's metadata.
 
         With ``data``, the current name of the data file, the graph and that file are repaired too.
         ``rewrite`` rearranges nodes for a faster load, and ``split`` makes the tensors shareable.
+        ``hoist`` moves the weights of branches into the main graph.
         """
         built = self.folder / BUILT_GRAPH
         written = workers.run_file_job(
@@ -413,6 +513,8 @@ class Pipeline:
             expected=self.model.metadata,
             data=[str(self.folder / data), str(self.folder / DATA_FILE)] if data else None,
             tune=rewrite,
+            hoist=hoist,
+            keep_prepacked=self.plan.prepacking == "always",
             pool=self.pool if split else None,
         )
         artifacts.delete([built])

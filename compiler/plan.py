@@ -61,7 +61,9 @@ class Plan:
     quantize: bool
     # Which facts of the request were left out of the id.
     rules: Rules
-    # The id in release 0.2.0, if that differs. It counted variables such as CUDA_VERSION.
+    # The setting ``build.prepacked_weights``.
+    prepacking: str = "auto"
+    # The id in release 0.2.0, if that differs. It counted some facts that shape nothing.
     previous_id: str | None = None
     legacy: LegacyPlan | None = None
     # The result of ``abilities.py``, or None if it has not run yet, and its id in the index.
@@ -167,6 +169,10 @@ class Plan:
     def load_options(self, kind: Kind, folder: str) -> LoadOptions:
         return kind.for_loading(self.source_options(), folder)
 
+    def faster_options(self) -> LoadOptions:
+        """Return the options with which to load the source, if its artifact gains nothing."""
+        return self.kinds[-1].for_speed(self.source_options(own_cache=True))
+
     def for_worker(self) -> "Plan":
         """Return the plan without the load-time options, such as pointers or profiling."""
         chosen = (replace(p, options=provider_options.for_worker(p)) for p in self.ask.providers)
@@ -209,6 +215,7 @@ def make_plan(
     quantize: bool,
     gpus: toolchain.Gpus = lambda _: (),
     probes: Callable[[str], Document | None] = lambda _: None,
+    prepacking: str = "auto",
 ) -> Plan:
     """Plan a request. Raises Bypass, or OrtcacheError if it cannot be met at all."""
     options.check(ask)
@@ -226,8 +233,10 @@ def make_plan(
     others = {"recipe version": str(RECIPE_VERSION)} | hardware | toolchain.software(ask, runtime)
     if quantize:
         others["quantize"] = f"int8 with {toolchain.quantizer()}"
+    if prepacking != "auto" and not main_provider.description.accelerated:
+        others["prepacked weights"] = prepacking
     found = _request_facts(ask, key_rules) | others
-    previous = _request_facts(ask, rules.without(key_rules, rules.VERSION_VARIABLES)) | others
+    previous = _request_facts(ask, rules.without(key_rules, rules.FREED_LATER)) | others
     kinds = tuple(KINDS[name](main_provider) for name in main_provider.description.kinds)
     legacy = None
     # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
@@ -245,6 +254,7 @@ def make_plan(
         kinds=kinds,
         quantize=quantize,
         rules=key_rules,
+        prepacking=prepacking,
         previous_id=short_id(previous) if previous != found else None,
         legacy=legacy,
         abilities_id=short_id({k: v for k, v in found.items() if not k.startswith(_SESSION_FACTS)}),

@@ -3,7 +3,7 @@
 An option is part of the key unless one of these applies:
 
 - It only affects a running session, as a stream does. It is applied at load and not given to the
-  worker.
+  worker unless it limits memory.
 - It sets up the provider's own cache, which could be stale. It is dropped.
 - It is the ordinal of a device whose model is in the key. It is given to the worker and applied at
   load.
@@ -78,7 +78,7 @@ def without_own_cache(provider: Provider) -> Provider:
     remaining = {
         k: v for k, v in provider.options.items() if not k.startswith(description.own_cache)
     }
-    for name, value in for_worker(replace(provider, options=remaining)).items():
+    for name, value in _shaping(replace(provider, options=remaining)).items():
         if value not in _OFF and (
             name.startswith(description.opaque) or _refers_to_file_or_memory(name, value)
         ):
@@ -92,6 +92,11 @@ def at_load(provider: Provider) -> tuple[str, ...]:
 
 
 def for_worker(provider: Provider) -> dict[str, str]:
+    limits = description_of(provider).limits
+    return _shaping(provider) | {k: v for k, v in provider.options.items() if k.startswith(limits)}
+
+
+def _shaping(provider: Provider) -> dict[str, str]:
     prefixes = at_load(provider)
     return {k: v for k, v in provider.options.items() if not k.startswith(prefixes)}
 

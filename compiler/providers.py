@@ -7,6 +7,7 @@ costs an extra build.
 """
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ortcache.config.names import SUFFIX
 
@@ -35,6 +36,10 @@ class Description:
     # ``shape_options`` is set.
     compiles_at_run: bool = False
     shape_options: tuple[str, ...] = ()
+    # When a running session may add to the cache folder. Apps then get a copy of the artifact's.
+    writes_at_run: Literal["never", "with free dimensions", "always"] = "with free dimensions"
+    # Whether a session that saves its graph computes differently from a plain one.
+    differs_while_saving: bool = False
     # Whether it may reuse what it compiled at run time for other shapes. If so, apps are never lent
     # a cache folder.
     mixes_up_shapes: bool = False
@@ -50,6 +55,8 @@ class Description:
     own_cache: tuple[str, ...] = ()
     # Prefixes of options that only matter to a running session.
     at_load: tuple[str, ...] = ()
+    # Prefixes of those among them that limit its memory, which the worker must respect too.
+    limits: tuple[str, ...] = ()
     # Prefixes of options that name a file or memory whose content shapes the result.
     opaque: tuple[str, ...] = ()
     # The prefix of the environment variables that it reads if it is given no options.
@@ -67,6 +74,12 @@ class Description:
     # The folders below site-packages where pip puts its DLLs. An app adds them to PATH itself, but
     # for a command ortcache has to.
     dll_folders: tuple[str, ...] = ()
+
+    def grows(self, *, has_free_dimensions: bool) -> bool:
+        """Whether a running session may add to its cache folder."""
+        if self.writes_at_run == "with free dimensions":
+            return has_free_dimensions
+        return self.writes_at_run == "always"
 
 
 # A plugin either compiles, and then supports EPContext, or only has kernels.
@@ -87,14 +100,22 @@ _ROWS = {
         ("graph",),
         at_load=(
             *("gpu_", "arena_", "cudnn_conv", "do_copy_", "tunable_op_"),
-            *("use_ep_level_unified_stream", "external_data_loader_"),
+            *("use_ep_level_unified_stream", "external_data_loader_", "enable_cuda_graph"),
         ),
+        limits=("gpu_mem_limit", "arena_extend_strategy", "cudnn_conv"),
         driver="cuda",
         libraries=_CUDA,
     ),
     # ORT leaves DirectML's fusion out of a saved graph, and repeats it on load at any level.
-    "Dml": Description(("graph",), opaque=("enable_graph_capture",), libraries=("DirectML.dll",)),
-    "WebGpu": PLUGIN,  # This also holds where it is built into onnxruntime.
+    "Dml": Description(
+        ("graph",),
+        differs_while_saving=True,
+        opaque=("enable_graph_capture",),
+        libraries=("DirectML.dll",),
+    ),
+    # This also holds where it is built into onnxruntime. Its enableGraphCapture is in the key,
+    # because that registers other kernels, and so places nodes differently.
+    "WebGpu": PLUGIN,
     "OpenVINO": Description(
         ("context", "folder"),
         no_context=("scalar input", "overridable", "reshape_input"),
@@ -140,6 +161,8 @@ _ROWS = {
         finds_by="name",
         context_fills_folder=True,
         compiles_at_run=True,
+        # A partition's shapes may depend on the data, even if the model's inputs have fixed ones.
+        writes_at_run="always",
         shape_options=("trt_profile_min_shapes",),
         timing_cache_options={
             "trt_timing_cache_enable": "True",
@@ -147,7 +170,12 @@ _ROWS = {
         },
         timing_cache_files="*.timing",
         own_cache=("trt_engine_cache_",),
-        at_load=("trt_timing_cache_", "trt_force_", "trt_detailed_build_log"),
+        at_load=(
+            "trt_timing_cache_",
+            "trt_force_",
+            "trt_detailed_build_log",
+            "trt_cuda_graph_enable",
+        ),
         opaque=(
             *("trt_int8_calibration_table_name", "trt_extra_plugin_lib_paths", "trt_dump_"),
             *("trt_ep_context_", "trt_onnx_", "trt_weight_stripped_", "trt_engine_decryption_"),
@@ -162,7 +190,12 @@ _ROWS = {
         ("context",),
         timing_cache_options={"nv_runtime_cache_path": "{timing}"},
         timing_cache_is_for_runs=True,
-        at_load=("nv_runtime_cache_path", "nv_detailed_build_log", "nv_length_aux_stream_array"),
+        at_load=(
+            "nv_runtime_cache_path",
+            "nv_detailed_build_log",
+            "nv_length_aux_stream_array",
+            "enable_cuda_graph",
+        ),
         opaque=("nv_dump_", "nv_enable_profiling"),
         driver="cuda",
         libraries=(*_CUDA, "libtensorrt_rtx.so.*", "tensorrt_rtx*.dll", "tensorrt_rtx*.dist-info"),
@@ -172,6 +205,8 @@ _ROWS = {
         ("folder",),
         folder_options={"ModelCacheDirectory": "{cache}"},
         finds_by="path",
+        # It specializes a model for the folder's full path, so a copy would start over.
+        writes_at_run="never",
         own_cache=("ModelCacheDirectory",),
     ),
     # MIGraphX names what it compiles in the first run as if the inputs had no shapes.
@@ -183,6 +218,7 @@ _ROWS = {
         mixes_up_shapes=True,
         own_cache=("migraphx_model_cache_dir",),
         at_load=("migraphx_mem_limit", "migraphx_arena_"),
+        limits=("migraphx_mem_limit", "migraphx_arena_"),
         opaque=("migraphx_int8_calibration_table_name",),
         driver="hip",
         libraries=("libmigraphx*.so.*", "migraphx*.dll"),

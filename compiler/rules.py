@@ -23,6 +23,15 @@ from ortcache.config.names import BUILT_IN, short_name
 VERSION_VARIABLES = tuple(
     f"{VARIABLE}{prefix}VERSION=" for prefix in environment.PREFIXES if prefix.endswith("_")
 )
+# Release 0.2.0 had these in its keys.
+FREED_LATER = (
+    *VERSION_VARIABLES,
+    *(
+        "CUDA.enable_cuda_graph",
+        "Tensorrt.trt_cuda_graph_enable",
+        "NvTensorRTRTX.enable_cuda_graph",
+    ),
+)
 _SEEDED = "seeded="
 _ALWAYS_FREE = (
     *(f"session.{name}=" for name in options.LOAD_ATTRIBUTES),

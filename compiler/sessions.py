@@ -17,6 +17,7 @@ from ortcache._common.messages import LoadOptions
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Runtime, interpreter, short_id
 from ortcache.compiler.plan import Plan
+from ortcache.store.records import Cost
 from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
 # Providers log that a device is out of memory, and then often fail with a message that names no
@@ -29,6 +30,12 @@ _FILE_LOCKED = re.compile(
     r"system error number (13|32)\b|errcode = 3[23]\b|another process|[Ss]haring violation"
 )
 _CLOSE_SECONDS = 10.0
+
+
+def cost_of(opened: dict[str, Any]) -> Cost:
+    """Return the cost of a load, from the reply of ``Sessions.open``."""
+    seconds = max(0, min(opened["ended"] - opened["started"], opened["cpu_seconds"]))
+    return Cost(seconds, opened["cpu_seconds"], max(0, opened["private_bytes"]))
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,18 @@ class Sessions:
         return self.workers.session_worker(python, purpose)
 
     def open(
-        self, worker: Worker, model: str, options: LoadOptions, room: int | None = None
+        self,
+        worker: Worker,
+        model: str,
+        options: LoadOptions,
+        room: int | None = None,
+        *,
+        measure: bool = False,
     ) -> Any:
         """Create a session in the worker, and return its interface, metadata and load time.
 
-        ``room`` limits the size of each file that ORT writes.
+        ``room`` limits the size of each file that ORT writes. With ``measure``, the reply has the
+        session's memory too.
         """
         plan, ask = self.plan, self.plan.ask
         plugins = [replace(p, options={}) for p in ask.providers if p.library or p.devices]
@@ -62,6 +76,7 @@ class Sessions:
             "model": model,
             "options": options,
             "max_file_bytes": room,
+            "measure": measure,
             "disabled_optimizers": ask.disabled_optimizers,
             "plugins": msgspec.to_builtins(plugins),
             "accelerated": plan.description.accelerated,

@@ -90,6 +90,8 @@ class Targets:
             return None
         if found.runtime and toolchain.stamp(found.runtime) != found.stamp:
             return None
+        if found.plan and found.plan.prepacking != self._settings.current.build.prepacked_weights:
+            return None
         if found.settings and found.settings is not self._settings.reload():
             return None
         return found
@@ -125,7 +127,14 @@ class Targets:
             ask = self._devices.completed(ask, runtime, workers)
             quantize = bool(ask.recipe and settings.recipe(ask.recipe).quantize)
             gpus = partial(self._devices.gpus, ask, workers)
-            plan = make_plan(ask, runtime, quantize, gpus=gpus, probes=self._probes)
+            plan = make_plan(
+                ask,
+                runtime,
+                quantize,
+                gpus=gpus,
+                probes=self._probes,
+                prepacking=settings.build.prepacked_weights,
+            )
             if plan.description.accelerated:
                 lifetime = ACCELERATED_SECONDS
         except Bypass as error:

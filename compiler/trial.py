@@ -8,6 +8,7 @@ A case is the size of the free dimensions, the value of boolean inputs, and how 
 filled.
 """
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -82,6 +83,26 @@ class Trial:
             if difference:
                 raise WorkerError(f"the artifact failed its trial run: {difference}", "unsound")
 
+    def find_undefined(self, worker: Worker, source: str) -> bool:
+        """Mark the results that another plain session changes. Return whether there are any.
+
+        Afterwards the worker has that session.
+        """
+        options = self.sessions.plan.source_options()
+        # The arena would hand out the same buffers, with the same leftovers, in each run.
+        options["session_options"]["enable_cpu_mem_arena"] = False
+        self.sessions.open(worker, source, options)
+        for result in self.observed:
+            seconds = max(REQUIRED_SECONDS, MAX_SLOWDOWN * result["seconds"])
+            result["results"] = self._run(worker, "find_undefined", result, seconds)
+        return any(
+            "undefined" in one for result in self.observed for one in result["results"] or ()
+        )
+
+    def compared_inputs(self) -> int:
+        """The number of cases with at least one value that an artifact could get wrong."""
+        return sum(any(map(_is_comparable, result["results"] or ())) for result in self.observed)
+
     def run_without_reference(self, worker: Worker, cases: list[Any]) -> None:
         """Raise if the artifact crashes, when the source has not been run."""
         deadline = time.monotonic() + REQUIRED_SECONDS
@@ -123,3 +144,11 @@ class Trial:
             return self.sessions.workers.run(worker, job, 2 * seconds + KILL_SECONDS)
         finally:
             self.seconds += time.monotonic() - started
+
+
+def _is_comparable(result: dict[str, Any]) -> bool:
+    """False for an output that is empty, random or undefined throughout."""
+    if 0 in result["shape"] or math.isinf(result.get("spread", 0)):
+        return False
+    # Strings have a digest and no sample.
+    return "spread" not in result or len(result.get("undefined", ())) < len(result["sample"])

@@ -21,6 +21,7 @@ from ortcache.config import document, units
 from ortcache.config.names import choice, provider_name, quoted, shortened, suggestion
 from ortcache.config.settings import (
     LEVELS,
+    PREPACKING,
     QUANTIZATIONS,
     Folder,
     Recipe,
@@ -31,7 +32,11 @@ from ortcache.config.settings import (
 
 REMOTE_SCHEMES = ("s3", "gs", "az", "file")
 _PARSERS = {units.Size: units.parse_size, units.Duration: units.parse_duration}
-_CHOICES = {"optimization": tuple(LEVELS), "quantize": QUANTIZATIONS}
+_CHOICES = {
+    "optimization": tuple(LEVELS),
+    "quantize": QUANTIZATIONS,
+    "prepacked_weights": PREPACKING,
+}
 _MAY_BE_ZERO = ("min_free", "min_saving")
 _HINT = "`ortcache config --example` prints every setting"
 # A message may repeat names from the file, and it is shown by `status` and given to apps.

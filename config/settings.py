@@ -14,6 +14,7 @@ Glob = Annotated[str, Meta(max_length=500)]
 # The choices for a recipe's `optimization`, with ORT's number for each level.
 LEVELS: dict[str, int] = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}
 QUANTIZATIONS = ("int8",)
+PREPACKING = ("auto", "always", "never")
 DEFAULT_MIN_FREE = Size(500 * 10**6)
 
 
@@ -36,6 +37,7 @@ class Build(Table, frozen=True):
     timeout: Duration = field(default_factory=lambda: Duration(2 * 3600))
     remember: Duration = field(default_factory=lambda: Duration(30 * 86400))
     min_saving: Duration = field(default_factory=lambda: Duration(DEFAULT_MIN_SAVING))
+    prepacked_weights: str = "auto"
 
 
 class Folder(Table, frozen=True):

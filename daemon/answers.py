@@ -22,3 +22,5 @@ class Miss(NamedTuple):
     # The name under which `status` counts it.
     kind: str
     hint: str | None = None
+    # Whether the source loads faster with the options that an artifact gets.
+    has_faster_options: bool = False

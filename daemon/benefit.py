@@ -3,15 +3,18 @@
 An explicit request is always built. A default CPU session is built only once its plain load has
 proved slower than ``build.min_saving``, so that apps with many tiny models cause no work. The first
 lookup therefore answers ``UNMEASURED``, and the app reports how long its load took.
+
+A build ends with a verdict from ``compiler/gain.py``. What follows from that is decided here.
 """
 
 from collections.abc import Iterable, Mapping
 
 from ortcache._common import protocol
+from ortcache.compiler import gain
 from ortcache.compiler.plan import Plan
 from ortcache.config.units import format_size
 from ortcache.daemon.answers import Miss
-from ortcache.store.records import Subscription, Use
+from ortcache.store.records import Measurement, Subscription, Use
 
 UNMEASURED = Miss("building", "it is built if its plain load turns out to be slow", "unmeasured")
 
@@ -25,6 +28,11 @@ COPY_DISK_FACTOR = 3
 UNCLAIMED_COPY_SECONDS = 60.0
 # A copy with no artifact stays this long, so that it is not written and refused at every start.
 UNBUILT_COPY_SECONDS = 86400.0
+_VERDICTS = {
+    "no gain": "its artifact gains nothing",
+    "slower": "its artifact loads more slowly than the model",
+    "misplaced": "ORT would put nodes of its artifact on another provider, and slow every run",
+}
 
 
 def needs_measuring(
@@ -65,6 +73,29 @@ def resembles_stored(size: int, stored: Iterable[Use], min_saving: float) -> boo
     return any(
         abs(use.source_size - size) <= NEAR_BYTES and use.saving >= min_saving for use in stored
     )
+
+
+def is_kept(measurement: Measurement, *, insists: bool) -> bool:
+    """``insists`` means that an explicit request or a watched folder needs the artifact."""
+    return measurement.verdict == "gains" or (insists and measurement.verdict != "misplaced")
+
+
+def is_withheld(measurement: Measurement | None) -> bool:
+    """Whether default sessions load the source although the artifact is stored."""
+    return measurement is not None and measurement.verdict == "slower"
+
+
+def reason(measurement: Measurement) -> str:
+    text = _VERDICTS[measurement.verdict]
+    return f"{text} ({gain.figures(measurement)})" if measurement.plain.seconds else text
+
+
+def miss_for(measurement: Measurement) -> Miss:
+    """The answer for an artifact that is declined or withheld."""
+    if measurement.verdict == "misplaced":
+        return Miss("bypassed", reason(measurement), "bypassed")
+    helps = not gain.is_slower(measurement.source, than=measurement.plain)
+    return Miss("bypassed", reason(measurement), protocol.NO_GAIN, has_faster_options=helps)
 
 
 def deserves_ready_record(

@@ -58,10 +58,12 @@ class Copies:
         return reason
 
     def deleted(self, size: int) -> list[str]:
-        """Return the names of the copies of this size that were invalid or evicted."""
+        """Return the names of the copies of this size that were invalid, evicted or in vain."""
         names = set(self._view.memory.invalid_copies)
         for name, paths in self._paths_by_name().items():
-            if any(one.is_evicted for one in self._subscriptions(paths)):
+            if any(
+                one.is_evicted or self._view.declined(one) for one in self._subscriptions(paths)
+            ):
                 names.add(name)
         return sorted(name for name in names if name.startswith(f"{size}-"))
 
@@ -74,6 +76,8 @@ class Copies:
             return INVALID
         for path in self._paths_by_name()[name]:
             subscription = self._view.subscriptions(path).get(target.ask.id)
+            if subscription and not is_explicit and (declined := self._view.declined(subscription)):
+                return benefit.reason(declined)
             if subscription and subscription.keys and subscription.is_evicted and not is_explicit:
                 self.state.count_request(subscription.keys)
                 if not self.collector.may_return(path, subscription.keys, copy_size=size):
@@ -98,7 +102,7 @@ class Copies:
             if any(model and model.problem for model in map(self.tracker.current, paths)):
                 self.state.copy_was_invalid(copy_name(copy))
             elif benefit.keeps_copy(
-                self._subscriptions(paths),
+                [one for one in self._subscriptions(paths) if not self._view.declined(one)],
                 has_artifact=has_artifact,
                 is_being_built=is_being_built,
                 fits=benefit.copy_fits(self.tracker.size(copy) or 0, cap=max_size),

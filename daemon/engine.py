@@ -40,8 +40,10 @@ class Lookup:
 
     path: str
     ask: AskJson
-    # True, False, seconds, or None for a default session. Anything but None is explicit.
+    # True, False, seconds, or None for a default session.
     wait: bool | float | None
+    # Whether it waits on behalf of a default session, as `run --wait` does.
+    is_implicit: bool = False
     # For commands: clear earlier failures first, use this shared cache, and only download.
     retry: bool = False
     access: Access | None = None
@@ -61,6 +63,10 @@ class Lookup:
     # The task that it waits for, and the latest read that it started itself.
     task: Task | None = None
     own_read: Task | None = None
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.wait is not None and not self.is_implicit
 
 
 class Wait(NamedTuple):
@@ -146,8 +152,10 @@ class Engine:
         model = self.tracker.current(path)
         is_unmeasured = self._needs_measuring(path, model, target)
         if is_unmeasured and benefit.is_too_quick(seconds, self.min_saving):
-            self.state.model_skipped(path, protocol.too_quick(seconds or 0, self.min_saving))
-            return "small"
+            self.state.model_skipped(
+                path, protocol.too_quick(seconds or 0, self.min_saving), is_too_quick=True
+            )
+            return protocol.SMALL
         self.state.load_was_slow(path, size)
         if self._refuse_path(path):
             return "bypassed"
@@ -201,11 +209,15 @@ class Engine:
             if hit := self._find_hit(model, target, subscription):
                 if not lookup.may_compile:  # a `pull` counts as a request once it has succeeded
                     self.state.subscribe(lookup.path, model, target, is_request=True)
-                return hit
+                return hit if lookup.is_explicit else self._for_default_session(hit)
         if lookup.for_app and subscription.keys and not lookup.is_counted:
             lookup.is_counted = True
             self.state.count_request(subscription.keys)
         return self._work_towards_hit(lookup, target, model, subscription, ended)
+
+    def _for_default_session(self, hit: Hit) -> Hit | Miss:
+        found = self._view.index.measurements.get(hit.artifact.key)
+        return benefit.miss_for(found) if found and benefit.is_withheld(found) else hit
 
     def _check_configuration(self, lookup: Lookup, target: Target) -> Miss | None:
         plan = target.plan
@@ -255,12 +267,7 @@ class Engine:
 
     def _subscribe(self, lookup: Lookup, model: Model, target: Target) -> Subscription:
         self.tracker.unread.discard(model.path)
-        # An explicit request makes a subscription explicit, and a default one never undoes that.
-        implicit_size = None
-        if lookup.wait is not None:
-            implicit_size = 0
-        elif target.ask.id not in self._view.subscriptions(model.path):
-            implicit_size = model.size
+        implicit_size = self._implicit_size(lookup, target, model)
         # A `pull` is not a request yet. If it finds nothing, the model must not be built later.
         subscription = self.state.subscribe(
             model.path, model, target, is_request=lookup.may_compile, implicit_size=implicit_size
@@ -270,7 +277,16 @@ class Engine:
             blocking = self._view.build_failure_keys(model, target.ask.id, subscription.keys)
             blocking += [FailureKey.of("artifact", key) for key in subscription.keys]
             self.state.failures_cleared(blocking)
+            self.state.verdicts_cleared(subscription.keys)
         return subscription
+
+    def _implicit_size(self, lookup: Lookup, target: Target, model: Model | None) -> int | None:
+        """An explicit request makes a subscription explicit. A default one never undoes that."""
+        if lookup.is_explicit:
+            return 0
+        if target.ask.id in self._view.subscriptions(lookup.path):
+            return None
+        return (model and model.size) or 1  # the size is unknown until the file is hashed
 
     def _find_hit(self, model: Model, target: Target, subscription: Subscription) -> Hit | None:
         artifact = self._view.artifact(subscription.keys)
@@ -386,14 +402,19 @@ class Engine:
             return Wait(task, decision.until)
         target = lookup.target
         if target and target.ask.id not in self._view.subscriptions(lookup.path):
-            self.state.subscribe(lookup.path, None, target, is_request=lookup.may_compile)
+            size = self._implicit_size(lookup, target, None)
+            self.state.subscribe(
+                lookup.path, None, target, is_request=lookup.may_compile, implicit_size=size
+            )
         self.scheduler.warm_after(task, lookup.path)
         return decision.miss
 
     def _leave_to_warming(self, lookup: Lookup) -> None:
         path = lookup.path
         if lookup.target and self.tracker.exists(path):
-            self.state.subscribe(path, self.tracker.current(path), lookup.target, is_request=True)
+            model = self.tracker.current(path)
+            size = self._implicit_size(lookup, lookup.target, model)
+            self.state.subscribe(path, model, lookup.target, is_request=True, implicit_size=size)
             self.timers.add(path)
 
     def _refuse_path(self, path: str) -> Miss | None:
@@ -413,8 +434,10 @@ class Engine:
         )
 
     def _would_need_build(self, model: Model, target: Target) -> bool:
-        keys, _ = target.keys(model)
-        return bool(keys) and not (self._view.artifact(keys) or self.scheduler.build_of(keys))
+        view, (keys, _) = self._view, target.keys(model)
+        if view.declined(Subscription(keys=keys, implicit_size=1)):
+            return False
+        return bool(keys) and not (view.artifact(keys) or self.scheduler.build_of(keys))
 
 
 def _waiter(lookup: Lookup) -> Waiter:

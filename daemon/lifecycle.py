@@ -145,7 +145,7 @@ class _Daemon:
             core.copies.tick,  # before gc, which would otherwise make room for a needless copy
             core.collector.tick,
             outside.disk.retry_deletes,
-            core.scheduler.tick,
+            core.scheduler.dispatch,  # for the builds that wait for memory or a device
             core.maintenance.tick,
             core.records.tick,
             outside.index.flush,

@@ -25,6 +25,7 @@ class OfModel(Message, frozen=True):
     path: str
     ask: dict[str, Any] = {}
     wait: bool | Seconds | None = False
+    implicit: bool = False
     hold: bool = False
     measures: bool = False
     borrows: bool = False

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from ortcache._common import protocol
 from ortcache._common.messages import State
+from ortcache.daemon import benefit
 from ortcache.daemon.answers import Miss
-from ortcache.store.records import Artifact, Cause, Failure, Model, Subscription
+from ortcache.store.records import Artifact, Cause, Failure, Measurement, Model, Subscription
 
 # A cold lookup takes three rounds: plan, read and build. Only a file that keeps changing uses all.
 MAX_ROUNDS = 16
@@ -59,6 +60,7 @@ def next_step(
     *,
     quarantine: Failure | None = None,
     failure: Failure | None = None,
+    declined: Measurement | None = None,
     is_building: bool = False,
     is_intact: bool = True,
     is_suspect: bool = False,
@@ -68,8 +70,8 @@ def next_step(
 
     ``model`` is None if the file may have changed since it was hashed. A ``quarantine`` forbids
     serving the artifact, and a ``failure`` forbids building one. ``is_intact`` means that the
-    artifact's files have their recorded signatures, and ``is_suspect`` that an app could not load
-    it, so that it needs a new trial.
+    artifact's files have their recorded signatures, and ``is_suspect`` that it needs a new trial.
+    ``declined`` is the measurement for which an earlier artifact was not kept.
     """
     if model and model.problem:
         if model.is_being_written:
@@ -87,6 +89,9 @@ def next_step(
     has_graph = artifact is not None and artifact.serves(model.metadata)
     if is_sound and has_graph and is_intact and not quarantine:
         return HIT
+    if declined:
+        miss = benefit.miss_for(declined)
+        return Step(Action.REFUSE, "bypassed", miss.reason, miss)
     if obstacle := quarantine or failure:
         state = obstacle.state
         kind = "crashed" if quarantine else state

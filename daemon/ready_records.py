@@ -93,6 +93,8 @@ class ReadyRecords:
             return False
         if not view.is_hit(hit.model, subscription, hit.artifact):
             return False
+        if benefit.is_withheld(view.measurement([hit.artifact.key])):
+            return False
         return benefit.deserves_ready_record(
             hit.plan,
             subscription,

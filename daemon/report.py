@@ -8,11 +8,12 @@ from typing import Any
 
 from ortcache import host
 from ortcache._common.signature import unchanged
-from ortcache.daemon import policy
+from ortcache.compiler import gain
+from ortcache.daemon import benefit, policy
 from ortcache.daemon.view import MISS_COUNTER, StateView
 from ortcache.store.eviction import Space
 from ortcache.store.paths import StorePaths
-from ortcache.store.records import TRIED, UNTRIED, Artifact, Model, Subscription
+from ortcache.store.records import TRIED, UNTRIED, Artifact, Measurement, Model, Subscription
 
 COUNTERS = (
     *("hits", "misses", "builds", "build_failures", "hashed_bytes"),
@@ -45,8 +46,8 @@ def model_state(view: StateView, path: str) -> Verdict:
         # A failed experiment stops mattering once a later request has succeeded.
         if subscription.watched or step.shown != "failed" or "ready" not in found:
             found.setdefault(step.shown, step.reason)
-    if reason := view.memory.skipped.get(path):
-        found.setdefault("bypassed", reason)
+    if skip := view.memory.skipped.get(path):
+        found.setdefault("bypassed", skip.reason)
     for state in ("invalid", "pending", "failed", "ready", "evicted", "bypassed"):
         if state in found:
             return state, found[state]
@@ -67,17 +68,23 @@ def status(
     }
     verdicts |= dict.fromkeys(unread, _UNREAD)
     verdicts |= {path: ("pending", reason) for path, reason in (obstacles or {}).items()}
+    bypassed = (path for path, (state, _) in verdicts.items() if state == "bypassed")
+    skipped = {path for path in bypassed if _is_skipped(view, path)}
     models = []
-    for path in sorted(verdicts, key=lambda p: (STATES.index(verdicts[p][0]), p))[:limit]:
+    for path in sorted(verdicts, key=lambda p: (STATES.index(verdicts[p][0]), p in skipped, p))[
+        :limit
+    ]:
         model = None if path in unread else index.models.get(path)
         hashes = model.content if model and not model.problem else (None, None)
         fields = ("path", "state", "reason", "structure", "weights")
-        models.append(dict(zip(fields, (path, *verdicts[path], *hashes), strict=True)))
+        row: dict[str, Any] = dict(zip(fields, (path, *verdicts[path], *hashes), strict=True))
+        models.append(row | ({"skipped": True} if path in skipped else {}))
     totals = Counter(state for state, _ in verdicts.values())
     counts = {counter.name: counter.value for counter in index.counters}
     return {
         "models": models,
         "totals": {state: totals[state] for state in STATES if totals[state]},
+        "skipped_models": len(skipped),
         "counters": {name: int(counts.get(name, 0)) for name in COUNTERS},
         "miss_reasons": {
             name.removeprefix(MISS_COUNTER): int(count)
@@ -92,6 +99,14 @@ def status(
             "max_bytes": int(max_bytes),
         },
     }
+
+
+def _is_skipped(view: StateView, path: str) -> bool:
+    """Whether a model is bypassed by design: it loads quickly, or its artifact gains nothing."""
+    if (skip := view.memory.skipped.get(path)) and skip.is_too_quick:
+        return True
+    declined = map(view.declined, view.subscriptions(path).values())
+    return any(one and one.verdict != "misplaced" for one in declined)
 
 
 def explain(view: StateView, store: StorePaths, path: str) -> dict[str, Any]:
@@ -112,10 +127,10 @@ def explain(view: StateView, store: StorePaths, path: str) -> dict[str, Any]:
         recipes = [
             _configuration(view, store, model, *one) for one in view.subscriptions(path).items()
         ]
-    if exists and (why := view.memory.skipped.get(path)) and recipes:
+    if exists and (skip := view.memory.skipped.get(path)) and recipes:
         recipes.append(
             dict.fromkeys(recipes[0])
-            | {"options": "", "watched": False, "state": "bypassed", "reason": why}
+            | {"options": "", "watched": False, "state": "bypassed", "reason": skip.reason}
         )
     troubles = [str(recipe["state"]) for recipe in recipes if recipe["state"] != "ready"]
     python = next((one["python"] for one in recipes[::-1] if one["state"] != "ready"), None)
@@ -148,7 +163,18 @@ def _configuration(
         "reason": step.reason,
         "cause": None if subscription.refusal else subscription.cause.text,
         "trial": artifact and _trial(store, artifact),
+        "measured": _measurement(view.measurement(subscription.keys)),
     }
+
+
+def _measurement(found: Measurement | None) -> dict[str, Any] | None:
+    if not (found and found.plain.seconds):
+        return None
+    text = f"measured: {gain.figures(found)}"
+    if benefit.is_withheld(found):
+        text += "; so default sessions load the model itself"
+    costs = {name: getattr(found, name)._asdict() for name in ("plain", "source", "artifact")}
+    return {"verdict": found.verdict, "text": text, **costs}
 
 
 def listing(view: StateView) -> list[dict[str, Any]]:
@@ -194,6 +220,7 @@ def measured(view: StateView, artifact: Artifact, space: Space | None = None) ->
         "own_bytes": (space or Space(view.artifacts)).own(artifact),
         "plain_seconds": use.plain,
         "load_seconds": use.load or None,
+        "withheld": benefit.is_withheld(view.measurement([artifact.key])),
     }
 
 

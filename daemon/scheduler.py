@@ -11,20 +11,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ortcache.compiler import timing
 from ortcache.compiler.builder import Builder, Built
 from ortcache.compiler.sharing import Access
 from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_duration, format_size
-from ortcache.daemon import failures
+from ortcache.daemon import benefit, failures
 from ortcache.daemon.admission import Admission
 from ortcache.daemon.builds import Build, BuildQueue, Priority
 from ortcache.daemon.collector import HOLDER_GRACE_SECONDS, Collector
 from ortcache.daemon.reading import ModelReader
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
-from ortcache.store.records import Artifact, Cause, Model, Subscription
+from ortcache.store.records import Artifact, Cause, Measurement, Model, Subscription
 from ortcache.workers.process import WorkerError
 from ortcache.workers.tasks import Runner, Task
 
@@ -34,7 +33,6 @@ RETRY_SECONDS = 2.0
 HUNG_SECONDS = 5.0
 # A model's history mentions trial runs that took at least this long.
 _NOTABLE_TRIAL_SECONDS = 0.2
-_TIMING = "timing"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,8 +63,6 @@ class Scheduler:
     clock: Callable[[], float]
     tasks: dict[Hashable, SharedTask] = field(default_factory=dict)
     is_stopping: bool = False
-    # By key, the builds whose artifacts are to be timed once no build is running.
-    _untimed: dict[str, Build] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._view = self.state.view
@@ -188,31 +184,6 @@ class Scheduler:
         doing = "checking the shared cache"
         return self.share(object(), work, doing=doing, urgent=urgent, on_end=on_end)
 
-    def time_artifact(self, key: str, *, urgent: bool) -> SharedTask | None:
-        """Start timing this artifact's load against the source's, unless a build is running.
-
-        Return the running timing task, which may be for another key, or None.
-        """
-        obstacle = self.admission.measure()
-        with self.state.lock:
-            build, artifact = self._untimed.get(key), self._view.artifacts.get(key)
-            if not build or self.builds.running or self.is_stopping or _TIMING in self.tasks:
-                return self.tasks.get(_TIMING)
-            del self._untimed[key]
-            if not (artifact and build.source) or obstacle(build):
-                return None
-
-            def on_end(task: SharedTask) -> None:
-                if task.result:
-                    self.state.timed(artifact, *task.result)
-                    task.paths.update(build.sources)  # their ready records have the old time
-                elif _error_kind(task) == "cancelled":
-                    self._untimed[key] = build
-
-            work = partial(self.builder.timed, plan=build.plan, model=build.source, stored=artifact)
-            doing = "timing the artifact"
-            return self.share(_TIMING, work, doing=doing, urgent=urgent, on_end=on_end)
-
     # Builds
 
     def build_of(self, keys: tuple[str, ...]) -> Build | None:
@@ -279,12 +250,6 @@ class Scheduler:
             for path in paths:
                 self.cancel_builds(path)
 
-    def tick(self) -> None:
-        """Retry the work that waits for memory, or for a quiet moment."""
-        self.dispatch()
-        for key in list(self._untimed)[-1:]:
-            self.time_artifact(key, urgent=False)
-
     def dispatch(self) -> None:
         """Start every queued build that can start. Call it without the state's lock."""
         while self.builds.queued or self.builds.overflow:
@@ -294,8 +259,6 @@ class Scheduler:
                 slots = 0 if self.is_stopping else self.settings.current.build.jobs
                 if not (build := self.builds.take(slots, may_start)):
                     return
-                if (disturbed := self.tasks.get(_TIMING)) and not disturbed.urgent:
-                    self.runner.cancel(disturbed)
                 work = self._prepare(build)
             try:
                 if build.source and not build.stored:
@@ -363,7 +326,7 @@ class Scheduler:
         if not stored:
             access, may_compile = build.access, build.may_compile
             return partial(self.builder.build, build, build.plan, source, access, may_compile)
-        if not stored.is_checked or stored.key in self._view.memory.suspect_keys:
+        if not stored.is_checked or self._view.is_suspect(stored, build.plan.id):
             return partial(self.builder.check, build, build.plan, source, stored)
         return lambda: None
 
@@ -420,14 +383,21 @@ class Scheduler:
             self._failed(build, build.key, model=source, stored=build.stored, paths=paths)
         if not (built := build.result) or not source:
             return
+        measurement = built.measurement or Measurement(built.artifact.key)
         with self.state.lock:
             # If the build only checked a stored artifact, `rm` may have left that for another
             # model. It must not be deleted then.
             is_unwanted = build.is_unwanted and not self._view.is_stored(built.artifact)
+            if not is_unwanted:
+                self.state.gain_measured(measurement)
+                is_unwanted = not build.stored and self._decline(build, measurement)
             leftover = built.artifact if is_unwanted else self._publish(build, built, source)
         if leftover:
             self.collector.delete_folders([leftover])
         if is_unwanted:
+            return
+        if measurement.verdict == "misplaced":
+            self.collector.discard([built.artifact], Cause("new", benefit.reason(measurement)))
             return
         if built.upload:
             self.upload(
@@ -439,6 +409,17 @@ class Scheduler:
             )
         with contextlib.suppress(OSError):
             self.collector.collect()
+
+    def _decline(self, build: Build, measurement: Measurement) -> bool:
+        """Return whether the new artifact is not worth keeping, and if so record that."""
+        view = self._view
+        subscribers = view.subscribers({measurement.key}).items()
+        subscriptions = (view.subscriptions(path)[one] for path, ids in subscribers for one in ids)
+        if benefit.is_kept(measurement, insists=any(one.insists for one in subscriptions)):
+            return False
+        self.state.count("builds")
+        self.state.add_history(build.sources, "skipped", benefit.reason(measurement))
+        return True
 
     def _publish(self, build: Build, built: Built, source: Model) -> Artifact | None:
         """Return the artifact whose folder must now be deleted, if there is one."""
@@ -456,8 +437,6 @@ class Scheduler:
         state.measured(artifact, source, built.load_seconds)
         state.build_succeeded(artifact.key)
         state.failures_cleared(self._view.build_failure_keys(source, build.ask_id, [build.key]))
-        if built.how == "built" and timing.is_due(build.plan, artifact):
-            self._untimed[artifact.key] = build
         if built.how == "checked":
             text = "the artifact passed its checks, and is kept"
         else:

@@ -21,9 +21,18 @@ from ortcache.compiler.targets import Target
 from ortcache.daemon import failures, policy
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.failures import FailureKey
-from ortcache.daemon.view import MISS_COUNTER, Memory, OpenLoan, StateView
+from ortcache.daemon.view import MISS_COUNTER, Memory, OpenLoan, Skip, StateView
 from ortcache.store.index import Index, Rows
-from ortcache.store.records import Artifact, Cause, Demand, Document, Failure, Model, Subscription
+from ortcache.store.records import (
+    Artifact,
+    Cause,
+    Demand,
+    Document,
+    Failure,
+    Measurement,
+    Model,
+    Subscription,
+)
 
 # A hit updates its subscription's time only when the stored one is older than this.
 ASKED_RESOLUTION_SECONDS = 60.0
@@ -148,12 +157,12 @@ class State:
         return self._index.models.get(self._path_by_signature.get(signature, ""))
 
     @event
-    def model_skipped(self, path: str, reason: str | None) -> None:
+    def model_skipped(self, path: str, reason: str | None, *, is_too_quick: bool = False) -> None:
         """The model was not even hashed, for this reason. None forgets an earlier reason."""
         skipped = self._memory.skipped
         skipped.pop(path, None)
         if reason:
-            skipped[path] = reason
+            skipped[path] = Skip(reason, is_too_quick)
         if len(skipped) > MAX_SKIPPED:
             del skipped[next(iter(skipped))]
 
@@ -333,6 +342,9 @@ class State:
             index.plans.drop(plan_id)
         for key in index.uses.rows.keys() - index.artifacts.rows.keys() - needed.keys():
             index.uses.drop(key)
+        subscribed = {key for _, one in subscriptions for key in (*one.keys, *one.previous)}
+        for key in index.measurements.rows.keys() - index.artifacts.rows.keys() - subscribed:
+            index.measurements.drop(key)
         for probe_id in lost_probes:
             index.probes.drop(probe_id)
         for row in index.failures:
@@ -414,13 +426,22 @@ class State:
         use = self.view.use(artifact)
         use.path, use.source_size = source.path, source.size or 0
         use.size, use.plain, use.load = artifact.size, artifact.plain_seconds, load_seconds
+        if (found := self._index.measurements.get(artifact.key)) and found.plain.seconds:
+            use.plain = found.plain.seconds
         self._index.uses.put(use)
 
     @event
-    def timed(self, artifact: Artifact, plain_seconds: float, load_seconds: float) -> None:
-        """Both loads have been timed on a quiet machine. The lower plain time is the truer one."""
-        plain = min(plain_seconds, artifact.plain_seconds)
-        self._index.uses.put(replace(self.view.use(artifact), plain=plain, load=load_seconds))
+    def gain_measured(self, measurement: Measurement) -> None:
+        self._index.measurements.put(measurement)
+        if measurement.verdict != "gains":
+            self._revoke_records(self.view.subscribers({measurement.key}))
+
+    @event
+    def verdicts_cleared(self, keys: Iterable[str]) -> None:
+        """Have the artifacts that default sessions did not get measured again."""
+        for found in filter(None, map(self._index.measurements.get, keys)):
+            if found.verdict == "slower" or not self._index.artifacts.get(found.key):
+                self._index.measurements.drop(found.key)
 
     @event
     def sized_for_eviction(self, sizes: dict[str, int]) -> None:
@@ -467,6 +488,7 @@ class State:
                 self._index.failures.drop(failure.key)
         for key in keys:
             self._index.uses.drop(key)
+            self._index.measurements.drop(key)
         for path in paths:
             self._unsubscribe(path)
         return self.discarded(doomed, policy.REMOVED)

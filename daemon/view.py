@@ -10,11 +10,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ortcache.daemon import failures, policy, ranking
+from ortcache.compiler import gain
+from ortcache.daemon import benefit, failures, policy, ranking
 from ortcache.daemon.answers import Hit
 from ortcache.daemon.failures import FailureKey
 from ortcache.store.index import Index
-from ortcache.store.records import GROWS_AT_RUN_TIME, Artifact, Failure, Model, Subscription, Use
+from ortcache.store.records import (
+    GROWS_AT_RUN_TIME,
+    Artifact,
+    Failure,
+    Measurement,
+    Model,
+    Subscription,
+    Use,
+)
 
 # Followed by the kind of miss, this is the name of a counter.
 MISS_COUNTER = "miss."
@@ -31,6 +40,13 @@ class OpenLoan(NamedTuple):
     is_being_created: bool = False
 
 
+class Skip(NamedTuple):
+    """Why a model was not even hashed."""
+
+    reason: str
+    is_too_quick: bool
+
+
 @dataclass
 class Memory:
     """The part of the daemon's state that is not in the index. Only ``State`` changes it."""
@@ -41,8 +57,8 @@ class Memory:
     suspect_keys: set[str] = field(default_factory=set)
     # Each pinned model, with the keys that it was last known to need.
     pins: dict[str, list[str]] = field(default_factory=dict)
-    # The latest models that were skipped without being hashed, each with the reason.
-    skipped: dict[str, str] = field(default_factory=dict)
+    # The latest models that were skipped without being hashed.
+    skipped: dict[str, Skip] = field(default_factory=dict)
     # The latest models that were slow to load, each with its size.
     slow_sizes: dict[str, int] = field(default_factory=dict)
     # The names of the latest copies of bytes that turned out to be invalid.
@@ -176,6 +192,29 @@ class StateView:
             use, request_count=self.memory.request_count, artifact_count=len(self.artifacts.rows)
         )
 
+    def measurement(self, keys: Iterable[str]) -> Measurement | None:
+        for key in keys:
+            if found := self.index.measurements.get(key):
+                return found
+        return None
+
+    def declined(self, subscription: Subscription) -> Measurement | None:
+        """The measurement for which this subscription's artifact is not built again, if any."""
+        found = self.measurement(subscription.keys)
+        if not found or benefit.is_kept(found, insists=subscription.insists):
+            return None
+        return None if self.artifact(subscription.keys) else found
+
+    def is_suspect(self, artifact: Artifact, plan_id: str) -> bool:
+        """True if an app could not load it, or it is unmeasured and may be worse than none."""
+        if artifact.key in self.memory.suspect_keys:
+            return True
+        if artifact.kind != "graph" or self.index.measurements.get(artifact.key):
+            return False
+        use, plan = self.use(artifact), self.index.plans.get(plan_id)
+        is_accelerated = plan is not None and plan.body.get("providers") != "CPU"
+        return is_accelerated or gain.is_doubtful(use.plain, use.load)
+
     def loans(self, key: str | None = None) -> list[Artifact]:
         """The lent folders that stand in for this artifact key, or all."""
         return [one for one in self.artifacts if one.is_loan and key in (None, one.needed_as)]
@@ -234,7 +273,8 @@ class StateView:
             failure=failure,
             is_building=is_building,
             is_intact=is_intact,
-            is_suspect=artifact is not None and artifact.key in self.memory.suspect_keys,
+            is_suspect=artifact is not None and self.is_suspect(artifact, subscription.plan),
+            declined=self.declined(subscription),
             may_undo_eviction=may_undo_eviction,
         )
 
@@ -245,7 +285,7 @@ class StateView:
             subscription,
             artifact,
             quarantine=self.quarantine(artifact),
-            is_suspect=artifact.key in self.memory.suspect_keys,
+            is_suspect=self.is_suspect(artifact, subscription.plan),
         )
         return step is policy.HIT
 

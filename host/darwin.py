@@ -68,6 +68,10 @@ def end_with_parent() -> None:
     """Do nothing, because macOS has no parent-death signal."""
 
 
+def private_memory() -> int:
+    return 0
+
+
 def limit_memory(more: int) -> Callable[[], None]:
     return lambda: None  # mappings count toward no limit
 

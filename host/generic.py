@@ -29,6 +29,14 @@ def release_memory() -> None:
     """Do nothing. Only glibc has to be asked to return freed memory."""
 
 
+def use_one_heap() -> None:
+    """Do nothing. Only glibc needs this."""
+
+
+def fill_new_memory(byte: int | None) -> None:
+    """Do nothing. Only glibc offers this."""
+
+
 def any_event(folder: str) -> Callable[[], bool]:
     """Return a function that always reports a possible change."""
     return lambda: True

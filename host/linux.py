@@ -38,6 +38,7 @@ _MAX_LINKS = 40
 # to start.
 _OLDEST_GLIBC = (2, 34)
 # The links in /proc/PID that determine which file a path leads to.
+_M_PERTURB, _M_ARENA_MAX = -6, -8
 _ROOT_LINKS = ("ns/mnt", "root")
 # From linux/pidfd.h, since 6.15: the request, the size of its answer, and the bit for the exit.
 _PIDFD_GET_INFO, _PIDFD_INFO_BYTES, _PIDFD_INFO_EXIT = 0xC040FF0B, 64, 8
@@ -252,6 +253,24 @@ def release_memory() -> None:
     """Return freed memory to the system. glibc otherwise keeps it in each thread's arena."""
     with optional():
         _libc("malloc_trim", 0)
+
+
+def use_one_heap() -> None:
+    """Call this before any thread starts. ``release_memory`` cannot empty the heaps of threads."""
+    with optional():
+        _libc("mallopt", _M_ARENA_MAX, 1)
+
+
+def private_memory() -> int:
+    """Return how many bytes of this process's memory no other can share, or 0 if unknown."""
+    fields = read("/proc/self/status").partition("RssAnon:")[2].split()
+    return int(fields[0]) << 10 if fields else 0
+
+
+def fill_new_memory(byte: int | None) -> None:
+    """Have malloc fill what it returns with this byte, to show reads of uninitialized memory."""
+    with optional():
+        _libc("mallopt", _M_PERTURB, 0 if byte is None else byte ^ 0xFF)
 
 
 def free_memory() -> int | None:

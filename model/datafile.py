@@ -6,6 +6,7 @@ changed. Afterwards the following holds for every release:
 - The graph needs no other file. ORT 1.20 leaves a subgraph's tensors in the source's data file.
 - Large initializers are in the file, where they can be mapped. ORT 1.20 leaves those of subgraphs
   inline.
+- Small initializers may be inline, since ORT maps each external tensor separately in each session.
 - Shape operands are inline, because shape inference does not read external data.
 - Each span starts on a 64-byte boundary. Kernels read prepacked weights with aligned loads, but ORT
   1.21 to 1.30 put them anywhere. Such a model loads, and then crashes in its first run.
@@ -14,6 +15,7 @@ changed. Afterwards the following holds for every release:
 
 import math
 import os
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,6 +43,16 @@ from ortcache.model.traversal import graphs, tensors
 
 # A smaller tensor is not worth a mapping.
 MIN_MAPPED_BYTES = 1024
+# Mapping a tensor below this size takes longer than copying it. But artifacts do not share their
+# graphs, so each fine-tune stores the inline tensors again. They may be this share of the weights.
+SMALL_BYTES, INLINE_SHARE = 64 << 10, 0.005
+# So few mappings do not matter.
+FEW_TENSORS = 16
+# A model with more small tensors than this beyond that share, and hardly any others, has them all
+# inline, since a hit would otherwise be slower than a plain load.
+MANY_TENSORS = 128
+# Far enough below protobuf's limit of 2 GB.
+MAX_INLINE_BYTES = 512 << 20
 # Removing duplicates moves the data behind them, which is only worth doing if it saves this share
 # of the file.
 MIN_SAVING = 0.01
@@ -63,6 +75,8 @@ def arrange(
     date.
     """
     size = saved.stat().st_size if saved.exists() else 0
+    weights = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
+    inline_bytes = largest_inline(list(map(_size, weights))) if naming else 0
     for tensor in filter(_is_external, tensors(model)):
         entry = entry_of(tensor)
         if entry["location"].value != saved.name:
@@ -70,17 +84,16 @@ def arrange(
         elif max(map(sum, spans_of(entry))) > size:
             # ORT does not always report a write that failed.
             raise ModelError(f"{target.name} was not written in full")
-        elif _may_be_shape(tensor) and len(spans := list(spans_of(entry))) == 1:
+        elif _size(tensor) <= inline_bytes or (_may_be_shape(tensor) and not _is_packed(entry)):
             with host.retry_if_locked(lambda: saved.open("rb")) as data:
-                offset, length = spans[0]
+                offset, length = next(spans_of(entry))
                 data.seek(offset)
                 _inline(tensor, data.read(length))
     large = [
         tensor
-        for graph in graphs(model.graph)
-        for tensor in graph.initializer
+        for tensor in weights
         if tensor.HasField("raw_data") and _size(tensor) >= MIN_MAPPED_BYTES
-        if not _may_be_shape(tensor)
+        if _size(tensor) > inline_bytes and not _may_be_shape(tensor)
     ]
     if large:
         saved.touch()
@@ -92,12 +105,38 @@ def arrange(
     if naming and splitting.is_worth_splitting([next(spans_of(one))[1] for one in entries]):
         splitting.split(external, saved, naming)
         return True
+    if inline_bytes and not entries:
+        saved.unlink(missing_ok=True)
     moved = _compact(saved, sorted({span for entry in entries for span in spans_of(entry)}))
     for entry in entries:
         repoint(entry, target.name, lambda span: moved.get(span, span[0]))
     if saved.exists():
         host.retry_if_locked(saved.replace, target)
     return bool(large or moved)
+
+
+def largest_inline(sizes: list[int]) -> int:
+    """Return the size up to which tensors go inside the graph, given the sizes of all.
+
+    Only the sizes count, so all fine-tunes of a model are laid out alike.
+    """
+    sizes = [size for size in sizes if size >= MIN_MAPPED_BYTES]
+    if len(sizes) <= FEW_TENSORS:
+        return 0
+    total, small = sum(sizes), [size for size in sizes if size < SMALL_BYTES]
+    largest = spent = 0
+    for size, count in sorted(Counter(small).items()):
+        spent += size * count
+        if spent <= min(total * INLINE_SHARE, MAX_INLINE_BYTES):
+            largest = size
+    are_many_left = sum(size > largest for size in small) > MANY_TENSORS
+    if are_many_left and total < SMALL_BYTES * len(sizes) and spent <= MAX_INLINE_BYTES:
+        return max(small)
+    return largest
+
+
+def _is_packed(entry: Entry) -> bool:
+    return len(list(spans_of(entry))) > 1
 
 
 def _is_external(tensor: pb.TensorProto) -> bool:

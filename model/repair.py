@@ -38,7 +38,7 @@ def pin_outputs(model: pb.ModelProto, names: Collection[str]) -> None:
         if name not in produced:
             continue
         value, one, minus_one, shape, opaque_shape = (f"{name}/ortcache-pin{i}" for i in range(5))
-        _rename_uses(graph, {name: value})
+        rename_uses(graph, {name: value})
         graph.initializer.add(name=one, data_type=INT64, dims=[1], int64_data=[1])
         graph.node.add(op_type="Neg", input=[one], output=[minus_one])
         graph.node.add(op_type="Shape", input=[value], output=[shape])
@@ -102,16 +102,17 @@ def _drop_unused(graph: pb.GraphProto) -> set[str]:
 
 def _defined(graph: pb.GraphProto) -> set[str]:
     results = {name for node in graph.node for name in node.output}
-    return results | {value.name for value in graph.input} | {t.name for t in graph.initializer}
+    sparse = {tensor.values.name for tensor in graph.sparse_initializer}
+    return results | sparse | {v.name for v in graph.input} | {t.name for t in graph.initializer}
 
 
 def _rename(graph: pb.GraphProto, names: dict[str, str]) -> None:
     for value in graph.output:
         value.name = names.get(value.name, value.name)
-    _rename_uses(graph, names)
+    rename_uses(graph, names)
 
 
-def _rename_uses(graph: pb.GraphProto, names: dict[str, str]) -> None:
+def rename_uses(graph: pb.GraphProto, names: dict[str, str]) -> None:
     for value in graph.value_info:
         value.name = names.get(value.name, value.name)
     for node in graph.node:

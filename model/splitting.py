@@ -50,11 +50,13 @@ Group = list[Span]
 
 
 class Naming(NamedTuple):
-    """How to name a file by its content, and where to look for files of that name."""
+    """How to name a file by its content, where to look for such files, and what they may hold."""
 
     name_of: Callable[[Path], str]
     # The folder of the shared tensors that are stored already.
     pool: Path
+    # Whether prepacked forms stay whatever they cost.
+    keeps_prepacked: bool = False
 
 
 def is_worth_splitting(lengths: list[int]) -> bool:
@@ -74,7 +76,7 @@ def split(tensors: list[pb.TensorProto], saved: Path, naming: Naming) -> list[st
     original = external_data.first_equal(saved, all_spans)
     raw = {original[spans[0]] for spans in tensor_spans}
     packed = {original[span] for spans in tensor_spans for span in spans[1:]} - raw
-    if not is_worth_packing(_total_length(raw), _total_length(packed)):
+    if not (naming.keeps_prepacked or is_worth_packing(_total_length(raw), _total_length(packed))):
         tensor_spans = [spans[:1] for spans in tensor_spans]
     # ORT looks for a prepacked form in the file of its tensor, so they stay together.
     groups: dict[Span, Group] = {}
@@ -116,7 +118,7 @@ def _name_files(parts: list[Path], files: list[list[Group]], naming: Naming) -> 
     sizes = [part.stat().st_size for part in parts]
     new = [index for index, name in enumerate(names) if not (naming.pool / name).exists()]
     is_fine_tune = sum(sizes[index] for index in new) <= sum(sizes) * (1 - FAMILY_SHARE)
-    if not is_fine_tune:
+    if naming.keeps_prepacked or not is_fine_tune:
         return names
     for index in new:
         (tensor, *prepacked), *other_tensors = files[index]

@@ -20,6 +20,7 @@ bool answer_read(struct answer *answer, json result) {
         .plain_seconds = json_number(json_get(result, "plain_seconds")),
         .files = json_get(result, "files"),
         .load_options = json_get(result, "load_options"),
+        .faster_options = json_get(result, "faster_options"),
         .confirm = json_get(result, "confirm"),
     };
     if (!answer->state) return false;

@@ -8,7 +8,7 @@ struct answer {
     char *state, *reason, *miss;
     char *artifact, *key, *folder, *holds, *marks, *added_metadata;
     double plain_seconds;
-    json files, load_options, confirm;
+    json files, load_options, faster_options, confirm;
     bool is_hit;
 };
 

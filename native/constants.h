@@ -74,6 +74,9 @@
 #define REASON_PATH_LEADS_NOWHERE "the path does not lead to the file as it is written"
 #define REASON_ORT_FILE "a .ort file is already optimized"
 #define REASON_ORT_BYTES "a .ort model is already optimized"
+#define REASON_FEW_MAPPINGS "the process is near its limit of memory mappings, of which an artifact takes many"
+#define MAX_MAPPINGS_SHARE 0.75
+#define MAPPINGS_PAUSE_FACTOR 10
 
 /* client/_resolvers/connection.py */
 #define REASON_SILENT "the daemon did not answer within 2 s"

@@ -21,10 +21,14 @@ static long long nanoseconds(struct timespec time) {
     return (long long)((unsigned long long)time.tv_sec * 1000000000U + (unsigned long)time.tv_nsec);
 }
 
+double read_clock(clockid_t clock) {
+    struct timespec time = {0};
+    clock_gettime(clock, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
 long monotonic_seconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec;
+    return (long)read_clock(CLOCK_MONOTONIC);
 }
 
 void add_stat(struct text *text, const struct stat *found) {

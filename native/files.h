@@ -5,11 +5,13 @@
 #pragma once
 
 #include <sys/stat.h>
+#include <time.h>
 
 #include "text.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
+double read_clock(clockid_t clock);
 long monotonic_seconds(void);
 
 /* Adds a file's stat signature as JSON, or null if there is no such file. */

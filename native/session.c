@@ -3,7 +3,7 @@
  * 1. Find the model's file. For bytes, that is their copy in the store.
  * 2. Describe the request, and ask the daemon.
  * 3. On a hit, load the artifact.
- * 4. On any miss or error, make the app's own call unchanged. Then tell the daemon how long that
+ * 4. On any miss or error, make the app's own call. Then tell the daemon how long that
  *    took, and take the final state and reason from its reply.
  *
  * The daemon decides what is built. While none runs, this file applies the default of
@@ -26,6 +26,7 @@
 #include "copies.h"
 #include "files.h"
 #include "holds.h"
+#include "mappings.h"
 #include "options.h"
 #include "paths.h"
 #include "report.h"
@@ -51,6 +52,7 @@ enum follow_up {
 struct request {
     const struct runtime *runtime;
     struct app_call call;
+    /* This thread's CPU time, since a busy machine or a cold disk stretches the elapsed time. */
     double started;
     /* The path is empty for bytes that have no copy yet. */
     struct model_file model;
@@ -67,12 +69,6 @@ struct request {
     bool is_too_quick;
     double seconds_saved;
 };
-
-static double read_clock(clockid_t clock) {
-    struct timespec time = {0};
-    clock_gettime(clock, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
 
 /* ---- Outcomes ---- */
 
@@ -316,9 +312,10 @@ static bool is_confirmed(struct request *request) {
     return is_same;
 }
 
-static word load_artifact(const struct request *request, word options, word *session) {
+static word load_file(const struct request *request, const char *file, word options,
+                      word *session) {
     const struct app_call *call = &request->call;
-    word path = (word)request->answer.artifact;
+    word path = (word)file;
     if (!call->container)
         return ORT(request->runtime, CreateSession, call->env, path, options, (word)session);
     return ORT(request->runtime, CreateSessionWithPrepackedWeightsContainer, call->env, path,
@@ -329,9 +326,13 @@ static word load_artifact(const struct request *request, word options, word *ses
 static bool load_hit(struct request *request) {
     const struct runtime *runtime = request->runtime;
     const struct answer *hit = &request->answer;
+    if (!request->has_provider && are_mappings_scarce()) {
+        set_outcome(request, "bypassed", REASON_FEW_MAPPINGS);
+        return false;
+    }
     word options = options_for_load(runtime, request->call.options, hit->load_options), session = 0;
     struct hold *hold = options ? hold_begin(hit) : NULL;
-    word status = hold ? load_artifact(request, options, &session) : 0;
+    word status = hold ? load_file(request, hit->artifact, options, &session) : 0;
     if (options) ORT(runtime, ReleaseSessionOptions, options);
     if (!hold) {
         set_outcome(request, "bypassed", "the artifact's options cannot be applied");
@@ -352,7 +353,7 @@ static bool load_hit(struct request *request) {
         text_add(&params, ",\"error\":%q", error);
         ORT(runtime, ReleaseStatus, status);
     } else {
-        double elapsed = read_clock(CLOCK_MONOTONIC) - request->started;
+        double elapsed = read_clock(CLOCK_THREAD_CPUTIME_ID) - request->started;
         if (hit->plain_seconds > 0) request->seconds_saved = hit->plain_seconds - elapsed;
         text_add(&params, ",\"saved\":%t", request->seconds_saved);
         set_outcome(request, "hit", "");
@@ -493,6 +494,19 @@ static struct app_call read_arguments(int position, const word *next) {
     return call;
 }
 
+/* Makes the app's own call, with faster options if the daemon has named any. */
+static word load_source(const struct request *request, int position, const word *arguments) {
+    const struct runtime *runtime = request->runtime;
+    const struct app_call *call = &request->call;
+    json faster = request->answer.faster_options;
+    word options =
+        call->path && json_is_set(faster) ? options_for_load(runtime, call->options, faster) : 0;
+    if (!options) return ort_call(runtime, position, arguments);
+    word status = load_file(request, call->path, options, call->session);
+    ORT(runtime, ReleaseSessionOptions, options);
+    return status;
+}
+
 static void free_request(struct request *request) {
     connection_close(&request->connection);
     answer_free(&request->answer);
@@ -510,14 +524,13 @@ word session_create(const struct runtime *runtime, int position, const word *arg
     struct request request = {
         .runtime = runtime,
         .call = call,
-        .started = read_clock(CLOCK_MONOTONIC),
+        .started = read_clock(CLOCK_THREAD_CPUTIME_ID),
         .connection = CONNECTION_CLOSED,
     };
     word status = 0;
     if (!describe(&request) || !look_up(&request) || !load_hit(&request)) {
-        /* CPU time is used, since a busy machine or a cold disk would stretch the elapsed time. */
         double before = read_clock(CLOCK_THREAD_CPUTIME_ID);
-        status = ort_call(runtime, position, arguments);
+        status = load_source(&request, position, arguments);
         if (!status) conclude_miss(&request, read_clock(CLOCK_THREAD_CPUTIME_ID) - before);
     }
     if (!status) report_outcome(&request);

@@ -62,6 +62,9 @@ CONSTANTS = {
         "REASON_PATH_LEADS_NOWHERE": _call.PATH_LEADS_NOWHERE,
         "REASON_ORT_FILE": _call.ORT_FILE,
         "REASON_ORT_BYTES": _call.ORT_BYTES,
+        "REASON_FEW_MAPPINGS": _call.FEW_MAPPINGS,
+        "MAX_MAPPINGS_SHARE": _call.MAX_MAPPINGS_SHARE,
+        "MAPPINGS_PAUSE_FACTOR": _call.MAPPINGS_PAUSE_FACTOR,
     },
     connection: {"REASON_SILENT": connection._SILENT},
     copies: {

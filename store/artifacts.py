@@ -86,11 +86,6 @@ def flush_ahead(folder: Path) -> None:
         _in_background(lambda: list(map(sync, (folder / name for name in listing(folder)))))
 
 
-def delete_ahead(folder: Path) -> None:
-    """Delete in the background, since freeing a large copy would delay the end of the build."""
-    _in_background(lambda: deferred_deletes.try_to_delete(folder))
-
-
 def _in_background(work: Callable[[], object]) -> None:
     def attempt() -> None:
         with suppress(OSError):
@@ -179,6 +174,13 @@ def is_being_written(path: str) -> bool:
         return bool(host.has_writer(fd))
     finally:
         host.stop_reading(fd)
+
+
+def is_link(path: str) -> bool:
+    """Whether the file is a symbolic link, or has a hard link."""
+    with suppress(OSError):
+        return os.path.islink(path) or os.stat(path).st_nlink > 1
+    return False
 
 
 def stage(staged: Path, places: dict[str, str]) -> None:

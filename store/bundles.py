@@ -1,7 +1,8 @@
 """Writing and checking bundles, in the format that ``docs/bundles.md`` specifies.
 
-Every file is named by its content and never changes, and an entry is written after all the files
-that it names. So apps can use a bundle while it grows, and an export can be interrupted anywhere.
+Every file but the index is named by its content and never changes, and an entry is written after
+all the files that it names. So apps can use a bundle while it grows, and an export can be
+interrupted anywhere.
 
 A bundle's SHA-256 digests are computed during the export, so they would vouch for damaged bytes as
 well as for sound ones. Two rules prevent that:
@@ -27,10 +28,12 @@ from typing import Any
 import xxhash
 
 from ortcache import host
-from ortcache._common import bundle_format, content
+from ortcache._common import bundle_format, bundle_index, content
 from ortcache._common.bundle_format import ENTRIES, MARKER, Unfit
 from ortcache._common.protocol import OrtcacheError
+from ortcache.model import branch_weights
 from ortcache.model.external_data import Span
+from ortcache.model.proto import pb
 from ortcache.model.reproducible import canonical
 from ortcache.store import artifacts, integrity
 from ortcache.store.integrity import DamagedFile
@@ -49,6 +52,10 @@ _BLOCK_BYTES = 1 << 20
 _SYNCS_AT_ONCE = 8
 _ENTRY_NAME = re.compile(r"\d+-[0-9a-f]{32}\.json")
 _TENSOR_NAME = re.compile("[0-9a-f]{32}" + re.escape(TENSOR))
+_LINKED_BRANCH = (
+    "its files are links, which ORT refuses for a weight in a branch; "
+    "install the bundle by copying, or `ortcache rm` the model and export it again"
+)
 _USAGE_HINT = "name a bundle, or a new or empty folder, and then the models"
 # Two entries that agree in these parts serve the same requests.
 _CONDITIONS = ("source", "request", "toolchain", "recipe")
@@ -77,6 +84,15 @@ def damage(folder: str, entry: Json, digests: content.Digests) -> str | None:
         for name in entry["files"]:
             if not bundle_format.is_beside(f"{folder}/{name}", f"{folder}/{entry['graph']}"):
                 raise Unfit(f"its file {name} is a link to elsewhere, which ORT does not follow")
+        is_linked = any(
+            artifacts.is_link(f"{folder}/{name}")
+            for name in entry["files"]
+            if name.endswith(TENSOR)
+        )
+        if is_linked and branch_weights.has_external(
+            pb.ModelProto.FromString(Path(folder, entry["graph"]).read_bytes())
+        ):
+            raise Unfit(_LINKED_BRANCH)
     except (OrtcacheError, OSError) as error:
         return str(error)
     return None
@@ -129,18 +145,22 @@ class Writer:
         except Unfit:
             self._write_marker()
 
-    def copy(self, wanted: Json, artifact: Stored) -> Json:
+    def copy(self, wanted: Json, artifact: Stored, clues: str) -> Json:
         """Add the files that the bundle lacks, and return the entry to commit. Raises DamagedFile.
 
-        ``wanted`` is that entry without its files.
+        ``wanted`` is that entry without its files, and ``clues`` are its model's for the index.
         """
         if earlier := next((e for e in self._committed if _serve_same_requests(e, wanted)), None):
             return earlier
         checked = _read_checked(artifact, with_provider_files=bool(wanted["rules"]["drivers"]))
         entry, files = _lay_out(checked, wanted)
         # An entry for the same requests may have another model name or other load options.
-        for _, old in self._entries(model_size=_model_size(wanted)):
-            if old and _serve_same_requests(old, wanted):
+        for _, old in self._entries_like(wanted, clues):
+            if (
+                old
+                and _serve_same_requests(old, wanted)
+                and old.get("slower") == wanted.get("slower")
+            ):
                 expected, old_files = _lay_out(checked, old)
                 if expected == old:
                     entry, files = old, old_files
@@ -151,11 +171,11 @@ class Writer:
             self._put(name, file)
         return entry
 
-    def commit(self, entry: Json) -> None:
+    def commit(self, entry: Json, clues: str) -> None:
         """Write the entry, and remove those that are damaged or that it supersedes."""
         text = _json_text(entry)
         name = bundle_format.entry_name(_model_size(entry), text)
-        others = dict(self._entries(model_size=_model_size(entry)))
+        others = dict(self._entries_like(entry, clues))
         others.pop(name, None)
         self._sync()
         self._put(f"{ENTRIES}/{name}", _from_bytes(text))
@@ -167,6 +187,7 @@ class Writer:
                 host.retry_if_locked((self._root / ENTRIES / old_name).unlink, True)
             if old and is_replaced:
                 self._delete_replaced_files(old, entry)
+        self._add_to_index(entry, name, clues)
 
     def incomplete_entries(self) -> list[Json]:
         """Return the entries that shared a damaged tensor, and have not been exported again."""
@@ -195,9 +216,28 @@ class Writer:
             root.chmod(stat.S_IMODE(root.stat().st_mode) | 0o755)
         self._put(MARKER, _from_bytes(_json_text({"format": bundle_format.FORMAT})))
 
-    def _entries(self, model_size: int | None = None) -> Iterator[tuple[str, Json | None]]:
+    def _add_to_index(self, entry: Json, name: str, clues: str) -> None:
+        root, size = str(self._root), _model_size(entry)
+        others = set(bundle_format.entry_names(root, size)) - {name}
+        lines = [
+            one for one in bundle_index.read(root, size) if bundle_index.entry_name(one) in others
+        ]
+        is_slower = bool(entry.get("slower"))
+        lines.append(bundle_index.line(clues, name, model_name=entry["name"], is_slower=is_slower))
+        text = "".join(f"{line}\n" for line in sorted(lines))
+        self._put(bundle_index.file_name(size), _from_bytes(text.encode("latin-1")))
+        self._sync()
+
+    def _entries_like(self, entry: Json, clues: str) -> Iterator[tuple[str, Json | None]]:
+        """Yield the entries for a model of this size, unless the index says that it is another."""
+        root, size = str(self._root), _model_size(entry)
+        lines = bundle_index.read(root, size)
+        others = {bundle_index.entry_name(line) for line in lines if not line.startswith(clues)}
+        return self._entries(set(bundle_format.entry_names(root, size)) - others)
+
+    def _entries(self, names: set[str] | None = None) -> Iterator[tuple[str, Json | None]]:
         """Yield each entry of this format with its file name, or None for one that is damaged."""
-        for name in bundle_format.entry_names(str(self._root), model_size):
+        for name in bundle_format.entry_names(str(self._root)) if names is None else sorted(names):
             try:
                 yield name, bundle_format.read_entry(str(self._root), name)
             except bundle_format.Later:

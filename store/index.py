@@ -17,7 +17,17 @@ from msgspec import Struct
 from ortcache.model.version import HASH_VERSION
 from ortcache.store import checksums, reader
 from ortcache.store.checksums import Check
-from ortcache.store.records import Artifact, Counter, Demand, Document, Event, Failure, Model, Use
+from ortcache.store.records import (
+    Artifact,
+    Counter,
+    Demand,
+    Document,
+    Event,
+    Failure,
+    Measurement,
+    Model,
+    Use,
+)
 
 if TYPE_CHECKING:
     from ortcache.store.writer import Writer
@@ -67,6 +77,7 @@ class Index:
         self.probes = Table[Document]()
         self.artifacts = Table[Artifact]()
         self.uses = Table[Use]()
+        self.measurements = Table[Measurement]()
         self.failures = Table[Failure]()
         self.counters = Table[Counter]()
         self._tables: dict[str, Table[Any]] = {

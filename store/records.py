@@ -165,6 +165,11 @@ class Subscription(Struct, frozen=True, gc=False, omit_defaults=True):
         return bool(self.asked) and not self.implicit_size
 
     @property
+    def insists(self) -> bool:
+        """Whether its artifact is kept even if it gains nothing."""
+        return self.watched or not self.implicit_size
+
+    @property
     def is_evicted(self) -> bool:
         """Warming does not rebuild such an artifact, or a tree larger than the cap would churn."""
         return self.cause.kind == "evicted"
@@ -283,6 +288,34 @@ class Use(Struct, gc=False):
         return max(0.0, self.plain - self.load)
 
 
+class Cost(NamedTuple):
+    """What it took to create one session."""
+
+    # The time on the clock or the CPU time, whichever is less. The first is too high if the load
+    # had to wait for a core, and the second if it used several.
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    # The memory that no other process can share, or 0 if the system does not tell.
+    private_bytes: int = 0
+
+
+# "slower" is against a plain session. "misplaced" means that ORT assigns a node of the artifact to
+# another provider than in a plain session, which slows every inference.
+Verdict = Literal["gains", "no gain", "slower", "misplaced"]
+
+
+class Measurement(Struct, frozen=True, gc=False):
+    """How an artifact compares with its source. The row outlives an artifact that is not kept."""
+
+    key: str
+    # One that could not be measured has no costs, and gets the benefit of the doubt.
+    verdict: Verdict = "gains"
+    # A plain session, the source with the artifact's load options, and the artifact.
+    plain: Cost = Cost()
+    source: Cost = Cost()
+    artifact: Cost = Cost()
+
+
 class Failure(Struct, frozen=True, gc=False):
     # See FailureKey in daemon/failures.py.
     key: str
@@ -318,13 +351,14 @@ TABLES: dict[str, type[Struct]] = {
     "probes": Document,
     "artifacts": Artifact,
     "uses": Use,
+    "measurements": Measurement,
     "failures": Failure,
     "counters": Counter,
 }
 # The newest migration in `migrations/versions`.
-REVISION = "0002"
+REVISION = "0003"
 # These only lack tables, so they are read as they are, and migrated at the first write.
-OLDER_REVISIONS = ("0001",)
+OLDER_REVISIONS = ("0001", "0002")
 
 
 def graph_file(metadata: str) -> str:

@@ -53,6 +53,15 @@ Table(
     Column("replaced", Boolean),
 )
 Table(
+    "measurements",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("verdict", Text),
+    Column("plain", JSON),
+    Column("source", JSON),
+    Column("artifact", JSON),
+)
+Table(
     "failures",
     metadata,
     Column("key", Text, primary_key=True),

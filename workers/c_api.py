@@ -37,7 +37,7 @@ POSITIONS = {
     "ModelMetadataGetCustomMetadataMapKeys": 123, "AddFreeDimensionOverrideByName": 124,
     "GetAvailableProviders": 125, "GetStringTensorElementLength": 127,
     "GetStringTensorElement": 128, "AddSessionConfigEntry": 130,
-    "ModelMetadataGetGraphDescription": 158, "HasValue": 192,
+    "ModelMetadataGetGraphDescription": 158, "AddRunConfigEntry": 165, "HasValue": 192,
     "SessionOptionsAppendExecutionProvider": 216, "CastTypeInfoToOptionalTypeInfo": 250,
     "GetOptionalContainedTypeInfo": 251, "GetBuildInfoString": 254,
     "SetDeterministicCompute": 273, "SessionOptionsAppendExecutionProvider_OpenVINO_V2": 275,

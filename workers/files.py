@@ -19,10 +19,20 @@ from google.protobuf.message import DecodeError
 
 from ortcache import host
 from ortcache._common.protocol import OrtcacheError
-from ortcache.model import branch_matmul, datafile, metadata, repair, splitting, tiny, wire
+from ortcache.model import (
+    branch_matmul,
+    branch_weights,
+    datafile,
+    metadata,
+    repair,
+    splitting,
+    tiny,
+    wire,
+)
 from ortcache.model.errors import ModelError, Unfinished
 from ortcache.model.files import CHANGED, Files, when_free
 from ortcache.model.proto import pb
+from ortcache.model.traversal import graphs
 from ortcache.store import artifacts
 from ortcache.store.paths import write_atomically
 from ortcache.store.records import StoredFile
@@ -41,6 +51,8 @@ def stamp(
     data: Any = None,
     tune: bool = False,
     pool: str | None = None,
+    hoist: bool = False,
+    keep_prepacked: bool = False,
 ) -> Any:
     """Copy a saved graph to ``target`` with the source model's metadata.
 
@@ -50,9 +62,9 @@ def stamp(
     ``data`` is the current and the final path of the graph's external data file. If it is given,
     the graph is repaired and its data is rearranged. ``pool`` is the folder of the shared tensors.
     If it is given too, each large tensor gets a file of its own. With ``tune``, the graph is also
-    rewritten to load faster.
+    rewritten to load faster, and with ``hoist`` to keep no external weight in a branch.
     """
-    model = pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
+    model = _read_graph(graph)
     with Files(source) as files:
         try:
             described = metadata.take(wire.scan(when_free(files.model)).model)
@@ -63,17 +75,37 @@ def stamp(
         rewritten = False
         if data:
             repair.repair(model)
-            naming = splitting.Naming(artifacts.tensor_name, Path(pool)) if pool else None
+            naming = (
+                splitting.Naming(artifacts.tensor_name, Path(pool), keep_prepacked)
+                if pool
+                else None
+            )
             rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files, naming)
         if tune:
             branch_matmul.sink_matmuls(model.graph)
+        if hoist:
+            branch_weights.hoist(model)
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())
     return {"metadata": metadata.shown(described), "data_changed": rewritten}
 
 
+def _read_graph(graph: str) -> pb.ModelProto:
+    return pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
+
+
+def count_copies(graph: str) -> int:
+    """Count the nodes that copy a value between the host and a device."""
+    nodes = (node for one in graphs(_read_graph(graph).graph) for node in one.node)
+    return sum(node.op_type in ("MemcpyToHost", "MemcpyFromHost") for node in nodes)
+
+
+def has_data_in_branches(graph: str) -> bool:
+    return branch_weights.has_external(_read_graph(graph))
+
+
 def pin_outputs(graph: str, names: list[str]) -> None:
-    model = pb.ModelProto.FromString(host.retry_if_locked(Path(graph).read_bytes))
+    model = _read_graph(graph)
     repair.pin_outputs(model, names)
     write_atomically(Path(graph), model.SerializeToString(), durable=False)
 
@@ -148,6 +180,8 @@ TASKS: dict[str, Callable[..., Any]] = {
         indexing.read,
         snapshot,
         stamp,
+        count_copies,
+        has_data_in_branches,
         pin_outputs,
         write_tiny,
         host.gpus,

@@ -66,6 +66,9 @@ class RunOptions(_Owned):
     kind = "RunOptions"
     _terminate = False
 
+    def add_run_config_entry(self, name: str, value: str) -> None:
+        self.api.call("AddRunConfigEntry", self.handle, name.encode(), value.encode())
+
     @property
     def terminate(self) -> bool:
         return self._terminate
@@ -83,6 +86,7 @@ class SessionOptions(_Owned):
     optimized_model_filepath = ""
     use_deterministic_compute = False
     enable_mem_reuse = True
+    enable_cpu_mem_arena = True
 
     def add_session_config_entry(self, name: str, value: str) -> None:
         self.api.call("AddSessionConfigEntry", self.handle, os.fsencode(name), os.fsencode(value))
@@ -102,6 +106,8 @@ class SessionOptions(_Owned):
             api.call(
                 "SetOptimizedModelFilePath", handle, os.fsencode(self.optimized_model_filepath)
             )
+        if not self.enable_cpu_mem_arena:
+            api.call("DisableCpuMemArena", handle)
         if not self.enable_mem_reuse:
             self._skip_reuse_planning()
         for name, options in providers:

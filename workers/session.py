@@ -210,6 +210,7 @@ class Tasks:
         registered = {one["name"]: self.register(one) for one in job["plugins"]}
         result["about"] = {name: found.get("about") for name, (_, found) in registered.items()}
         chosen = {name: devices for name, (devices, _) in registered.items() if devices}
+        memory_before = self.private_memory() if job["measure"] else 0
         result["started"], cpu_before = time.time(), time.process_time()
         with contextlib.ExitStack() as limits:
             # Constant folding can make the saved model arbitrarily large.
@@ -217,6 +218,7 @@ class Tasks:
                 limits.callback(self.host.limit_files(job["max_file_bytes"]))
             self.session = session = create_session(self.ort, job, chosen)
         result["ended"], result["cpu_seconds"] = time.time(), time.process_time() - cpu_before
+        result["private_bytes"] = self.private_memory() - memory_before if job["measure"] else 0
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
         result["interface"] = [[(v.name, v.type, v.shape) for v in group] for group in groups]
         try:
@@ -227,16 +229,32 @@ class Tasks:
         result["cases"] = self.trial.cases(session)
         return result
 
+    def private_memory(self) -> int:
+        """Freed memory goes back to the system first, so each load starts as in a new process."""
+        self.host.release_memory()
+        return int(self.host.private_memory())
+
+    def run_options(self) -> Any:
+        options = self.ort.RunOptions()
+        # A provider that captures its first run would only replay that afterwards.
+        options.add_run_config_entry("gpu_graph_id", "-1")
+        return options
+
     def observe(self, job: dict[str, Any]) -> Any:
         """Run the source model's session on one test case."""
         with contextlib.ExitStack() as limits:
             if job["limit_memory"]:
                 limits.callback(self.host.limit_memory(self.trial.MAX_RUN_BYTES))
-            return self.trial.observe(self.session, self.ort.RunOptions(), job)
+            return self.trial.observe(self.session, self.run_options(), job)
+
+    def find_undefined(self, job: dict[str, Any]) -> Any:
+        """Run the source model's session on one test case, with other garbage in its memory."""
+        run_options, fill = self.run_options(), self.host.fill_new_memory
+        return self.trial.find_undefined(self.session, run_options, job, fill)
 
     def compare(self, job: dict[str, Any]) -> Any:
         """Run the artifact's session on one test case, and say how its results differ."""
-        return self.trial.compare(self.session, self.ort.RunOptions(), job)
+        return self.trial.compare(self.session, self.run_options(), job)
 
     def reset(self, job: dict[str, Any]) -> None:
         """Close the session, so that the worker is ready for another job."""
@@ -275,6 +293,7 @@ def main() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != HERE]
     host = from_client("host")
     host.allow_long_paths()
+    host.use_one_heap()
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
     if host.READS_IN_BACKGROUND:
         threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()

@@ -15,7 +15,7 @@ import hashlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +49,10 @@ REPEAT_SECONDS = 0.1
 # An artifact may differ by this multiple of the difference between two runs of the source, because
 # two runs give only a rough estimate.
 SPREAD_FACTOR = 4
+# As floats, these bytes are huge numbers of either sign, which no rounding error resembles.
+GARBAGE = (0x55, 0xD5)
+# A value that changes with the garbage by more than this share of its size is undefined.
+UNDEFINED_SHARE = 1e-3
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 Case = tuple[int, bool, str]
@@ -121,6 +125,36 @@ def compare(session: Any, run_options: Any, job: dict[str, Any]) -> str | None:
     return f"its output {differing[0]!r} differs from the model's"
 
 
+def find_undefined(
+    session: Any, run_options: Any, job: dict[str, Any], fill: Callable[[int | None], None]
+) -> list[Result] | None:
+    """Return ``observe``'s results, with the values that vary between plain sessions marked.
+
+    A kernel may leave part of its output unwritten, as GroupQueryAttention does at padded
+    positions. Two runs of one session often find the same garbage there. ``fill`` sets what new
+    memory holds.
+    """
+    expected: list[Result] | None = job["results"]
+    for byte in GARBAGE if expected else ():
+        feed = _feed(session, *job["case"])
+        fill(byte)
+        try:
+            results = _run(session, feed, run_options, job["seconds"])
+        finally:
+            fill(None)
+        for want, got in zip(expected or (), results, strict=False):
+            if want["digest"] != got["digest"] and want["shape"] == got["shape"]:
+                pairs = enumerate(zip(want["sample"], got["sample"], strict=True))
+                changed = {at for at, (x, y) in pairs if not _is_close(x, y)}
+                want["undefined"] = sorted(changed.union(want.get("undefined", ())))
+                want["spread"] = max(want.get("spread", 0), _distance(want, got))
+    return expected
+
+
+def _is_close(x: float, y: float) -> bool:
+    return repr(x) == repr(y) or math.isclose(x, y, rel_tol=UNDEFINED_SHARE)
+
+
 def _agrees(want: Result, got: Result, job: dict[str, Any]) -> bool:
     """Whether two results are equal, or within the variation that the model or provider shows."""
     if want["digest"] == got["digest"]:
@@ -133,10 +167,13 @@ def _agrees(want: Result, got: Result, job: dict[str, Any]) -> bool:
 
 
 def _distance(a: Result, b: Result) -> float:
-    """Return the largest difference between the samples of two results."""
+    """Return the largest difference between the samples, but for ``a``'s undefined values."""
     if a["shape"] != b["shape"]:
         return math.inf
-    unequal = [(x, y) for x, y in zip(a["sample"], b["sample"], strict=True) if repr(x) != repr(y)]
+    pairs, undefined = zip(a["sample"], b["sample"], strict=True), a.get("undefined", ())
+    unequal = [
+        (x, y) for at, (x, y) in enumerate(pairs) if repr(x) != repr(y) and at not in undefined
+    ]
     gaps = [math.inf if math.isnan(x - y) else abs(x - y) for x, y in unequal]
     return float(max(gaps, default=0.0))
 

@@ -23,6 +23,7 @@ FORMAT = 1
 MARKER, ENTRIES = "ortcache-bundle.json", "entries"
 # How near an entry came to serving. Of all that did not serve, the nearest gives the reason.
 ABSENT, UNREADABLE, OTHER_CONTENT, OTHER_OPTIONS, OTHER_TOOLCHAIN, DAMAGED = range(6)
+SLOWER = "checking the model and loading its entry takes longer than a plain load"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -49,11 +50,16 @@ def entry_name(size: int, text: bytes) -> str:
     return f"{size}-{content.sha256(text).hexdigest()[:32]}.json"
 
 
-def entry_names(folder: str, size: int | None = None) -> list[str]:
-    """The names of all entries, or of those for a model of this size. Raises Unfit."""
+def check_marker(folder: str) -> None:
+    """Raises Unfit unless this is a bundle that this release can read."""
     if not os.path.isfile(f"{folder}/{MARKER}") and os.access(folder, os.X_OK):
         raise Unfit(f"it is no bundle, since it has no {MARKER}")
     _read(folder, MARKER)
+
+
+def entry_names(folder: str, size: int | None = None) -> list[str]:
+    """The names of all entries, or of those for a model of this size. Raises Unfit."""
+    check_marker(folder)
     try:
         names = os.listdir(f"{folder}/{ENTRIES}")
     except FileNotFoundError:

@@ -44,13 +44,13 @@ def sha256(data: Any = b"") -> Any:
     return hashlib.sha256(data)
 
 
-def sample(path: str) -> str:
+def sample(path: str, count: int = SAMPLES, length: int = SAMPLE_BYTES) -> str:
     """Tells most files of one size apart at once. It proves nothing."""
     fd = _host.open_to_read(path)
     try:
-        last = max(0, os.fstat(fd).st_size - SAMPLE_BYTES)
-        offsets = (last * number // (SAMPLES - 1) for number in range(SAMPLES))
-        parts = (_host.read_at(fd, SAMPLE_BYTES, offset) for offset in offsets)
+        last = max(0, os.fstat(fd).st_size - length)
+        offsets = (last * number // (count - 1) for number in range(count))
+        parts = (_host.read_at(fd, length, offset) for offset in offsets)
         return str(sha256(b"".join(parts)).hexdigest()[:16])
     finally:
         _host.stop_reading(fd)

@@ -89,6 +89,7 @@ class LookupParams(TypedDict, total=False):
     path: str
     ask: Ask
     wait: bool | float | None
+    implicit: bool
     hold: bool
     measures: bool
     borrows: bool
@@ -134,6 +135,7 @@ class LookupReply(TypedDict, total=False):
     # Of a miss.
     hint: str | None
     min_saving: float
+    faster_options: LoadOptions
     # For an accelerator.
     loan: Loan
     in_use: str

@@ -37,6 +37,8 @@ DEFAULT_MIN_SAVING = 0.05
 SAVED_SHARE = 0.7
 # The kind of miss after which the app is to report how long its plain load took.
 UNMEASURED = "unmeasured"
+# The kinds of miss for a model that is skipped by design: it loads quickly, or gains nothing.
+SKIPPED = SMALL, NO_GAIN = ("small", "no gain")
 SLOW_TO_LOAD = "it is being built, since it is slow to load"
 # The kind of miss in which a path leads to different files for the app and the daemon.
 OTHER_FILES = "elsewhere"

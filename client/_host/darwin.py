@@ -38,6 +38,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def share_of_mappings() -> float:
+    return 0  # there is no such limit
+
+
 def map_safely(fd: int, offset: int, length: int) -> Any:
     """Return None, because macOS has no leases to keep a mapped file from being truncated."""
     return None

@@ -52,6 +52,15 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def share_of_mappings() -> float:
+    """Return which share of its limit of memory mappings this process uses, or 0 if unknown."""
+    with posix.optional(), open("/proc/self/maps", "rb", 0) as maps:
+        count = sum(block.count(b"\n") for block in iter(lambda: maps.read(1 << 16), b""))
+        with open("/proc/sys/vm/max_map_count", "rb", 0) as limit:
+            return count / int(limit.read(32))
+    return 0
+
+
 def map_safely(fd: int, offset: int, length: int) -> Any:
     from ortcache._host import linux_leases
 

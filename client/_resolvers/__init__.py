@@ -70,6 +70,8 @@ class Answer:
     holds: Sequence[Hold] = ()
     # Set if a recipe applies: the options with which the source itself is to be loaded.
     source_options: LoadOptions | None = None
+    # Set if the source loads faster with these options than with the app's own.
+    faster_options: LoadOptions | None = None
     # For `ortcache run --summary`. A hit has a kind of miss if it had to wait for a build.
     miss_kind: str | None = None
     seconds_saved: float | None = None
@@ -112,7 +114,7 @@ class Offer(Answer):
         return True
 
     def accept(self, seconds: float) -> Offer | Miss:
-        """Return the final answer for a session that took this long in all."""
+        """Return the final answer for a session that took this much CPU time in all."""
         return self
 
     def reject(self, error: str | None) -> Offer | Miss:

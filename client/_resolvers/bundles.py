@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from ortcache import _host
-from ortcache._common import bundle_format, content, facts
+from ortcache._common import bundle_format, bundle_index, content, facts
 from ortcache._common.bundle_format import (
     ABSENT,
     DAMAGED,
@@ -97,19 +97,42 @@ class Search:
             return
         for folder in bundle_format.folders():
             self._note(folder, Unfit("it has no entry for a model of this content", ABSENT))
+            tried: set[str] = set()
             try:
-                names = bundle_format.entry_names(folder, seen[SIZE])
+                for names in self._candidates(folder, seen[SIZE]):
+                    yield from self._read(folder, [name for name in names if name not in tried])
+                    tried.update(names)
             except Exception as error:
                 self._note(folder, error)
-                continue
-            entries = []
-            for name in names:
-                try:
-                    entries.append(bundle_format.read_entry(folder, name))
-                except Exception as error:
-                    self._note(folder, error)
-            entries.sort(key=lambda entry: entry.get("name") != os.path.basename(self._path))
-            yield from ((folder, entry) for entry in entries)
+
+    def _candidates(self, folder: str, size: int) -> Iterator[list[str]]:
+        """The names of the entries that the index leads to, and then of those that it lacks."""
+
+        def data_of(name: str) -> list[str]:
+            return list(self._sources(bundle_format.read_entry(folder, name)))[1:]
+
+        bundle_format.check_marker(folder)
+        lines = bundle_index.read(folder, size)
+        try:
+            for names in bundle_index.narrow(lines, self._path, data_of, self._digests):
+                if lines and not names:
+                    self._note(folder, self._differs(self._path))
+                yield names
+        except (OrtcacheError, OSError) as error:  # an entry or a data file cannot be read
+            reraise_app_exception(error)
+            lines = []
+        indexed = set(map(bundle_index.entry_name, lines))
+        yield [name for name in bundle_format.entry_names(folder, size) if name not in indexed]
+
+    def _read(self, folder: str, names: list[str]) -> list[tuple[str, Entry]]:
+        entries = []
+        for name in names:
+            try:
+                entries.append(bundle_format.read_entry(folder, name))
+            except Exception as error:
+                self._note(folder, error)
+        entries.sort(key=lambda entry: entry.get("name") != os.path.basename(self._path))
+        return [(folder, entry) for entry in entries]
 
     def _matched(self, entry: Entry) -> Ask:
         """Make the quick comparisons, and return the ask as the entry's recipe completes it."""
@@ -129,6 +152,8 @@ class Search:
             # The fewer facts differ, the nearer it is.
             bonus = 0.5 / len(differing[0].items() ^ differing[1].items())
             raise Unfit(reason, (OTHER_OPTIONS if kind == "options" else OTHER_TOOLCHAIN) + bonus)
+        if entry.get("slower"):
+            raise Unfit(bundle_format.SLOWER, DAMAGED)
         return ask
 
     def _begin_hashing(self, folder: str, entry: Entry, *, is_beside_load: bool) -> None:

@@ -198,6 +198,7 @@ class DaemonMiss(Miss):
         super().__init__(reply["reason"] or "", reply["state"])
         self._request, self._reply = request, reply
         _take_common_fields(self, reply)
+        self.faster_options = reply.get("faster_options")
 
     def conclude(self, seconds: float | None) -> Miss:
         if warning := self._reply.get("warning"):

@@ -54,6 +54,7 @@ class LookupMethods:
             path=checked_path(given.path),
             ask=given.ask,
             wait=given.wait,
+            is_implicit=given.implicit,
             for_app=True,
             will_load=given.hold,
             will_measure=given.measures and given.wait is None,
@@ -68,7 +69,12 @@ class LookupMethods:
     def peek(self, params: Params, caller: Caller) -> LookupReply:
         """A lookup that is not counted."""
         given: OfModel = parse(params, OfModel)
-        lookup = Lookup(path=checked_path(given.path), ask=given.ask, wait=given.wait)
+        lookup = Lookup(
+            path=checked_path(given.path),
+            ask=given.ask,
+            wait=given.wait,
+            is_implicit=given.implicit,
+        )
         return self.replies.reply(lookup, self._resolve(lookup, given, caller), given, caller)
 
     def keep(self, params: Params, caller: Caller) -> KeepReply:
@@ -85,11 +91,7 @@ class LookupMethods:
     def build(self, params: Params, caller: Caller, may_compile: bool = True) -> LookupReply:
         lookup, given = self._command(params, needs_remote=not may_compile)
         lookup.may_compile = may_compile
-        found = self._resolve(lookup, given, caller)
-        built_key = found.artifact.key if isinstance(found, Hit) and lookup.missed else None
-        if built_key and (timing := self.scheduler.time_artifact(built_key, urgent=True)):
-            finished(timing, caller)
-        return self.replies.reply(lookup, found, given, caller)
+        return self.replies.reply(lookup, self._resolve(lookup, given, caller), given, caller)
 
     def pull(self, params: Params, caller: Caller) -> LookupReply:
         return self.build(params, caller, may_compile=False)

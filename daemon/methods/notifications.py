@@ -54,8 +54,11 @@ class Notifications:
         if LoanKey.parse(given.key):
             self.lending.confirm(given.key, borrower=caller.pid if caller else None, error=error)
             return
-        if abs(given.saved) < MAX_SAVED_SECONDS:
-            self.state.count("seconds_saved", given.saved)
+        # Earlier clients time a hit by the clock, which shows a loss whenever the machine is busy.
+        use = self.state.view.index.uses.get(given.key)
+        saved = max(given.saved, 0) if use and use.saving else given.saved
+        if abs(saved) < MAX_SAVED_SECONDS:
+            self.state.count("seconds_saved", saved)
         if given.alone:
             self.state.count_lookup("crashed" if given.error else None)
             self.state.loaded_from_record(given.path, given.key)
@@ -70,9 +73,9 @@ class Notifications:
             kind, reply = self._judge_load(path, given.ask, given)
         elif path and given.seconds is not None:
             self.state.model_skipped(
-                path, protocol.too_quick(given.seconds, self.engine.min_saving)
+                path, protocol.too_quick(given.seconds, self.engine.min_saving), is_too_quick=True
             )
-            kind = "small"
+            kind = protocol.SMALL
         elif path and given.reason:
             self.state.model_skipped(path, protocol.one_line(given.reason))
         self.state.count_lookup(kind)
@@ -108,7 +111,7 @@ class Notifications:
         if target.refusal:
             state, reason = target.refusal
             return kind, {"state": state, "reason": reason, "quick": False}
-        if kind == "small":
+        if kind == protocol.SMALL:
             reason = protocol.too_quick(given.seconds or 0, self.engine.min_saving)
             return kind, {"state": "bypassed", "reason": reason, "quick": True}
         if kind == "bypassed":

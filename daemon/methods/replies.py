@@ -74,6 +74,8 @@ class Replies:
         reply |= {"hint": miss.hint, "miss": lookup.missed or miss.kind}
         if miss is benefit.UNMEASURED:
             reply["min_saving"] = float(self.settings.current.build.min_saving)
+        if miss.has_faster_options and lookup.target and lookup.target.plan:
+            reply["faster_options"] = lookup.target.plan.faster_options()
         return reply
 
     def _hit(self, lookup: Lookup, hit: Hit, given: OfModel) -> LookupReply:
@@ -124,7 +126,7 @@ class Replies:
             model = self.tracker.current(lookup.path)
             if plan.defect:
                 reply["warning"] = plan.defect
-        elif GROWS_AT_RUN_TIME in found.artifact.files:
+        elif _may_grow(found):
             model, seed = found.model, found.artifact
         kind = plan.folder_kind
         if not (kind and model and lookup.target and lookup.target.keys(model)[0]):
@@ -134,3 +136,10 @@ class Replies:
             reply["loan"] = loan
             if reply["reason"]:
                 reply["reason"] += _LENT
+
+
+def _may_grow(hit: Hit) -> bool:
+    """The provider's row has the last word, since an earlier release may have marked otherwise."""
+    plan, model, artifact, _ = hit
+    grows = plan.description.grows(has_free_dimensions=GROWS_AT_RUN_TIME in artifact.files)
+    return grows and plan.kind_of(artifact.key, model).loads_source

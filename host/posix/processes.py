@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Whether one thread may wait for standard input while another loads libraries.
 READS_IN_BACKGROUND = True
+# The step in which a process's CPU time is counted.
+CPU_TICK_SECONDS = 0.0
 
 
 def is_crash(code: int) -> bool:

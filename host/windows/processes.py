@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 HAS_NATIVE_LIBRARY = False
 # A DLL that inspects standard input while it loads would block behind another thread's read.
 READS_IN_BACKGROUND = False
+CPU_TICK_SECONDS = 1 / 64
 _CRASHES = {
     0x80000002: "a misaligned access",
     0x80000003: "a breakpoint",
@@ -83,14 +84,18 @@ def kill(pid: int) -> None:
             kernel.TerminateProcess(process, 1)
 
 
-def limit_memory(more: int) -> Callable[[], None]:
+def private_memory() -> int:
     usage = (api.WORD * 10)()
     size = ctypes.sizeof(usage)
     kernel.K32GetProcessMemoryInfo(kernel.GetCurrentProcess(), usage, size)
+    return int(usage[-1])
+
+
+def limit_memory(more: int) -> Callable[[], None]:
     if not _own_job:
         _own_job.append(jobs.create(0))
         kernel.AssignProcessToJobObject(_own_job[0], kernel.GetCurrentProcess())
-    jobs.limit(_own_job[0], jobs.PROCESS_MEMORY, memory=usage[-1] + more)
+    jobs.limit(_own_job[0], jobs.PROCESS_MEMORY, memory=private_memory() + more)
     return lambda: jobs.limit(_own_job[0], 0)
 
 

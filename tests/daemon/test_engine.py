@@ -84,7 +84,7 @@ class Daemon(RuleBasedStateMachine):
     @rule(free=st.sampled_from([0, 10**12]))
     def memory_is(self, free):
         self.world.memory = free
-        self.world.scheduler.tick()
+        self.world.scheduler.dispatch()
 
     def advance(self, lookup, held):
         self.waiting.pop(id(lookup), None)

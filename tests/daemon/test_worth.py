@@ -232,7 +232,7 @@ def test_a_build_that_nobody_waits_for_waits_for_memory():
     assert (world.compiles, "of memory" in world.scheduler.obstacles()["/a"]) == (0, True)
     assert isinstance(world.lookup("/b"), Hit)
     world.memory = 10**9
-    world.scheduler.tick()
+    world.scheduler.dispatch()
     assert world.settle()
     assert stored(world) == ["/a", "/b"]
 

@@ -359,9 +359,6 @@ class World:
         cost = self.costs.get(model.weights, 1)
         return Built(Artifact(key, folder, "graph", "CPU", files, cost, self.wall), "built")
 
-    def timed(self, task, plan, model, stored):
-        return stored.plain_seconds, 0.0
-
     def check(self, task, plan, model, stored):
         return Built(self.verify(task, stored, everything=True), "checked")
 

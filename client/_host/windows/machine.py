@@ -141,5 +141,9 @@ def _registry_value(key: str, name: str) -> str:
         return ""
 
 
+def share_of_mappings() -> float:
+    return 0  # there is no such limit
+
+
 def usable_cores() -> int:
     return os.cpu_count() or 1

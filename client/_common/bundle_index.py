@@ -1,0 +1,117 @@
+"""The index of a bundle, which leads to a model's entries among those of many fine-tunes.
+
+Fine-tunes have one size, so the names of their entries do not tell them apart, and reading every
+entry would take longer than the load. So for each size, a text file has a line for each entry. It
+starts with clues to the model's content, the cheapest first.
+
+The index is only a hint. An entry is still checked against the model, and one that the index lacks,
+as after an export by release 0.2.0, is still found. ``docs/bundles.md`` specifies the format.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ortcache._common import content
+from ortcache._common.embedding import reraise_app_exception
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+FOLDER = "index"
+# Every clue has this many hexadecimal digits.
+_DIGITS = 12
+_CLUES = 4
+# The clues take up this much of a line, each with its space.
+_CLUES_END = _CLUES * (_DIGITS + 1)
+# A smaller file is hashed in about the time that probing it would take.
+_PROBED_BYTES = 4 << 20
+_PROBES, _PROBE_BYTES = 256, 64
+_SLOWER, _FASTER = "slower", "faster"
+
+
+def file_name(size: int) -> str:
+    return f"{FOLDER}/{size}.txt"
+
+
+def read(folder: str, size: int) -> list[str]:
+    """The lines for models of this size, or none if they cannot be read."""
+    try:
+        with open(f"{folder}/{file_name(size)}", "rb") as file:
+            return file.read().decode("latin-1").splitlines()
+    except OSError as error:
+        reraise_app_exception(error)
+        return []
+
+
+def content_clues(model: str, data: list[str], digests: content.Digests) -> str:
+    """The start of the lines for a model with these data files."""
+    return "".join(clue() for clue in _clues(model, lambda: data, digests))
+
+
+def line(clues: str, entry_name: str, *, model_name: str, is_slower: bool) -> str:
+    return f"{clues}{_clue([model_name])}{_SLOWER if is_slower else _FASTER} {entry_name}"
+
+
+def entry_name(of_line: str) -> str:
+    return of_line.rpartition(" ")[2]
+
+
+def narrow(
+    lines: list[str], model: str, data_of: Callable[[str], list[str]], digests: content.Digests
+) -> Iterator[list[str]]:
+    """Yield the names of the entries that may be this model's: perhaps a guess, and then the rest.
+
+    A clue is computed only while the lines are of several contents. ``data_of`` returns the paths
+    of the data files that the entry with this name lists.
+    """
+
+    def data() -> list[str]:
+        return data_of(entry_name(lines[0]))  # by then, all lines are of one model file
+
+    found, has_guessed = "", False
+    for number, clue in enumerate(_clues(model, data, digests)):
+        if _are_of_one_content(lines):
+            break
+        is_hash = number % 2 == 1
+        if is_hash and all(_SLOWER in one for one in lines):
+            lines = lines[:1]  # it gives the reason, and none of them is worth a hash
+            break
+        if is_hash and not has_guessed:
+            # The entry that was exported by this name can load while the model is being hashed.
+            has_guessed, name = True, _clue([os.path.basename(model)])
+            named = [one for one in lines if one.startswith(name, _CLUES_END)]
+            if named and _are_of_one_content(named):
+                yield list(map(entry_name, named))
+        found += clue()
+        lines = [one for one in lines if one.startswith(found)]
+    yield list(map(entry_name, lines))
+
+
+def _are_of_one_content(lines: list[str]) -> bool:
+    """The lines are sorted."""
+    return not lines or lines[0][:_CLUES_END] == lines[-1][:_CLUES_END]
+
+
+def _clues(
+    model: str, data: Callable[[], list[str]], digests: content.Digests
+) -> tuple[Callable[[], str], ...]:
+    def probed(paths: list[str]) -> str:
+        large = (path for path in paths if os.path.getsize(path) > _PROBED_BYTES)
+        return _clue([content.sample(path, _PROBES, _PROBE_BYTES) for path in large])
+
+    def hashed(paths: list[str]) -> str:
+        found = digests.of(paths)
+        return _clue([piece for path in paths for piece in found[path]])
+
+    return (
+        lambda: probed([model]),
+        lambda: hashed([model]),
+        lambda: probed(data()),
+        lambda: hashed(data()),
+    )
+
+
+def _clue(parts: list[str]) -> str:
+    return f"{content.sha256(os.fsencode(''.join(parts))).hexdigest()[:_DIGITS]} "
