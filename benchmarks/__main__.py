@@ -6,6 +6,7 @@ from benchmarks import common
 SUITES = (
     *(
         "loading",
+        "gain",
         "releases",
         "openvino",
         "plugins",

@@ -10,6 +10,7 @@ from benchmarks.cold import matrices
 from benchmarks.common import ms, quiet, real_models, row, scratch, script, target
 from benchmarks.loading import compare
 from benchmarks.plugins import job_for
+from tests.support.graphs import layers, save
 from tests.support.harness import ORTCACHE, app, cli, tool
 from tests.support.providers import Provider, provider
 
@@ -39,6 +40,27 @@ def gains(label: str, chosen: Provider, *names: str) -> list[float]:
     return found
 
 
+def among_fine_tunes(count: int) -> None:
+    """The fine-tunes differ in one layer of eight. All but one are only there to be passed over."""
+    with scratch() as (cache, folder):
+        paths = [save(layers(*range(7), 100 + n), folder / f"{n}/model.onnx") for n in range(count)]
+        cli("export", folder / "alone/bundle", paths[0])
+        for start in range(0, count, 50):  # each command must end within the harness's time limit
+            cli("export", folder / "among/bundle", *paths[start : start + 50])
+        quiet(cache)
+        cache.stop()
+        job = {"path": str(paths[0]), "cached": True, "run": False}
+        found = compare(
+            sys.executable,
+            31,
+            [["CPUExecutionProvider", {}]],
+            plain=job | {"env": in_image(folder / "alone")},
+            hit=job | {"env": in_image(folder / "among")},
+        )
+    alone, among = found["plain"]["load"], found["hit"]["load"]
+    target(f"a hit among {count:,} ({ms(among)} ms), over one alone", among / alone, most=1.2)
+
+
 def in_image(folder: Path) -> dict[str, Any]:
     return {"ORTCACHE_BUNDLE": str(folder / "bundle"), "ORTCACHE_DIR": "/proc/none"}
 
@@ -59,3 +81,4 @@ def main() -> None:
         seconds, megabytes = app(sys.executable, LARGE, path, env=in_image(folder))
     print(f"       the check of 2.1 GB takes {seconds:.2f} s")
     target("the memory of that check, MB", megabytes, most=50)
+    among_fine_tunes(1000)

@@ -1,6 +1,7 @@
 """What it costs to leave ortcache on where it has little or nothing to give."""
 
 import statistics
+import subprocess
 import sys
 
 from benchmarks.common import in_turns, ms, quiet, real_models, scratch, script, target, whole
@@ -27,6 +28,15 @@ def main() -> None:
             name = f"`run` of an empty program ({ms(found['ours'])} ms), daemon {state}, over bare"
             target(name, found["ours"] / found["bare"], most=2.5)
             cli("daemon", "start")
+
+        summary = (ORTCACHE, "run", "--summary", "--", "true")
+        found = in_turns(
+            101,
+            ours=lambda: whole(*summary, stderr=subprocess.DEVNULL),
+            plain=lambda: whole(*RUN, "true"),
+        )
+        name = f"`run --summary -- true` ({ms(found['ours'])} ms) over `run -- true`"
+        target(name, found["ours"] / found["plain"], most=2.5)
 
         found = in_turns(
             7,

@@ -1,4 +1,4 @@
-"""Creates one session and runs it once. Imports are not timed; connecting and looking up are."""
+"""Creates one session and runs it once. Connecting and looking up are timed, imports apart."""
 
 import hashlib
 import importlib
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-import ortcache
+BEFORE_IMPORT = time.perf_counter()
+import ortcache  # noqa: E402
 
+IMPORT_SECONDS = time.perf_counter() - BEFORE_IMPORT
 INFERENCE_SECONDS = 6
 
 
@@ -94,10 +96,11 @@ def main() -> None:
     else:
         session = ort.InferenceSession(job["path"], options, providers)
     found = {"load": time.perf_counter() - started, "memory": kilobytes() - memory}
+    found["with_import"] = found["load"] + (IMPORT_SECONDS if job.get("cached") else 0)
     if job.get("cached"):
         served = session.ortcache
         found |= {"artifact": str(served.artifact), "load_options": served.load_options}
-    results = session.run(None, feed(session))
+    results = session.run(None, feed(session)) if job.get("run", True) else []
     found["first"] = time.perf_counter() - started
     for _ in range(job.get("more_runs", 0)):
         session.run(None, feed(session))

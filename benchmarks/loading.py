@@ -30,7 +30,7 @@ def compare(
     medians = {
         name: {
             key: statistics.median(r[name][key] for r in runs)
-            for key in ("load", "first", "memory", "peak")
+            for key in ("load", "with_import", "first", "memory", "peak")
         }
         for name in jobs
     }
@@ -84,7 +84,8 @@ def main() -> None:
     def gain(way: str, key: str) -> float:
         return statistics.geometric_mean(r[way][key] / r["hit"][key] for r in found.values())
 
-    target("speed-up over plain", gain("plain", "load"), least=4.5)
+    target("speed-up over plain, with the client's import", gain("plain", "with_import"), least=5)
+    print(f"       speed-up without it: {gain('plain', 'load'):.3g}")
     print(f"       speed-up over external data: {gain('external', 'load'):.3g}")
     print(f"       speed-up to the first result: {gain('plain', 'first'):.3g}")
     worst = max(r["hit"]["memory"] / r["plain"]["memory"] for r in found.values())

@@ -117,13 +117,14 @@ class Trial:
 
     def _time_limit(self, case: list[Any]) -> float:
         """Return by when this case must end, in seconds from the start of the trial."""
-        size, flag, _ = case
+        size, flag, fill = case
         observed_flags = [result["case"][1] for result in self.observed]
         if flag not in observed_flags:
             return REQUIRED_SECONDS
         if size >= LAST_RESORT_SIZE:
             return 0.0
-        if len(self.observed) < REQUIRED_CASES:
+        # Zeros turn off the noise of a generative model, whose other results cannot be compared.
+        if len(self.observed) < REQUIRED_CASES or (fill == "zeros" and not self.compared_inputs()):
             return REQUIRED_SECONDS
         return EXTRA_SECONDS
 

@@ -79,7 +79,8 @@ static bool is_still_silent(void) {
 /* Waits for input. A signal does not extend the time limit. */
 static bool is_readable(int fd, long seconds) {
     struct pollfd wanted = {.fd = fd, .events = POLLIN};
-    for (long until = monotonic_seconds() + seconds, left = seconds; left >= 0; left = until - monotonic_seconds()) {
+    for (long until = monotonic_seconds() + seconds, left = seconds; left >= 0;
+         left = until - monotonic_seconds()) {
         int ready = poll(&wanted, 1, (int)left * 1000);
         if (ready >= 0 || errno != EINTR) return ready > 0;
     }

@@ -210,7 +210,8 @@ bool launch_await(const char *root) {
     int folder = open_in(root, ".", O_RDONLY);
     if (folder < 0) return true;
     /* A start that hangs costs its time limit once, and not again for each session and each app. */
-    long age = age_of_log(root), deadline = monotonic_seconds() + START_SECONDS - (age > 0 ? age : 0);
+    long age = age_of_log(root),
+         deadline = monotonic_seconds() + START_SECONDS - (age > 0 ? age : 0);
     bool is_locked;
     for (;;) {
         is_locked = flock(folder, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;

@@ -9,6 +9,7 @@
 #   ortcache-0.N.0/    each earlier release in full, to write stores and to act as an old client
 #   piper/             the piper-tts package, and no ortcache
 #   apps/              kokoro-onnx, fastembed and faster-whisper, only for `make bench`
+#   model-builder/     onnxruntime-genai's builder of decoders, only for `make bench`
 #   onnxruntime-cpp/   the C and C++ library with its headers
 #   jemalloc/          an allocator with thread-local storage, to preload
 #   node/              onnxruntime-node
@@ -68,7 +69,12 @@ conda jemalloc libjemalloc
 venv native-apps "$PYTHON" sherpa-onnx==2.0.4 onnxruntime-genai==0.18.0
 [ -d "$tools/node/node_modules/onnxruntime-node" ] ||
     npm install --silent --ignore-scripts --no-package-lock --prefix "$tools/node" onnxruntime-node@1.31
-[ -z "${ORTCACHE_BENCH:-}" ] || venv apps "$PYTHON" kokoro-onnx fastembed faster-whisper
+if [ -n "${ORTCACHE_BENCH:-}" ]; then
+    venv apps "$PYTHON" kokoro-onnx fastembed faster-whisper
+    # PyPI's torch would bring gigabytes of CUDA.
+    conda model-builder python=3.11 pytorch-cpu
+    venv model-builder "$PYTHON" onnxruntime-genai==0.18.0 transformers onnx onnx-ir tqdm
+fi
 
 if [ "$(uname -sm)" = "Linux x86_64" ]; then
     conda ir-frontend --no-deps libopenvino-ir-frontend=2025.4.1 pugixml=1.15

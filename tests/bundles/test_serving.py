@@ -17,6 +17,7 @@ from ortcache._common import bundle_format as bundles
 from ortcache._common import content
 from ortcache.cli.output import short_path
 from tests.support import systems
+from tests.support.awkward import folded_in_a_branch, returned_by_a_nested_branch
 from tests.support.graphs import (
     dense,
     external,
@@ -247,3 +248,65 @@ ran = []
 gevent.spawn(ran.append, 1)
 print(json.dumps([onnxruntime.InferenceSession(sys.argv[1]).ortcache.state, ran]))"""
     assert json.loads(cli("run", "--", python, "-c", code, path).stdout) == ["hit", []]
+
+
+OPENED_ENTRIES = """import json, os, sys, ortcache
+opened = set()
+def note(event, args):
+    if event == "open" and os.path.basename(os.path.dirname(str(args[0]))) == "entries":
+        opened.add(args[0])
+sys.addaudithook(note)
+print(json.dumps([ortcache.session(sys.argv[1]).ortcache.state, len(opened)]))"""
+
+
+@pytest.mark.parametrize("form", [lambda made: made, external], ids=["inline", "external"])
+@pytest.mark.parametrize("name", ["{}.onnx", "model.onnx"])
+def test_a_session_does_not_read_the_entries_of_other_fine_tunes(export, models, form, name):
+    paths = [save(form(seeded(n)), models / str(n) / name.format(n)) for n in range(5)]
+    export(*paths[:-1])
+    renamed = paths[0].rename(paths[0].with_name(name.format(1)))
+    for path, state in ((renamed, "hit"), (paths[3], "hit"), (paths[-1], "bypassed")):
+        found, opened = app(sys.executable, OPENED_ENTRIES, path)
+        assert (found, opened <= 2) == (state, True)
+        assert (reason(path) is None) == (state == "hit")
+
+
+@pytest.mark.parametrize("text", [None, b"", b"\xff \0\n../../x.json\n", b"0 " * 30 + b"\n"])
+def test_an_index_that_is_lost_or_damaged_costs_no_hit(export, models, text):
+    paths = [save(seeded(n), models / f"{n}.onnx") for n in range(2)]
+    (index,) = export(*paths).glob("index/*")
+    index.unlink() if text is None else index.write_bytes(text)
+    assert [reason(path) for path in paths] == [None, None]
+
+
+@systems.links
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("make", [folded_in_a_branch, returned_by_a_nested_branch])
+def test_weights_of_branches_load_behind_links(export, path, tmp_path, monkeypatch, make, link):
+    shutil.copytree(export(save(make(), path)), installed := tmp_path / "new", copy_function=link)
+    monkeypatch.setenv("ORTCACHE_BUNDLE", str(installed))
+    assert list(installed.glob("*.tensor"))
+    assert reason(path) is None
+    assert [entry["state"] for entry in cli_json("verify", installed)["entries"]] == ["hit"]
+
+
+SLOW_HASHING = """import itertools, sys, time
+if "export" in sys.orig_argv:
+    time.process_time = itertools.count(step=100).__next__
+"""
+
+
+def test_an_entry_that_is_slower_than_a_plain_load_is_passed_by(
+    cache, export, path, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_HASHING)
+    said = cli("export", bundle := tmp_path / "bundle", path, env={"PYTHONPATH": str(tmp_path)})
+    assert "takes longer than a plain load" in said.stderr
+    assert cli_json("verify", bundle)["entries"][0]["reason"] == bundles.SLOWER
+    with monkeypatch.context() as patch:
+        patch.setenv("ORTCACHE_BUNDLE", str(bundle))
+        patch.setenv("ORTCACHE_DIR", systems.NO_STORE)
+        patch.setattr(content.Digests, "begin", lambda *_: pytest.fail("the model was hashed"))
+        assert bundles.SLOWER in reason(path)
+    export(path)
+    assert (reason(path), len(list(bundle.glob("entries/*")))) == (None, 1)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ortcache.compiler.ask import Ask, Provider, Runtime
+from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import make_plan
 from ortcache.config.names import BUILT_IN, SUFFIX
@@ -140,3 +140,41 @@ def test_a_plugin_is_known_by_its_library(tmp_path):
 def test_bypasses(names, options):
     with pytest.raises(Bypass, match=next(iter(options), names[0])):
         plan(*names, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("CUDA", "gpu_mem_limit"),
+        ("CUDA", "cudnn_conv_use_max_workspace"),
+        ("MIGraphX", "migraphx_mem_limit"),
+    ],
+)
+def test_a_limit_on_memory_reaches_the_worker_and_not_the_key(name, option):
+    made = plan(name, **{option: "140737488355000"})
+    assert made.id == plan(name).id
+    assert option in str(made.for_worker().source_options())
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("CUDA", "enable_cuda_graph"),
+        ("Tensorrt", "trt_cuda_graph_enable"),
+        ("NvTensorRTRTX", "enable_cuda_graph"),
+    ],
+)
+def test_capturing_runs_is_a_load_option_and_the_keys_of_0_2_are_still_found(name, option):
+    made = plan(name, **{option: "1"})
+    assert (made.id, option in str(made.for_worker().source_options())) == (plan(name).id, False)
+    assert option in str(made.load_options(made.kinds[0], "/a"))
+    assert made.previous_id == short_id(made.facts | {f"{name}.{option}": "1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "fixed", "free"),
+    [("CoreML", False, False), ("OpenVINO", False, True), ("Tensorrt", True, True)],
+)
+def test_whose_cache_folder_is_lent_as_a_copy(name, fixed, free):
+    grows = plan(name).description.grows
+    assert (grows(has_free_dimensions=False), grows(has_free_dimensions=True)) == (fixed, free)

@@ -1,5 +1,6 @@
 """An artifact is run before it is published."""
 
+import json
 import math
 from types import SimpleNamespace
 
@@ -131,7 +132,9 @@ HOSTILE = {
 def test_what_our_inputs_do_to_the_source_is_no_failure(cache, path, text):
     found = ortcache.lookup(save(parse(text), path), wait=True)
     assert found.state == "hit", found.reason
-    assert " tried: " in cli("explain", path).stdout
+    said = cli("explain", path).stdout
+    is_random = "Bernoulli" in text or "Random" in text
+    assert " tried: " in said or (is_random and "untried: it ran, but" in said)
 
 
 def test_a_long_reason_keeps_its_cause(cache, path):
@@ -204,3 +207,48 @@ def test_how_close_results_must_be(source, artifact, random, rounding, agrees):
         Replay(*artifact), SimpleNamespace(), job | seen | {"rounding": rounding}
     )
     assert (verdict is None) == agrees
+
+
+@pytest.mark.parametrize(
+    ("with_garbage", "artifact", "agrees"),
+    [
+        ([[1, 1e13], [1, -1e13]], [1, 7], True),
+        ([[1, math.nan], [1, 0]], [1, 7], True),
+        ([[1, 1e13], [1, -1e13]], [2, 7], False),
+        ([[1, 0], [1, 0]], [1, 7], False),
+        ([[1.0000001, 0], [1, 0]], [5, 0], False),
+    ],
+)
+def test_only_the_values_that_garbage_changes_are_excused(with_garbage, artifact, agrees):
+    job = {"case": (1, False, "ones"), "seconds": 60, "random": False, "rounding": 0}
+    job |= trial.observe(Replay([1, 0]), SimpleNamespace(), job) | {"seconds": 60}
+    fills = []
+    job["results"] = trial.find_undefined(
+        Replay(*with_garbage), SimpleNamespace(), job, fills.append
+    )
+    assert fills == [0x55, None, 0xD5, None]
+    assert (trial.compare(Replay(artifact), SimpleNamespace(), job) is None) == agrees
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g(float[8] x) => (float[8] y) { y = RandomNormalLike(x) }",
+        "g(float[0] x) => (float[0] y) { y = Neg(x) }",
+        "g(float[1] x) => (seq(float[N]) y) { y = SequenceEmpty() }",
+    ],
+    ids=["random", "empty", "no tensor"],
+)
+def test_a_trial_that_compared_nothing_has_not_passed(cache, path, text):
+    assert ortcache.lookup(save(parse(text), path), wait=True).state == "hit"
+    assert "untried: it ran, but" in cli("explain", path).stdout
+
+
+def test_a_build_stops_once_its_output_exceeds_the_cap(cache, path, sabotage):
+    cache.configure("store.max_size = '5M'")
+    jobs = sabotage("none", 0)
+    text = "g(float[1] x) => (float[1] y) { i = Cast<to=7>(x) c = Expand(v, n) y = Gather(c, i) }"
+    save(parse(text, v=np.float32([1]), n=np.int64([10_000_000])), path)
+    assert "exceeds store.max_size (5 MB)" in cli("build", path, code=1).stderr
+    limits = [json.loads(line).get("max_file_bytes") for line in jobs.read_text().splitlines()]
+    assert 5e6 < max(filter(None, limits)) < 5.1e6

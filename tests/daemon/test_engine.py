@@ -33,6 +33,7 @@ class Daemon(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.world = World(watched=["/watched/a", "/watched/b"])
+        self.world.verdicts = {"w3": "no gain", "w4": "slower"}
         # Each lookup that waits, with what it waits for and all that its file has held since.
         self.waiting = {}
         # By process id, the folder that each live session has borrowed.
@@ -96,6 +97,7 @@ class Daemon(RuleBasedStateMachine):
             plan, weights = self.world.made_from[found.artifact.folder]
             assert plan == lookup.target.plan.id
             assert (weights, found.model.metadata) in held, "something stale was served"
+            assert lookup.wait is not None or weights != "w4", "something slower was served"
             assert found.artifact.serves(found.model.metadata)
             assert all(self.world.signature(name) == seen for name, seen in found.files[1:])
             self.world.engine.served(lookup, found)
@@ -222,6 +224,7 @@ class Daemon(RuleBasedStateMachine):
                     assert world.made_from[hit.artifact.folder] == (hit.plan.id, hit.model.weights)
                     is_subscribed = hit.model.path in world.view.subscribers({hit.artifact.key})
                     is_suspect = hit.artifact.key in world.view.memory.suspect_keys
+                    assert hit.model.weights != "w4", "a record serves a slower artifact"
                     assert not (is_subscribed and is_suspect), "a record serves a bad artifact"
 
     @rule(path=PATHS)
@@ -322,7 +325,7 @@ class Daemon(RuleBasedStateMachine):
         for path in ALL_PATHS:
             found = world.lookup(path)
             assert isinstance(found, Hit) or path not in world.files or found.reason in lasting
-            if isinstance(found, Hit):
+            if isinstance(found, Hit) and found.model.weights != "w4":
                 self.check_that_its_record_appears(found)
 
     def check_that_its_record_appears(self, hit):

@@ -1,5 +1,7 @@
 """What is built, kept and dropped, with a fake clock and fake workers."""
 
+from functools import partial
+
 import pytest
 
 from ortcache.daemon import builds, failures, policy, report
@@ -277,6 +279,76 @@ def test_an_internal_failure_is_reported_until_a_build_succeeds():
     world.write("/a", "b")
     world.lookup("/a")
     assert world.view.memory.internal_failure is None
+
+
+@pytest.mark.parametrize(
+    ("verdict", "is_kept", "explicit_hits", "default_then_hits"),
+    [
+        ("gains", True, True, True),
+        ("no gain", False, True, True),
+        ("slower", False, True, False),
+        ("misplaced", False, False, False),
+    ],
+)
+def test_what_follows_from_a_verdict(verdict, is_kept, explicit_hits, default_then_hits):
+    world = World()
+    world.verdicts["/a"] = verdict
+    session(world, "/a")
+    world.write("/copy", "/a")
+    for _ in range(3):
+        assert (session(world, "/a"), session(world, "/copy")) == (is_kept, is_kept)
+        world.restart()
+        world.warmer.poll()
+    assert (world.compiles, bool(stored(world))) == (1, is_kept)
+    assert isinstance(world.lookup("/a"), Hit) == explicit_hits
+    assert session(world, "/a") == default_then_hits
+    world.records.tick()
+    assert ("/a" in world.record_files.hits) == default_then_hits
+
+
+def test_a_watched_folder_keeps_what_gains_nothing_and_a_new_revision_is_measured_anew():
+    world = World()
+    world.verdicts = {"/a": "no gain", "/watched": "no gain"}
+    watch(world, "/watched")
+    session(world, "/a")
+    assert stored(world) == ["/watched"]
+    world.write("/a", "better")
+    assert [session(world, "/a") for _ in range(2)][-1]
+
+
+def test_bytes_that_gain_nothing_lose_their_copy_and_get_no_other():
+    world, path = World(), f"{COPIES}1-name"
+    world.verdicts[path] = "no gain"
+    session(world, path)
+    world.pass_time(100)
+    world.byte_copies.sweep()
+    assert world.settle()
+    assert (world.copies(), world.byte_copies.deleted(1)) == ({}, ["1-name"])
+    readmit = partial(world.byte_copies.readmit, "1-name", world.known({}), size=1)
+    assert "gains nothing" in readmit(is_explicit=False)
+    assert readmit(is_explicit=True) is None
+
+
+@pytest.mark.parametrize(("rough_seconds", "is_measured"), [(0.5, False), (2.5, True)])
+def test_an_earlier_releases_artifact_is_measured_if_in_doubt_and_stays(rough_seconds, is_measured):
+    world = World()
+    session(world, "/a")
+    world.index.measurements.rows.clear()
+    (use,) = world.index.uses
+    use.load, world.verdicts["/a"] = rough_seconds, "slower"
+    assert [session(world, "/a") for _ in range(2)] == [not is_measured] * 2
+    assert (world.compiles, world.measured, stored(world)) == (1, 1 + is_measured, ["/a"])
+    assert isinstance(world.lookup("/a"), Hit)
+
+
+def test_an_earlier_releases_graph_for_a_gpu_is_served_only_once_its_placement_is_checked():
+    world, cuda = World(), {"providers": ["CUDAExecutionProvider"]}
+    world.write("/a", "a")
+    assert isinstance(world.lookup("/a", ask=cuda), Hit)
+    world.index.measurements.rows.clear()
+    world.verdicts["a"] = "misplaced"
+    assert "another provider" in world.lookup("/a", ask=cuda).reason
+    assert (world.compiles, stored(world)) == (1, [])
 
 
 def pooled(key, **sizes):

@@ -11,7 +11,7 @@ import pytest
 
 from ortcache.model.traversal import tensors
 from tests.support import generator
-from tests.support.awkward import AWKWARD, feeds_for
+from tests.support.awkward import AWKWARD, feeds_for, grouped_query_decoder
 from tests.support.graphs import save, seeded
 from tests.support.harness import LONG, cli, download
 from tests.support.networks import network
@@ -92,3 +92,10 @@ def test_real_models(cache, release, models):
         path.symlink_to(download(*name))
         Path(f"{path}.feeds").write_bytes(pickle.dumps([feed]))
     check(cache, release, paths)
+
+
+def test_a_decoder_whose_padded_outputs_are_undefined(cache, models, release):
+    for seed in range(2):
+        path = save(grouped_query_decoder(seed), models / f"{seed}.onnx")
+        cli("build", path, "--python", python_of(release))
+        assert " tried: " in cli("explain", path).stdout

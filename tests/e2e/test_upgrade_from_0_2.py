@@ -13,6 +13,7 @@ import ortcache
 from ortcache._common import VERSION
 from tests.support import native, systems
 from tests.support.apps import session_under
+from tests.support.awkward import folded_in_a_branch
 from tests.support.graphs import external, layers, observe, plain, save, seeded
 from tests.support.harness import ROOT, app, cli, cli_json, run, tool, until
 
@@ -177,3 +178,26 @@ def test_its_c_library_hits_from_a_new_daemon(cache, path, tmp_path):
     assert run(program, path, env=variables).stdout == expected
     until(lambda: cache.counter("hits") == hits + 1)
     assert (cache.status()["daemon"]["version"], cache.pid()) == (VERSION, daemon)
+
+
+def test_its_weights_in_branches_are_not_called_good_behind_links(cache, path, tmp_path):
+    old_cli("export", tmp_path / "bundle", save(folded_in_a_branch(), path))
+    old_cli("daemon", "stop")
+    assert_new_client_hits(path, wait=True)
+    for folder in (tmp_path / "bundle", cache.root / "artifacts-v1"):
+        run("cp", "-al", folder, tmp_path / f"linked-{folder.name}")
+    (entry,) = cli_json("verify", tmp_path / "linked-bundle", code=1)["entries"]
+    assert "ORT refuses for a weight in a branch" in entry["reason"]
+    cli("build", path)
+    assert_new_client_hits(path)
+    assert cache.counter("builds") == 2
+
+
+def test_an_entry_that_it_adds_to_a_new_bundle_is_found(cache, models, tmp_path, monkeypatch):
+    old, *new = (save(seeded(n), models / f"{n}.onnx") for n in range(3))
+    cli("export", tmp_path / "bundle", *new)
+    old_cli("export", tmp_path / "bundle", old)
+    monkeypatch.setenv("ORTCACHE_BUNDLE", str(tmp_path / "bundle"))
+    monkeypatch.setenv("ORTCACHE_DIR", systems.NO_STORE)
+    for path in (old, *new):
+        assert_new_client_hits(path)

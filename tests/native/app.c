@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -118,6 +119,16 @@ static void release(void) {
     options = NULL;
 }
 
+/* Each readable page between two unreadable ones makes two mappings. */
+static void use_mappings(long percent) {
+    long limit = 0, page = sysconf(_SC_PAGESIZE);
+    FILE *file = fopen("/proc/sys/vm/max_map_count", "r");
+    if (!file || fscanf(file, "%ld", &limit) != 1 || fclose(file)) exit(9);
+    long count = limit * percent / 100;
+    char *area = mmap(NULL, count * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (long at = 0; at < count; at += 2) mprotect(area + at * page, page, PROT_READ);
+}
+
 int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
         char *name = strtok(argv[i], "="), *first = strtok(NULL, "="), *second = strtok(NULL, "");
@@ -133,6 +144,7 @@ int main(int argc, char **argv) {
             CHECK(CreateEnv(ORT_LOGGING_LEVEL_WARNING, "app", &env));
             CHECK(CreateSessionOptions(&options));
         }
+        if (IS("mappings")) use_mappings(atoi(first));
         if (IS("null")) release();
         if (IS("level"))
             CHECK(SetSessionGraphOptimizationLevel(options, (GraphOptimizationLevel)atoi(first)));

@@ -18,7 +18,7 @@ from onnx.helper import make_node as node
 import ortcache
 from ortcache.cli import preload
 from ortcache.workers import c_api
-from tests.support import native
+from tests.support import costs, native
 from tests.support.apps import session_under
 from tests.support.graphs import dense, layers, model, rand, save, seeded, slow, tensor, value
 from tests.support.harness import ORTCACHE, ROOT, cli, cli_json, inside, run, tool, until
@@ -365,3 +365,18 @@ def test_bytes_are_one_copy_for_c_and_python(app, cache, path, monkeypatch):
     assert ortcache.lookup(path.read_bytes(), wait=True).state == "hit"
     assert len(os.listdir(cache.root / "bytes-v1")) == 1
     assert "ORTCACHE_BYTES" in app(f"bytes={path}", env={"ORTCACHE_BYTES": "off"})[0][1]
+
+
+def test_a_model_that_gains_nothing_is_loaded_from_the_source(app, cache, path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(costs.fake(path.parent, plain=1, source=1, artifact=1)))
+    cli("daemon", "start")
+    assert app.states(f"path={path}") == ["building"]
+    ((state, reason),) = app(f"path={path}")
+    assert (state, "gains nothing" in reason, cache.folders()) == ("skipped", True, [])
+
+
+def test_an_app_near_its_limit_of_mappings_gets_a_plain_session(app, path):
+    app(f"path={path}")
+    ((state, reason),) = app("mappings=80", f"path={path}")
+    assert (state, "limit of memory mappings" in reason) == ("bypassed", True)
+    assert app.states("mappings=30", f"path={path}") == ["hit"]

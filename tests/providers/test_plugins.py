@@ -10,7 +10,8 @@ import onnx
 import pytest
 
 from tests.support import systems
-from tests.support.graphs import save, seeded
+from tests.support.awkward import parse
+from tests.support.graphs import rand, save, seeded
 from tests.support.harness import cli, cli_json, run, tool, until
 from tests.support.providers import copy_of, provider
 
@@ -116,3 +117,22 @@ def test_what_the_first_release_compiled_moves_to_its_present_key(cache, path):
     (before,) = cache.folders()
     qnn.hit(path)
     assert (cache.counter("builds"), len(cache.folders()), before.exists()) == (1, 1, False)
+
+
+def test_a_graph_whose_nodes_would_move_to_another_provider_is_not_served(cache, path):
+    """WebGPU has no Selu, and ORT moves the Casts that it has saved around each one."""
+    steps = " ".join(f"m{i} = MatMul(x{i}, w) x{i + 1} = Selu(m{i})" for i in range(3))
+    text = (
+        f"g(float[2,32] x) => (float[2,32] y) {{ x0 = Cast<to=10>(x) {steps} y = Cast<to=1>(x3) }}"
+    )
+    save(parse(text, w=(rand(0) / 8).astype("float16")), path)
+    for _ in range(2):
+        found = provider("webgpu").session(path, wait=True)
+        assert (found["state"], "another provider" in found["reason"]) == ("bypassed", True)
+    assert (cache.folders(), cache.counter("builds")) == ([], 1)
+
+
+def test_a_session_that_captures_its_runs_is_tried_all_the_same(cache, path):
+    webgpu = provider("webgpu")
+    cli("build", path, *webgpu.way(), "-o", "enableGraphCapture=1", env=webgpu.env)
+    assert "tried: it gave the model's results on 4 inputs" in cli("explain", path).stdout

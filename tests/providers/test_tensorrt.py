@@ -67,7 +67,7 @@ def test_its_variables_still_count(cache, compiles, path):
     }
 
 
-def test_a_split_graph_gets_a_folder_with_the_engines_of_its_one_compile(compiles, path):
+def test_a_split_graph_gets_a_folder_with_the_engines_of_its_one_compile(cache, compiles, path):
     nodes = [
         node("MatMul", ["x", "w"], ["a"]),
         node("Normalizer", ["a"], ["y"], domain="ai.onnx.ml"),
@@ -79,6 +79,12 @@ def test_a_split_graph_gets_a_folder_with_the_engines_of_its_one_compile(compile
     folder = found["load_options"]["provider_options"][0]["trt_engine_cache_path"]
     assert (found["artifact"], os.listdir(folder)) == (str(path), ["model.onnx.engine"])
     assert compiles() == ["cold compile"]
+    # A partition's shapes may depend on the data, so a session must be able to add engines.
+    env = {name: os.environ[name] for name in ("PYTHONPATH", "TRT_TEST_LOG")}
+    ask = {"providers": [{"name": "TensorrtExecutionProvider"}], "env": env}
+    reply = cache.call("lookup", path=str(path), ask=ask, wait=True, borrows=True)
+    lent = reply["loan"]["load_options"]["provider_options"][0]["trt_engine_cache_path"]
+    assert (lent != folder, os.listdir(lent)) == (True, ["model.onnx.engine"])
 
 
 def test_free_dimensions_get_a_folder_that_starts_empty_or_else_need_a_profile(

@@ -44,6 +44,45 @@ def merged_decoder(other="w"):
     return parse(text, **{name: rand(ord(name), 4097, 32) for name in {"w", other}})
 
 
+def sparse_in_a_branch():
+    """ORT saves its indices as int8, which it then refuses in a branch."""
+    made = parse("""g(float[1,32] x, bool c) => (float[1,32] y) { y = If(c) <
+        then_branch = a() => (float[1,32] p) { p = MatMul(x, w) },
+        else_branch = b() => (float[1,32] q) { q = Neg(x) }> }""")
+    values, indices = tensor("w", np.ones(2, "f")), tensor("", np.array([0, 33]))
+    sparse = helper.make_sparse_tensor(values, indices, [32, 32])
+    made.graph.node[0].attribute[0].g.sparse_initializer.append(sparse)
+    return made
+
+
+def returned_by_a_nested_branch():
+    """The weight is a branch's own output, and its name is that of a sibling's weight too."""
+    text = """g(float[32,32] x, bool c) => (float[32,32] y) { y = If(c) <
+        then_branch = a() => (float[32,32] p) { p = If(c) <
+            then_branch = d() => (float[32,32] t) { t = Transpose(w) },
+            else_branch = e() => (float[32,32] u) { u = Neg(x) }> },
+        else_branch = b() => (float[32,32] q) { t = Neg(w) q = MatMul(x, t) }> }"""
+    return parse(text, w=rand(0))
+
+
+def grouped_query_decoder(seed, layer_count=6):
+    """Under ORT 1.20 and 1.22, its outputs hold garbage at the positions where the mask is 0."""
+    inputs, outputs = ["int64[b,s] ids", "int64[b,t] mask"], [f"float[b,s,128] x{layer_count}"]
+    steps = """n = ReduceSum(mask, one) m = Sub(n, one) last = Cast<to=6>(m) shape = Shape(mask)
+        length = Gather(shape, second) total = Cast<to=6>(length) x0 = Gather(words, ids)"""
+    weights = {"one": np.array([1]), "second": np.array(1), "words": rand(seed, 8, 128) * 8}
+    for i in range(layer_count):
+        inputs += [f"float[b,2,p,32] {name}{i}" for name in "kv"]
+        outputs += [f"float[b,2,t,32] next_{name}{i}" for name in "kv"]
+        weights[f"w{i}"] = rand([seed, i], 128, 256)
+        steps += f""" q{i} = MatMul(x{i}, w{i}) x{i + 1}, next_k{i}, next_v{i} =
+            com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>
+            (q{i}, , , k{i}, v{i}, last, total)"""
+    made = parse(f"g({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {steps} }}", **weights)
+    made.opset_import.add(domain="com.microsoft", version=1)
+    return made
+
+
 def decoders_with_other_weights():
     """The branches' weights differ, so their MatMuls must not be merged."""
     return merged_decoder("v")
@@ -184,6 +223,7 @@ AWKWARD = [
     *(odd_sized_weights, folded_in_a_branch, folded_in_a_branch_of_ir_3, external_data_in_a_branch),
     *(stale_output_shape, stale_output_rank, stale_shape_in_the_middle, stale_shape_in_a_branch),
     *(stale_shape_in_an_old_opset, merged_decoder, decoders_with_other_weights),
+    *(sparse_in_a_branch, returned_by_a_nested_branch),
 ]
 
 

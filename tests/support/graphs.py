@@ -72,6 +72,14 @@ def slow(seed, steps=8000):
     return model(nodes, [tensor("w", rand(seed)), *numbers])
 
 
+def biases(count, width=32):
+    """Return a model of nothing but small weights, with one of 8 x ``width`` bytes for each."""
+    names = ["x", *(f"t{i}" for i in range(1, count)), "y"]
+    nodes = [node("Add", [names[i], f"b{i}"], [names[i + 1]]) for i in range(count)]
+    weights = [tensor(f"b{i}", rand(i, 2, width)) for i in range(count)]
+    return model(nodes, weights, inputs=[value("x", (2, width))])
+
+
 def branch(op, weight, own=()):
     """Return a branch for an If. All use the same graph and value names, as exporters do."""
     return helper.make_graph([node(op, ["x", weight], ["t"])], "sub", [], [value("t", None)], own)

@@ -23,7 +23,15 @@ from ortcache.daemon.reading import Reading
 from ortcache.store.disk import Survey
 from ortcache.store.index import Index
 from ortcache.store.markers import Marker
-from ortcache.store.records import TRIED, Artifact, Document, Model, StoredFile, graph_file
+from ortcache.store.records import (
+    TRIED,
+    Artifact,
+    Document,
+    Measurement,
+    Model,
+    StoredFile,
+    graph_file,
+)
 from ortcache.workers.process import WorkerError
 
 ARTIFACT_BYTES = 100
@@ -104,6 +112,8 @@ class World:
         self.free_bytes = self.memory = self.total
         # By weights, how long a plain load takes if that is not one second.
         self.costs = {}
+        # By weights, the verdict on its artifact if that is not "gains".
+        self.verdicts = {}
         settings = Settings(Store(room * ARTIFACT_BYTES))
         self.settings = SimpleNamespace(current=settings, limits=lambda: "limits")
         self.watched = set(watched)
@@ -120,6 +130,7 @@ class World:
         # The release of onnxruntime, or None while the interpreter is being upgraded.
         self.release = "1.30.0"
         self.compiles, self._stamps, self.finished = 0, 0, []
+        self.measured = 0
         self.restart()
 
     def restart(self):
@@ -357,10 +368,18 @@ class World:
         files = self._stored(folder, "weights.bin", ARTIFACT_BYTES) | self._stored(folder, TRIED)
         files |= self._stored(folder, graph_file(model.metadata))
         cost = self.costs.get(model.weights, 1)
-        return Built(Artifact(key, folder, "graph", "CPU", files, cost, self.wall), "built")
+        return Built(
+            Artifact(key, folder, "graph", "CPU", files, cost, self.wall),
+            "built",
+            measurement=self._measure(key, model),
+        )
 
     def check(self, task, plan, model, stored):
-        return Built(self.verify(task, stored, everything=True), "checked")
+        return Built(
+            self.verify(task, stored, everything=True),
+            "checked",
+            measurement=self._measure(stored.key, model),
+        )
 
     def verify(self, task, artifact, everything):
         for name, file in artifact.files.items():
@@ -375,6 +394,10 @@ class World:
         self._check_source(model)
         graph = self._stored(artifact.folder, graph_file(model.metadata))
         return replace(artifact, files=artifact.files | graph)
+
+    def _measure(self, key, model):
+        self.measured += 1
+        return Measurement(key, self.verdicts.get(model.weights, "gains"))
 
     def _check_source(self, model):
         if self.signature(model.path) != model.files[0][1] or model.path in self.writers:
