@@ -146,7 +146,9 @@ def _export(
                 source, digests.cpu_seconds, reply["measured"]["load_seconds"] or 0
             )
             plain = reply["measured"]["plain_seconds"]
-            if seconds > max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
+            # A session that passed a quantized entry by would get other results.
+            quantizes = (description["recipe"] or {}).get("quantizes")
+            if not quantizes and seconds > max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
                 description["slower"] = True
             report("copying")
             entry = writer.copy(description, artifact, clues)

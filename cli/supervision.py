@@ -13,7 +13,7 @@ import tempfile
 from ortcache import host
 from ortcache._common import paths
 from ortcache._common.environment import is_disabled
-from ortcache._common.protocol import NO_GAIN, OrtcacheError, decode
+from ortcache._common.protocol import OrtcacheError, decode
 from ortcache.cli import handover
 from ortcache.cli.output import badge, complain, progress, remark, short_path
 from ortcache.config.units import format_duration, plural
@@ -120,13 +120,7 @@ def _summarize(shown: list[Line]) -> None:
         bundle_problem = line.get("unbundled")
         if bundle_problem and bundle_problem not in detail:
             detail = f"{bundle_problem}; {detail}"
-        remark(
-            badge("skipped" if _is_skipped(line) else line["state"]), name, (f"  {detail}", "dim")
-        )
-
-
-def _is_skipped(line: Line) -> bool:
-    return bool(line.get("quick")) or line["miss"] == NO_GAIN
+        remark(badge(line["state"]), name, (f"  {detail}", "dim"))
 
 
 def _saved(seconds: float) -> str:

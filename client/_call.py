@@ -11,6 +11,7 @@
 
 Nothing of ours may stop an app from loading its model, so each of our errors becomes a miss.
 Only ``daemon`` is imported with the client, and the others when a request gets to them.
+``bundles`` is imported at once if ORTCACHE_BUNDLE is set.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ FEW_MAPPINGS = "the process is near its limit of memory mappings, of which an ar
 # A CPU session maps each of an artifact's tensors. Beyond this share of the limit, the rest is left
 # to the app, which would fail at its next allocation or thread.
 MAX_MAPPINGS_SHARE = 0.75
-# Counting takes longer the more there are, so a count stands for this many times as long as it
+# Counting takes longer the more there are, so a count is reused for this many times as long as it
 # took. No load adds mappings fast enough to use up the rest meanwhile.
 MAPPINGS_PAUSE_FACTOR = 10
 

@@ -2,9 +2,11 @@
 
 Three loads take turns in one worker: the source as the app would load it, the source with the load
 options that artifacts get, and the artifact. The second is what the artifact must beat, since an
-app can have it for free. CPU time is compared, because a busy machine hardly changes it.
+app can have it for free. That comparison is in CPU time, which a busy machine hardly changes. The
+artifact must also be no slower than the first, in the time that an app would wait on a quiet one.
 
-A compiled artifact is not measured. That would repeat its compile, and it always gains.
+Compiled and quantized artifacts are not measured. The first would need another compile, and the
+second is meant to differ from its source.
 """
 
 import time
@@ -44,7 +46,9 @@ def judge(*, plain: Cost, source: Cost, artifact: Cost) -> Verdict:
 
 def is_doubtful(plain_seconds: float, load_seconds: float) -> bool:
     """Whether the rough times from another machine or an earlier release call for measuring."""
-    return load_seconds > plain_seconds * SLOWER_FACTOR + QUICK_SECONDS / 2
+    # Much of a quick load's rough time is what ORT does once in each process.
+    margin = QUICK_SECONDS / 2 if plain_seconds < QUICK_SECONDS else SLOWER_SECONDS
+    return load_seconds > plain_seconds * SLOWER_FACTOR + margin
 
 
 def measure(key: str, load: Callable[[str], Cost]) -> Measurement:
@@ -54,7 +58,7 @@ def measure(key: str, load: Callable[[str], Cost]) -> Measurement:
     for rounds in range(1, MAX_ROUNDS + 1):
         for name in ("plain", "source", "artifact"):
             cost = load(name)
-            best[name] = _truer(cost, best.get(name, cost))
+            best[name] = _best_of_rounds(cost, best.get(name, cost))
         found = Measurement(key, judge(**best), best["plain"], best["source"], best["artifact"])
         is_late = rounds > 1 and time.monotonic() - started > ROUNDS_SECONDS
         if is_late or _is_clear(found):
@@ -69,8 +73,8 @@ def figures(found: Measurement) -> str:
     return "; ".join(f"{name} {_described(cost)}" for name, cost in costs.items())
 
 
-def _truer(one: Cost, other: Cost) -> Cost:
-    """Noise only adds time. Memory can only seem less, if an earlier load's was reused."""
+def _best_of_rounds(one: Cost, other: Cost) -> Cost:
+    """Take the least time, since noise only adds to it, and the most memory, which reuse hides."""
     return Cost(
         seconds=min(one.seconds, other.seconds),
         cpu_seconds=min(one.cpu_seconds, other.cpu_seconds),

@@ -5,7 +5,7 @@
 3. Create a session that makes ORT save the artifact.
 4. Run that session for reference results, while another worker repairs the saved graph.
 5. Hide the copy, load the artifact in a second worker, and compare its results.
-6. Measure the artifact against the copy, unless the provider compiles.
+6. Measure the artifact against the copy, unless it is compiled or quantized.
 7. Seal the artifact: compute the checksums of its files and flush them to disk.
 
 If a step shows that the artifact is unusable, the build starts again with the next set of save
@@ -152,7 +152,8 @@ class Pipeline:
 
         The artifact must be in ``folder``, with at most one graph file, and ``checksums`` has those
         of its files. It is given this model's metadata. An artifact of release 0.1.0 has had no
-        repairs and no trial, so it gets them here. It is measured only if it is in doubt.
+        repairs and no trial, so it gets them here, and is measured. Any other is measured only if
+        it is in doubt.
         """
         kind = self.plan.kind_of(manifest.key, self.model)
         manifest = replace(manifest, key=self.plan.key(kind, self.model), kind=kind.name)
@@ -231,7 +232,7 @@ class Pipeline:
                             data=BUILT_DATA,
                             rewrite=rewrite,
                             split=kind.shares_tensors,
-                            hoist=not kind.is_last_resort(options),
+                            branches="inline" if kind.is_last_resort(options) else "hoist",
                         )
                         repairing.add_done_callback(lambda _: artifacts.flush_ahead(self.folder))
                     if self.plan.description.differs_while_saving:
@@ -379,7 +380,7 @@ class Pipeline:
             if source and self._can_load_again(trial.kind):
                 self.announce("measuring")
                 self.measurement = found = self._measure(tester, trial.kind, source, manifest.key)
-                if found.plain.seconds:
+                if found.has_costs:
                     manifest = replace(manifest, plain_seconds=found.plain.seconds)
                     cost = found.artifact
             self.announce("sealing")
@@ -398,7 +399,7 @@ class Pipeline:
         )
 
     def _compare(self, tester: Worker, trial: Trial, source: str | None) -> None:
-        """A difference is excused only where the plain sessions of ``source`` differ too."""
+        """Ignore only the values that also differ between plain sessions of ``source``."""
         try:
             trial.compare(tester)
         except WorkerError as error:
@@ -496,13 +497,13 @@ class Pipeline:
         data: str | None,
         rewrite: bool = False,
         split: bool = False,
-        hoist: bool = False,
+        branches: str | None = None,
     ) -> Any:
         """Turn the graph that ORT saved into the artifact's, with the source's metadata.
 
         With ``data``, the current name of the data file, the graph and that file are repaired too.
         ``rewrite`` rearranges nodes for a faster load, and ``split`` makes the tensors shareable.
-        ``hoist`` moves the weights of branches into the main graph.
+        ``branches`` is "hoist" to move their weights into the main graph, or "inline".
         """
         built = self.folder / BUILT_GRAPH
         written = workers.run_file_job(
@@ -513,7 +514,7 @@ class Pipeline:
             expected=self.model.metadata,
             data=[str(self.folder / data), str(self.folder / DATA_FILE)] if data else None,
             tune=rewrite,
-            hoist=hoist,
+            branches=branches,
             keep_prepacked=self.plan.prepacking == "always",
             pool=self.pool if split else None,
         )

@@ -1,7 +1,7 @@
 """Is it worth building, copying or recording? Pure: sizes and times are arguments.
 
-An explicit request is always built. A default CPU session is built only once its plain load has
-proved slower than ``build.min_saving``, so that apps with many tiny models cause no work. The first
+An explicit request is always built. A default CPU session is built only once its plain load
+promises to save ``build.min_saving``, so that apps with many tiny models cause no work. The first
 lookup therefore answers ``UNMEASURED``, and the app reports how long its load took.
 
 A build ends with a verdict from ``compiler/gain.py``. What follows from that is decided here.
@@ -87,7 +87,7 @@ def is_withheld(measurement: Measurement | None) -> bool:
 
 def reason(measurement: Measurement) -> str:
     text = _VERDICTS[measurement.verdict]
-    return f"{text} ({gain.figures(measurement)})" if measurement.plain.seconds else text
+    return f"{text} ({gain.figures(measurement)})" if measurement.has_costs else text
 
 
 def miss_for(measurement: Measurement) -> Miss:
@@ -136,7 +136,7 @@ def keeps_copy(
 ) -> bool:
     """A copy stays while it has an artifact, or may still get one.
 
-    The subscription of an evicted copy says so until its new artifact is there.
+    While an evicted copy is built again, its subscription is still marked as evicted.
     """
     if has_artifact or is_being_built:
         return True

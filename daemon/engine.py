@@ -277,7 +277,8 @@ class Engine:
             blocking = self._view.build_failure_keys(model, target.ask.id, subscription.keys)
             blocking += [FailureKey.of("artifact", key) for key in subscription.keys]
             self.state.failures_cleared(blocking)
-            self.state.verdicts_cleared(subscription.keys)
+            if lookup.may_compile:
+                self.state.verdicts_cleared(subscription.keys)
         return subscription
 
     def _implicit_size(self, lookup: Lookup, target: Target, model: Model | None) -> int | None:

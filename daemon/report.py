@@ -29,6 +29,7 @@ _ADVICE = {
     "evicted": "`ortcache build {path}` brings it back; `ortcache pin` or a larger store keeps it",
     "pending": "`ortcache status` shows the builds, and `ortcache build {path}` waits for this one",
 }
+_WITHHELD = "default sessions load the model itself, which is faster than its artifact"
 _DEFAULT_LEVEL = ("session.graph_optimization_level", "99")
 
 Verdict = tuple[str, str | None]
@@ -45,7 +46,8 @@ def model_state(view: StateView, path: str) -> Verdict:
         step = view.next_step(model, ask_id, subscription, view.artifact(subscription.keys))
         # A failed experiment stops mattering once a later request has succeeded.
         if subscription.watched or step.shown != "failed" or "ready" not in found:
-            found.setdefault(step.shown, step.reason)
+            is_withheld = benefit.is_withheld(view.measurement(subscription.keys))
+            found.setdefault(step.shown, step.reason or (_WITHHELD if is_withheld else None))
     if skip := view.memory.skipped.get(path):
         found.setdefault("bypassed", skip.reason)
     for state in ("invalid", "pending", "failed", "ready", "evicted", "bypassed"):
@@ -168,11 +170,9 @@ def _configuration(
 
 
 def _measurement(found: Measurement | None) -> dict[str, Any] | None:
-    if not (found and found.plain.seconds):
+    if not (found and found.has_costs):
         return None
     text = f"measured: {gain.figures(found)}"
-    if benefit.is_withheld(found):
-        text += "; so default sessions load the model itself"
     costs = {name: getattr(found, name)._asdict() for name in ("plain", "source", "artifact")}
     return {"verdict": found.verdict, "text": text, **costs}
 

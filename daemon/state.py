@@ -426,7 +426,7 @@ class State:
         use = self.view.use(artifact)
         use.path, use.source_size = source.path, source.size or 0
         use.size, use.plain, use.load = artifact.size, artifact.plain_seconds, load_seconds
-        if (found := self._index.measurements.get(artifact.key)) and found.plain.seconds:
+        if (found := self._index.measurements.get(artifact.key)) and found.has_costs:
             use.plain = found.plain.seconds
         self._index.uses.put(use)
 
@@ -440,8 +440,10 @@ class State:
     def verdicts_cleared(self, keys: Iterable[str]) -> None:
         """Have the artifacts that default sessions did not get measured again."""
         for found in filter(None, map(self._index.measurements.get, keys)):
-            if found.verdict == "slower" or not self._index.artifacts.get(found.key):
+            if not self._index.artifacts.get(found.key):
                 self._index.measurements.drop(found.key)
+            elif found.verdict == "slower":
+                self._memory.suspect_keys.add(found.key)
 
     @event
     def sized_for_eviction(self, sizes: dict[str, int]) -> None:

@@ -53,7 +53,7 @@ class Memory:
 
     # The number of requests from apps so far, which is the clock by which heat decays.
     request_count: int = 0
-    # The keys of artifacts that an app could not load, until they pass a new trial.
+    # The keys of artifacts that an app could not load or a command doubts, until their next trial.
     suspect_keys: set[str] = field(default_factory=set)
     # Each pinned model, with the keys that it was last known to need.
     pins: dict[str, list[str]] = field(default_factory=dict)

@@ -2,14 +2,16 @@
 
 ORT refuses a branch's external data if the file is a hard or symbolic link, and accepts the same
 tensor in the main graph. Installers such as uv and pnpm, Bazel and backup tools all make links.
-ORT also saves a sparse tensor with narrow indices, which it then accepts only in the main graph.
+ORT also saves a sparse tensor with indices smaller than int64, and accepts those only in the main
+graph.
 """
 
 import itertools
+from collections.abc import Iterator
 
 from ortcache.model.proto import pb
-from ortcache.model.repair import rename_uses
-from ortcache.model.traversal import graphs, tensors
+from ortcache.model.repair import defined_names, rename_uses
+from ortcache.model.traversal import graphs, subgraphs, tensors
 
 
 def has_external(model: pb.ModelProto) -> bool:
@@ -17,12 +19,35 @@ def has_external(model: pb.ModelProto) -> bool:
     return any(tensor.data_location for node in model.graph.node for tensor in tensors(node))
 
 
+def of_branches(model: pb.ModelProto) -> list[pb.TensorProto]:
+    return [tensor for branch in list(graphs(model.graph))[1:] for tensor in branch.initializer]
+
+
+def unmovable(model: pb.ModelProto) -> list[pb.TensorProto]:
+    """Return the branches' weights that ``hoist`` leaves where they are."""
+    names = set(_shadowed(model.graph, frozenset()))
+    return [tensor for tensor in of_branches(model) if tensor.name in names]
+
+
+def _shadowed(graph: pb.GraphProto, outer: frozenset[str]) -> Iterator[str]:
+    """Yield the names that both a graph and one around it define.
+
+    Which of the two values ORT uses depends on what the sibling branches read, contrary to the
+    specification. So renaming either could change the results.
+    """
+    own = defined_names(graph)
+    yield from own & outer
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            yield from _shadowed(subgraph, outer.union(own).difference(node.output))
+
+
 def hoist(model: pb.ModelProto) -> None:
-    numbers = itertools.count()
+    numbers, shadowed = itertools.count(), set(_shadowed(model.graph, frozenset()))
     for branch in list(graphs(model.graph))[1:]:
         weights = {tensor.name for tensor in branch.initializer if tensor.data_location}
         weights |= {sparse.values.name for sparse in branch.sparse_initializer}
-        weights -= {value.name for value in branch.input}
+        weights -= shadowed | {value.name for value in branch.input}
         if not weights:
             continue
         # ORT lists them in the order of a hash table, and the new names must be reproducible.

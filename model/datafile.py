@@ -10,12 +10,14 @@ changed. Afterwards the following holds for every release:
 - Shape operands are inline, because shape inference does not read external data.
 - Each span starts on a 64-byte boundary. Kernels read prepacked weights with aligned loads, but ORT
   1.21 to 1.30 put them anywhere. Such a model loads, and then crashes in its first run.
-- Equal spans are stored once. Constant folding copies a weight into each branch that reads it.
+- Equal spans are stored once, if that saves enough. Constant folding copies a weight into each
+  branch that reads it.
 """
 
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,8 +50,8 @@ MIN_MAPPED_BYTES = 1024
 SMALL_BYTES, INLINE_SHARE = 64 << 10, 0.005
 # So few mappings do not matter.
 FEW_TENSORS = 16
-# A model with more small tensors than this beyond that share, and hardly any others, has them all
-# inline, since a hit would otherwise be slower than a plain load.
+# If more small tensors than this are left, and the average tensor is small too, they all go inline.
+# A hit would otherwise be slower than a plain load.
 MANY_TENSORS = 128
 # Far enough below protobuf's limit of 2 GB.
 MAX_INLINE_BYTES = 512 << 20
@@ -67,16 +69,22 @@ def arrange(
     target: Path,
     source: Files,
     naming: splitting.Naming | None = None,
+    inline: Sequence[pb.TensorProto] = (),
 ) -> bool:
     """Turn the data file ``saved`` into ``target``, and update the model to match.
 
     With ``naming``, a data file that is large enough is split into files that artifacts can share,
     and ``target`` is not written. Return whether the data changed, so that its checksum is out of
-    date.
+    date. The tensors in ``inline`` go inside the graph if that has room for them.
     """
     size = saved.stat().st_size if saved.exists() else 0
     weights = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
     inline_bytes = largest_inline(list(map(_size, weights))) if naming else 0
+    chosen = set(map(id, inline)) if sum(map(_size, inline)) <= MAX_INLINE_BYTES else set()
+
+    def goes_inline(tensor: pb.TensorProto) -> bool:
+        return id(tensor) in chosen or 0 < _size(tensor) <= inline_bytes
+
     for tensor in filter(_is_external, tensors(model)):
         entry = entry_of(tensor)
         if entry["location"].value != saved.name:
@@ -84,7 +92,7 @@ def arrange(
         elif max(map(sum, spans_of(entry))) > size:
             # ORT does not always report a write that failed.
             raise ModelError(f"{target.name} was not written in full")
-        elif _size(tensor) <= inline_bytes or (_may_be_shape(tensor) and not _is_packed(entry)):
+        elif goes_inline(tensor) or (_may_be_shape(tensor) and not _is_packed(entry)):
             with host.retry_if_locked(lambda: saved.open("rb")) as data:
                 offset, length = next(spans_of(entry))
                 data.seek(offset)
@@ -93,7 +101,7 @@ def arrange(
         tensor
         for tensor in weights
         if tensor.HasField("raw_data") and _size(tensor) >= MIN_MAPPED_BYTES
-        if _size(tensor) > inline_bytes and not _may_be_shape(tensor)
+        if not (goes_inline(tensor) or _may_be_shape(tensor))
     ]
     if large:
         saved.touch()
@@ -105,7 +113,7 @@ def arrange(
     if naming and splitting.is_worth_splitting([next(spans_of(one))[1] for one in entries]):
         splitting.split(external, saved, naming)
         return True
-    if inline_bytes and not entries:
+    if (inline_bytes or chosen) and not entries:
         saved.unlink(missing_ok=True)
     moved = _compact(saved, sorted({span for entry in entries for span in spans_of(entry)}))
     for entry in entries:
@@ -144,6 +152,7 @@ def _is_external(tensor: pb.TensorProto) -> bool:
 
 
 def _size(tensor: pb.TensorProto) -> int:
+    """0 for a type that this release does not know."""
     bits = ENCODINGS[tensor.data_type][0] if tensor.data_type in ENCODINGS else 0
     return (math.prod(tensor.dims) * bits + 7) // 8
 

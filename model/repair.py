@@ -86,7 +86,7 @@ def _repair_scopes(graph: pb.GraphProto, outer: frozenset[str]) -> None:
     names = None
     for node in graph.node:
         for subgraph in subgraphs(node):
-            names = names or outer | _defined(graph)
+            names = names or outer | defined_names(graph)
             # The empty name keeps ``outer`` from being empty, which would mean the main graph.
             _repair_scopes(subgraph, names.difference(node.output) | {""})
 
@@ -97,10 +97,10 @@ def _drop_unused(graph: pb.GraphProto) -> set[str]:
     for node in graph.node:
         used.update(node.input, *map(_drop_unused, subgraphs(node)))
     _delete(graph.initializer, lambda _, tensor: tensor.name not in used)
-    return used - _defined(graph)
+    return used - defined_names(graph)
 
 
-def _defined(graph: pb.GraphProto) -> set[str]:
+def defined_names(graph: pb.GraphProto) -> set[str]:
     results = {name for node in graph.node for name in node.output}
     sparse = {tensor.values.name for tensor in graph.sparse_initializer}
     return results | sparse | {v.name for v in graph.input} | {t.name for t in graph.initializer}
@@ -119,5 +119,5 @@ def rename_uses(graph: pb.GraphProto, names: dict[str, str]) -> None:
         for field in (node.input, node.output):
             field[:] = [names.get(name, name) for name in field]
         for subgraph in subgraphs(node):
-            own = _defined(subgraph)
+            own = defined_names(subgraph)
             _rename(subgraph, {old: new for old, new in names.items() if old not in own})

@@ -224,8 +224,7 @@ class Writer:
         ]
         is_slower = bool(entry.get("slower"))
         lines.append(bundle_index.line(clues, name, model_name=entry["name"], is_slower=is_slower))
-        text = "".join(f"{line}\n" for line in sorted(lines))
-        self._put(bundle_index.file_name(size), _from_bytes(text.encode("latin-1")))
+        self._put(bundle_index.file_name(size), _from_bytes(bundle_index.text(lines)))
         self._sync()
 
     def _entries_like(self, entry: Json, clues: str) -> Iterator[tuple[str, Json | None]]:

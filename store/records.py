@@ -315,6 +315,10 @@ class Measurement(Struct, frozen=True, gc=False):
     source: Cost = Cost()
     artifact: Cost = Cost()
 
+    @property
+    def has_costs(self) -> bool:
+        return self.plain != Cost()
+
 
 class Failure(Struct, frozen=True, gc=False):
     # See FailureKey in daemon/failures.py.

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -51,7 +51,7 @@ def stamp(
     data: Any = None,
     tune: bool = False,
     pool: str | None = None,
-    hoist: bool = False,
+    branches: Literal["hoist", "inline"] | None = None,
     keep_prepacked: bool = False,
 ) -> Any:
     """Copy a saved graph to ``target`` with the source model's metadata.
@@ -62,7 +62,8 @@ def stamp(
     ``data`` is the current and the final path of the graph's external data file. If it is given,
     the graph is repaired and its data is rearranged. ``pool`` is the folder of the shared tensors.
     If it is given too, each large tensor gets a file of its own. With ``tune``, the graph is also
-    rewritten to load faster, and with ``hoist`` to keep no external weight in a branch.
+    rewritten to load faster. ``branches`` says where the weights of branches go, so that none is
+    external.
     """
     model = _read_graph(graph)
     with Files(source) as files:
@@ -80,10 +81,15 @@ def stamp(
                 if pool
                 else None
             )
-            rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files, naming)
+            inline = []
+            if branches == "hoist":
+                inline = branch_weights.unmovable(model)
+            elif branches == "inline":
+                inline = branch_weights.of_branches(model)
+            rewritten = datafile.arrange(model, Path(data[0]), Path(data[1]), files, naming, inline)
         if tune:
             branch_matmul.sink_matmuls(model.graph)
-        if hoist:
+        if branches == "hoist":
             branch_weights.hoist(model)
     metadata.stamp(model, described)
     Path(target).write_bytes(model.SerializeToString())

@@ -4,7 +4,7 @@ A hold keeps gc away from an artifact. It is a shared lock on one byte of the st
 any number of models take one descriptor, and all holds end with the process. The process also locks
 a byte of its own there, its token, by which the daemon tells whether it still runs.
 
-A hold that is lost, as when the app closes that descriptor, harms nobody: a session keeps its
+A session survives the loss of its hold, as when the app closes that descriptor, since it keeps its
 mappings. The next use takes all the locks again.
 
 A crash marker exists while an artifact is loaded and first run. The daemon takes a marker whose
@@ -64,7 +64,7 @@ def token() -> int:
 
 
 def join(file: str) -> int | None:
-    """Have all of this process's locks in force in a holds file. Return its descriptor, if so."""
+    """Take this process's locks in a holds file, if need be. Return its descriptor, or None."""
     with _lock:
         try:
             opened = _files.get(file)
@@ -123,14 +123,12 @@ class CrashMarker:
     def create(self) -> str | None:
         """Return the name to give to ``remove_marker``, or None if no marker could be made."""
         try:
-            # Without the lock on our token, the daemon would take us for dead.
-            if join(self._holds_file) is None:
-                return None
             if self._token != token():
                 self._introduce()
             name = f"{self._folder}/{self._key}.{token()}.{next(_marker_numbers)}"
             with _lock:
-                if _is_exiting:
+                # Without the lock on our token, the daemon would take us for dead.
+                if _is_exiting or join(self._holds_file) is None:
                     return None
                 mkdir(name)
                 _markers.add(name)

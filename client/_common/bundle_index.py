@@ -36,18 +36,28 @@ def file_name(size: int) -> str:
 
 
 def read(folder: str, size: int) -> list[str]:
-    """The lines for models of this size, or none if they cannot be read."""
+    """The lines for models of this size, or none if their file is missing or damaged."""
     try:
         with open(f"{folder}/{file_name(size)}", "rb") as file:
-            return file.read().decode("latin-1").splitlines()
+            checksum, _, body = file.read().partition(b"\n")
     except OSError as error:
         reraise_app_exception(error)
         return []
+    return body.decode("latin-1").splitlines() if checksum == _checksum(body) else []
+
+
+def text(lines: list[str]) -> bytes:
+    body = "".join(f"{one}\n" for one in sorted(lines)).encode("latin-1")
+    return _checksum(body) + b"\n" + body
+
+
+def _checksum(body: bytes) -> bytes:
+    return bytes(content.sha256(body).hexdigest(), "ascii")
 
 
 def content_clues(model: str, data: list[str], digests: content.Digests) -> str:
     """The start of the lines for a model with these data files."""
-    return "".join(clue() for clue in _clues(model, lambda: data, digests))
+    return "".join(clue() for clue, _ in _clues(model, lambda: data, digests))
 
 
 def line(clues: str, entry_name: str, *, model_name: str, is_slower: bool) -> str:
@@ -61,7 +71,7 @@ def entry_name(of_line: str) -> str:
 def narrow(
     lines: list[str], model: str, data_of: Callable[[str], list[str]], digests: content.Digests
 ) -> Iterator[list[str]]:
-    """Yield the names of the entries that may be this model's: perhaps a guess, and then the rest.
+    """Yield the names of the entries that may be this model's: perhaps a guess, and then all.
 
     A clue is computed only while the lines are of several contents. ``data_of`` returns the paths
     of the data files that the entry with this name lists.
@@ -71,12 +81,11 @@ def narrow(
         return data_of(entry_name(lines[0]))  # by then, all lines are of one model file
 
     found, has_guessed = "", False
-    for number, clue in enumerate(_clues(model, data, digests)):
+    for clue, is_hash in _clues(model, data, digests):
         if _are_of_one_content(lines):
             break
-        is_hash = number % 2 == 1
         if is_hash and all(_SLOWER in one for one in lines):
-            lines = lines[:1]  # it gives the reason, and none of them is worth a hash
+            lines = lines[:1]  # None of them would be served, and one is enough to say why.
             break
         if is_hash and not has_guessed:
             # The entry that was exported by this name can load while the model is being hashed.
@@ -96,7 +105,9 @@ def _are_of_one_content(lines: list[str]) -> bool:
 
 def _clues(
     model: str, data: Callable[[], list[str]], digests: content.Digests
-) -> tuple[Callable[[], str], ...]:
+) -> list[tuple[Callable[[], str], bool]]:
+    """The function that computes each clue, and whether that hashes whole files."""
+
     def probed(paths: list[str]) -> str:
         large = (path for path in paths if os.path.getsize(path) > _PROBED_BYTES)
         return _clue([content.sample(path, _PROBES, _PROBE_BYTES) for path in large])
@@ -105,12 +116,12 @@ def _clues(
         found = digests.of(paths)
         return _clue([piece for path in paths for piece in found[path]])
 
-    return (
-        lambda: probed([model]),
-        lambda: hashed([model]),
-        lambda: probed(data()),
-        lambda: hashed(data()),
-    )
+    return [
+        (lambda: probed([model]), False),
+        (lambda: hashed([model]), True),
+        (lambda: probed(data()), False),
+        (lambda: hashed(data()), True),
+    ]
 
 
 def _clue(parts: list[str]) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,11 @@ from ortcache._common import bundle_format as bundles
 from ortcache._common import content
 from ortcache.cli.output import short_path
 from tests.support import systems
-from tests.support.awkward import folded_in_a_branch, returned_by_a_nested_branch
+from tests.support.awkward import (
+    folded_in_a_branch,
+    returned_by_a_nested_branch,
+    shadowed_in_a_branch,
+)
 from tests.support.graphs import (
     dense,
     external,
@@ -271,17 +276,20 @@ def test_a_session_does_not_read_the_entries_of_other_fine_tunes(export, models,
         assert (reason(path) is None) == (state == "hit")
 
 
-@pytest.mark.parametrize("text", [None, b"", b"\xff \0\n../../x.json\n", b"0 " * 30 + b"\n"])
-def test_an_index_that_is_lost_or_damaged_costs_no_hit(export, models, text):
+def test_an_index_that_is_damaged_or_lost_costs_no_hit(export, models):
     paths = [save(seeded(n), models / f"{n}.onnx") for n in range(2)]
     (index,) = export(*paths).glob("index/*")
-    index.unlink() if text is None else index.write_bytes(text)
-    assert [reason(path) for path in paths] == [None, None]
+    paths = [path.rename(path.with_suffix(".renamed")) for path in paths]
+    for damage in (partial(flip, index, 80), partial(index.write_bytes, b"\xff"), index.unlink):
+        damage()
+        assert [reason(path) for path in paths] == [None, None]
 
 
 @systems.links
 @pytest.mark.parametrize("link", [os.link, os.symlink])
-@pytest.mark.parametrize("make", [folded_in_a_branch, returned_by_a_nested_branch])
+@pytest.mark.parametrize(
+    "make", [folded_in_a_branch, returned_by_a_nested_branch, shadowed_in_a_branch]
+)
 def test_weights_of_branches_load_behind_links(export, path, tmp_path, monkeypatch, make, link):
     shutil.copytree(export(save(make(), path)), installed := tmp_path / "new", copy_function=link)
     monkeypatch.setenv("ORTCACHE_BUNDLE", str(installed))
@@ -308,5 +316,8 @@ def test_an_entry_that_is_slower_than_a_plain_load_is_passed_by(
         patch.setenv("ORTCACHE_DIR", systems.NO_STORE)
         patch.setattr(content.Digests, "begin", lambda *_: pytest.fail("the model was hashed"))
         assert bundles.SLOWER in reason(path)
-    export(path)
+    cache.configure("[recipes.small]\nquantize = 'int8'")
+    slow = {"PYTHONPATH": str(tmp_path)}
+    assert not cli("export", tmp_path / "int8", path, "--recipe", "small", env=slow).stderr
+    export(path, "--no-apps")
     assert (reason(path), len(list(bundle.glob("entries/*")))) == (None, 1)

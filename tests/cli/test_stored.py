@@ -110,7 +110,7 @@ def test_explain_is_short_for_many_sets_of_options(cache, path):
         cache.call("build", path=str(path), ask={"dimensions": {"length": size}}, wait=True)
     shown = cli("explain", path).stdout
     assert ("4 sets of options: dimension.length=1;" in shown, "changed" in shown) == (True, False)
-    assert len(shown.splitlines()) <= 7
+    assert len(shown.splitlines()) <= 8
 
 
 @systems.links

@@ -8,6 +8,7 @@ import pytest
 
 from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.daemon import benefit, policy, waiting
+from ortcache.daemon.answers import Miss
 from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.waiting import Choice, Waiter
 from ortcache.store.records import Model, Subscription, Use
@@ -170,7 +171,7 @@ def test_keeps_copy(subscriptions, has_artifact, now, expected):
     ],
 )
 def test_refuse_configuration(refusal, defect, is_explicit, expected):
-    assert expected == policy.refuse_configuration(
+    assert (expected and Miss(*expected)) == policy.refuse_configuration(
         refusal=refusal, hint="hint", defect=defect, is_explicit=is_explicit
     )
 

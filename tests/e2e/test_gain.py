@@ -53,7 +53,9 @@ def test_what_gains_nothing_is_not_kept_or_built_again(
 
 def test_a_slower_artifact_serves_only_those_who_insist(cache, path, measures):
     measures(plain=1, source=1, artifact=2.5)
-    assert "slower than the model" in cli("build", path).stdout
+    for _ in ("built", "measured again"):
+        assert "slower than the model" in cli("build", path).stdout
+    assert "default sessions load the model itself" in cache.model(path)["reason"]
     assert "loads more slowly" in default_session(path).reason
     assert ortcache.session(path, wait=False).ortcache.state == "hit"
     assert "the artifact 2.5 s of CPU" in cli("explain", path).stdout

@@ -372,7 +372,7 @@ def test_a_model_that_gains_nothing_is_loaded_from_the_source(app, cache, path, 
     cli("daemon", "start")
     assert app.states(f"path={path}") == ["building"]
     ((state, reason),) = app(f"path={path}")
-    assert (state, "gains nothing" in reason, cache.folders()) == ("skipped", True, [])
+    assert (state, "gains nothing" in reason, cache.folders()) == ("bypassed", True, [])
 
 
 def test_an_app_near_its_limit_of_mappings_gets_a_plain_session(app, path):

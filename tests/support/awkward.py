@@ -65,6 +65,13 @@ def returned_by_a_nested_branch():
     return parse(text, w=rand(0))
 
 
+def shadowed_in_a_branch():
+    """Since the else branch reads the outer weight, ORT gives it to the then branch too."""
+    made = if_model(branch("MatMul", "w", [tensor("w", rand(1))]), branch("MatMul", "w"))
+    made.graph.initializer.append(tensor("w", rand(0)))
+    return made
+
+
 def grouped_query_decoder(seed, layer_count=6):
     """Under ORT 1.20 and 1.22, its outputs hold garbage at the positions where the mask is 0."""
     inputs, outputs = ["int64[b,s] ids", "int64[b,t] mask"], [f"float[b,s,128] x{layer_count}"]
@@ -223,7 +230,7 @@ AWKWARD = [
     *(odd_sized_weights, folded_in_a_branch, folded_in_a_branch_of_ir_3, external_data_in_a_branch),
     *(stale_output_shape, stale_output_rank, stale_shape_in_the_middle, stale_shape_in_a_branch),
     *(stale_shape_in_an_old_opset, merged_decoder, decoders_with_other_weights),
-    *(sparse_in_a_branch, returned_by_a_nested_branch),
+    *(sparse_in_a_branch, returned_by_a_nested_branch, shadowed_in_a_branch),
 ]
 
 
