@@ -147,7 +147,7 @@ def _export(
             )
             plain = reply["measured"]["plain_seconds"]
             # A session that passed a quantized entry by would get other results.
-            quantizes = (description["recipe"] or {}).get("quantizes")
+            quantizes = (reply["entry"]["recipe"] or {}).get("quantizes")
             if not quantizes and seconds > max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
                 description["slower"] = True
             report("copying")
