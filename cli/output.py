@@ -2,19 +2,25 @@
 
 Names and messages may come from a model's author or from a server, and could hold escape sequences.
 So commands print only through this module, which passes all text through ``printable``.
+
+`run --summary` imports this before it starts the app, so it does without ``json`` and ``typing``.
 """
 
-import json
+from __future__ import annotations
+
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
 
 from ortcache import host
 from ortcache._common.protocol import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any, TextIO
 
 # A piece of a line: plain text, or text with a style, which is a colour, "bold" or "dim".
 Part = str | tuple[str, str]
@@ -29,7 +35,7 @@ COLOURS = {
 # Without a terminal, long work prints a line of progress this often.
 PLAIN_PROGRESS_SECONDS = 10.0
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
-_HUB_PATH = re.compile(r".*/models--([^/]+)/snapshots/[^/]+/(.+)")
+_HUB_PATH = r".*/models--([^/]+)/snapshots/[^/]+/(.+)"
 
 
 def _styled(part: Part, stream: TextIO) -> str:
@@ -67,6 +73,8 @@ def complain(message: str, hint: str | None = None) -> None:
 
 def emit(value: object) -> None:
     """Print one line of JSON, which is all ASCII."""
+    import json
+
     print(json.dumps(value), flush=True)
 
 
@@ -107,7 +115,7 @@ def served_for(entry: dict[str, Any]) -> str:
 
 def short_path(path: str) -> str:
     """Show a file in a Hugging Face cache as ``repository/file``, and the home folder as ``~``."""
-    if hub := _HUB_PATH.fullmatch(path.replace(os.sep, "/")):
+    if hub := re.fullmatch(_HUB_PATH, path.replace(os.sep, "/")):
         return f"{hub[1].replace('--', '/', 1)}/{hub[2]}"
     home = os.path.expanduser("~")
     return "~" + path[len(home) :] if (path + os.sep).startswith(home + os.sep) else path

@@ -16,7 +16,6 @@ from ortcache._common.environment import is_disabled
 from ortcache._common.protocol import OrtcacheError, decode
 from ortcache.cli import handover
 from ortcache.cli.output import badge, complain, progress, remark, short_path
-from ortcache.config.units import format_duration, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,6 +63,8 @@ def run(
             if not sessions:
                 remark("no session was seen", _why_no_session(command[0], python_only=python_only))
         if lacks_required_hit:
+            from ortcache.config.units import plural
+
             count = f"{len(missed):,} of {plural(len(sessions), 'session')} missed"
             complain(f"--require-hit: {count if sessions else 'there was no session'}")
     # A user who interrupts the app does not want to wait for its builds.
@@ -124,6 +125,8 @@ def _summarize(shown: list[Line]) -> None:
 
 
 def _saved(seconds: float) -> str:
+    from ortcache.config.units import format_duration
+
     return f"{format_duration(abs(seconds))} {'saved' if seconds >= 0 else 'lost'}"
 
 

@@ -96,6 +96,11 @@ class Plan:
         return self.description.accelerated and not is_on_cpu
 
     @property
+    def releases_memory(self) -> bool:
+        """Whether apps take the time to give back the memory in which ORT packed the weights."""
+        return self.prepacking == "always" and not self.description.accelerated
+
+    @property
     def folder_kind(self) -> Kind | None:
         """The kind for the provider's own cache folder, if apps can be lent one."""
         if self.defect or self.quantize or self.description.mixes_up_shapes:

@@ -77,6 +77,7 @@ class RecordFiles:
                 "key": artifact.key,
                 "folder": self._disk.folder(artifact),
                 "plain_seconds": plain_seconds,
+                "release_memory": plan.releases_memory,
                 "holds": str(self._store.holds),
                 "marks": str(self._store.marks),
             },

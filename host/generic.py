@@ -25,10 +25,6 @@ def identity_as(pid: int, path: str) -> tuple[int, int] | None:
     raise OSError("there is no other root to look through")
 
 
-def release_memory() -> None:
-    """Do nothing. Only glibc has to be asked to return freed memory."""
-
-
 def use_one_heap() -> None:
     """Do nothing. Only glibc needs this."""
 

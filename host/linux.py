@@ -249,12 +249,6 @@ def kill_on_close(read_end: int, group: int) -> None:
         fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def release_memory() -> None:
-    """Return freed memory to the system. glibc otherwise keeps it in each thread's arena."""
-    with optional():
-        _libc("malloc_trim", 0)
-
-
 def use_one_heap() -> None:
     """Call this before any thread starts. ``release_memory`` cannot empty the heaps of threads."""
     with optional():

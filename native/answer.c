@@ -18,6 +18,7 @@ bool answer_read(struct answer *answer, json result) {
         .marks = json_string(json_get(result, "marks")),
         .added_metadata = json_string(json_get(result, "added_metadata")),
         .plain_seconds = json_number(json_get(result, "plain_seconds")),
+        .releases_memory = json_is(json_get(result, "release_memory"), "true"),
         .files = json_get(result, "files"),
         .load_options = json_get(result, "load_options"),
         .faster_options = json_get(result, "faster_options"),

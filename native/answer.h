@@ -9,7 +9,7 @@ struct answer {
     char *artifact, *key, *folder, *holds, *marks, *added_metadata;
     double plain_seconds;
     json files, load_options, faster_options, confirm;
-    bool is_hit;
+    bool is_hit, releases_memory;
 };
 
 /* Returns whether the result is a complete hit, or a miss with a reason. Call answer_free in either

@@ -14,6 +14,7 @@
  */
 #include "session.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
@@ -353,6 +354,9 @@ static bool load_hit(struct request *request) {
         text_add(&params, ",\"error\":%q", error);
         ORT(runtime, ReleaseStatus, status);
     } else {
+#ifdef __GLIBC__
+        if (hit->releases_memory) malloc_trim(0);
+#endif
         double elapsed = read_clock(CLOCK_THREAD_CPUTIME_ID) - request->started;
         if (hit->plain_seconds > 0) request->seconds_saved = hit->plain_seconds - elapsed;
         text_add(&params, ",\"saved\":%t", request->seconds_saved);

@@ -122,6 +122,7 @@ class LookupReply(TypedDict, total=False):
     plain_seconds: float
     confirm: Confirmation | None
     added_metadata: str
+    release_memory: bool
     files: tuple[Seen, ...] | list[Seen]
     holds: str
     marks: str

@@ -38,6 +38,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def release_memory() -> None:
+    """Do nothing. Only glibc has to be asked to return freed memory."""
+
+
 def share_of_mappings() -> float:
     return 0  # there is no such limit
 

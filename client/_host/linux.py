@@ -61,6 +61,14 @@ def share_of_mappings() -> float:
     return 0
 
 
+def release_memory() -> None:
+    """Return freed memory to the system. glibc otherwise keeps it for each thread."""
+    with posix.optional():
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def map_safely(fd: int, offset: int, length: int) -> Any:
     from ortcache._host import linux_leases
 

@@ -172,6 +172,8 @@ class Hit(Offer):
     def accept(self, seconds: float) -> Offer | Miss:
         if self._has_compiled_again:
             return self._miss("the provider compiled the model again despite its cache")
+        if self._reply.get("release_memory"):
+            _host.release_memory()
         if plain_seconds := self._reply["plain_seconds"]:
             self.seconds_saved = plain_seconds - seconds
         self._tell_loaded({"saved": self.seconds_saved} if self.seconds_saved else {})

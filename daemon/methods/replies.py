@@ -105,6 +105,8 @@ class Replies:
         if plan.description.timing_cache_is_for_runs:
             timing_caches.touch(timing_cache := self._store.timing_caches / plan.timing_cache_id)
             plan.main_provider.add_timing_cache(load_options, str(timing_cache))
+        if plan.releases_memory:
+            reply["release_memory"] = True
         if given.sees is not None:
             reply |= {"files": files, "holds": self._holds, "marks": self._marks}
         if isinstance(given, Command):

@@ -141,6 +141,10 @@ def _registry_value(key: str, name: str) -> str:
         return ""
 
 
+def release_memory() -> None:
+    """Do nothing. Only glibc has to be asked to return freed memory."""
+
+
 def share_of_mappings() -> float:
     return 0  # there is no such limit
 
