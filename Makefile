@@ -25,7 +25,9 @@ endif
 SLOW = tests/e2e/test_conformance.py tests/e2e/test_healing.py tests/e2e/test_releases.py \
 	tests/e2e/test_soak.py $(wildcard tests/e2e/test_upgrade*.py) tests/client/test_guest.py \
 	tests/compiler/test_openvino.py tests/model/test_fuzz.py tests/store/test_remote.py \
-	tests/e2e/test_every_command.py tests/hosts tests/providers tests/bundles tests/native
+	tests/e2e/test_containers.py tests/compiler/test_toolchains.py tests/client/test_no_code_change.py \
+	tests/daemon/test_durability.py tests/e2e/test_every_command.py \
+	tests/hosts tests/providers tests/bundles tests/native
 
 test: env
 	$(BIN)/pytest -n 3 --dist worksteal $(addprefix --ignore ,$(SLOW)) $(ARGS)

@@ -142,13 +142,7 @@ def _export(
             source = bundles.source([model, *data], digests)
             clues = bundle_index.content_clues(model, data, digests)
             description = reply["entry"] | {"name": os.path.basename(path), "source": source}
-            seconds = _hit_seconds(
-                source, digests.cpu_seconds, reply["measured"]["load_seconds"] or 0
-            )
-            plain = reply["measured"]["plain_seconds"]
-            # A session that passed a quantized entry by would get other results.
-            quantizes = (reply["entry"]["recipe"] or {}).get("quantizes")
-            if not quantizes and seconds > max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
+            if reason := _why_slower(reply, source, digests.cpu_seconds):
                 description["slower"] = True
             report("copying")
             entry = writer.copy(description, artifact, clues)
@@ -158,18 +152,24 @@ def _export(
     except content.Changed:
         return {**miss("it or its artifact changed during the export", "failed")}
     writer.commit(entry, clues)
-    reason = None
-    if entry.get("slower"):
-        times = f"{format_duration(seconds)} against {format_duration(plain)}"
-        reason = f"{bundle_format.SLOWER} ({times}), so sessions load the model itself"
     return {"state": "hit", "entry": entry, "reason": reason}
 
 
-def _hit_seconds(source: list[Reply], hashing_seconds: float, load_seconds: float) -> float:
-    """A session hashes the model's pieces in threads, while it loads the entry."""
+def _why_slower(hit: LookupReply, source: list[Reply], hashing_seconds: float) -> str | None:
+    """Return the reason for which sessions are to pass this entry by, or None."""
+    if (hit["entry"]["recipe"] or {}).get("quantizes"):
+        return None  # such a session would get other results
+    plain, load = hit["measured"]["plain_seconds"], hit["measured"]["load_seconds"] or 0
+    if not hit["measured"]["withheld"]:
+        load = min(load, plain)  # any excess is noise, or the error of an estimate
+    # A session hashes the model's pieces in threads, while it loads the entry.
     cores, pieces = host.usable_cores(), sum(len(file["sha256"]) for file in source)
     threads = max(1, min(cores, pieces, content.MAX_THREADS))
-    return max(load_seconds, hashing_seconds / threads, (hashing_seconds + load_seconds) / cores)
+    seconds = max(load, hashing_seconds / threads, (hashing_seconds + load) / cores)
+    if seconds <= max(plain * SLOWER_FACTOR, plain + SLOWER_SECONDS):
+        return None
+    times = f"{format_duration(seconds)} against {format_duration(plain)}"
+    return f"{bundle_format.SLOWER} ({times}), so sessions load the model itself"
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from ortcache._common.protocol import COMPATIBILITY
 from ortcache._common.signature import unchanged
 from ortcache.compiler import abilities, footprint, gain, toolchain
 from ortcache.compiler.kinds import BUILT_DATA, BUILT_GRAPH, DATA_FILE, Kind
+from ortcache.compiler.meter import Meter
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.plan import Plan
 from ortcache.compiler.sessions import Sessions, cost_of
@@ -44,7 +45,6 @@ from ortcache.store.records import (
     TENSOR,
     TRIED,
     UNTRIED,
-    Cost,
     Document,
     Measurement,
     Model,
@@ -379,7 +379,9 @@ class Pipeline:
             sealing = None if host.LOCKS_OPEN_FILES else pool.submit(seal)
             if source and self._can_load_again(trial.kind):
                 self.announce("measuring")
-                self.measurement = found = self._measure(tester, trial.kind, source, manifest.key)
+                self._reveal_source()
+                meter = Meter(self._sessions, tester, trial.kind, graph=self._graph)
+                self.measurement = found = meter.measure(manifest.key, source, self.scratch)
                 if found.has_costs:
                     manifest = replace(manifest, plain_seconds=found.plain.seconds)
                     cost = found.artifact
@@ -414,40 +416,6 @@ class Pipeline:
     def _reveal_source(self) -> None:
         if self._hidden_source.exists():
             move(self._hidden_source, self.scratch / "source")
-
-    def _measure(self, tester: Worker, kind: Kind, source: str, key: str) -> Measurement:
-        self._reveal_source()
-        plan = self.plan
-        loads = {
-            "plain": (source, plan.source_options()),
-            "source": (source, kind.for_speed(plan.source_options())),
-            "artifact": (str(self._graph), plan.load_options(kind, str(self.folder))),
-        }
-
-        def load(name: str) -> Cost:
-            return cost_of(self._sessions.open(tester, *loads[name], measure=True))
-
-        if plan.description.accelerated and self._is_misplaced(tester, kind):
-            return Measurement(key, "misplaced")
-        try:
-            return gain.measure(key, load)
-        except WorkerError as error:
-            if error.kind == "cancelled":
-                raise
-            return Measurement(key)  # a sound artifact is not lost for want of a measurement
-
-    def _is_misplaced(self, tester: Worker, kind: Kind) -> bool:
-        """A saved graph does not say which provider has each node, so ORT decides that again.
-
-        The graph has the copies between host and device that the plain session needed. If ORT moves
-        a node, it adds more, and saving the graph once more shows those.
-        """
-        (again := self.scratch / "saved-again").mkdir()
-        options = self.plan.load_options(kind, str(self.folder))
-        saving = next(kind.save_options(options, str(again), pack=False))
-        self._sessions.open(tester, str(self._graph), saving)
-        count = partial(self.workers.run_file_job, "count_copies")
-        return bool(count(graph=str(again / BUILT_GRAPH)) > count(graph=str(self._graph)))
 
     def _no_nodes_reason(self, is_dynamic: bool) -> str:
         main_provider = self.plan.main_provider

@@ -167,7 +167,7 @@ def test_damage_after_the_check_does_not_reach_a_bundle(stored, tmp_path, monkey
     artifact = bundles.Stored(Path(stored["folder"]), stored["artifact"], stored["places"])
     wanted = stored["entry"] | {"name": "model.onnx", "source": [{"size": 1}]}
     with pytest.raises(integrity.DamagedFile), bundles.writing(str(tmp_path / "b")) as writer:
-        writer.copy(wanted, artifact)
+        writer.copy(wanted, artifact, clues="")
     assert list(contents(tmp_path / "b")) == [bundle_format.MARKER]
 
 

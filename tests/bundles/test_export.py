@@ -182,7 +182,10 @@ def test_an_export_may_be_killed_at_any_step(cache, path, models, tmp_path, monk
         with monkeypatch.context() as patch:
             for name, text in alone(folder).items():
                 patch.setenv(name, text)
-            assert [ortcache.lookup(one).state for one in (path, other)] == ["hit", "bypassed"]
+            # Only the index is written after the entry, which serves without it.
+            is_entry_there = len(list(folder.glob("entries/*"))) == 2
+            expected = ["hit", "hit" if is_entry_there else "bypassed"]
+            assert [ortcache.lookup(one).state for one in (path, other)] == expected
     assert kills >= 4 and tree(folder) == tree(tmp_path / "whole")
 
 

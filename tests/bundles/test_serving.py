@@ -176,7 +176,10 @@ def test_every_file_may_be_missing_cut_or_damaged(cache, export, path, capfd):
         for spoiled in (None, b"", data[: len(data) // 2], bytes([data[0] ^ 1]) + data[1:]):
             file.unlink() if spoiled is None else file.write_bytes(spoiled)
             said = reason(path)
-            assert file.name in said or (spoiled is None and "has no entry" in said), said
+            if file.parent.name == "index":
+                assert said is None
+            else:
+                assert file.name in said or (spoiled is None and "has no entry" in said), said
         file.write_bytes(data)
     assert (reason(path), capfd.readouterr()) == (None, ("", ""))
     for file in files:

@@ -151,7 +151,8 @@ def test_the_preloaded_library_needs_nothing_that_another_libc_may_lack():
 
 def test_the_variables_of_release_0_2_0_keep_working(cache, tmp_path, storage):
     app = compile_text(tmp_path / "app", HELLO, "-Wl,--no-as-needed", storage)
-    (script := tmp_path / "script").write_text('#!/bin/sh -e\ncat /proc/$$/comm; echo "$0" "$@"')
+    # Not `cat`, which crashes now and then under jemalloc by itself.
+    (script := tmp_path / "script").write_text('#!/bin/sh -e\nhead /proc/$$/comm; echo "$0" "$@"')
     (nested := tmp_path / "nested").write_text(f"#!{script} option\n")
     script.chmod(0o755), nested.chmod(0o755)
     jemalloc = {"LD_PRELOAD": str(native.installed("jemalloc", "lib/libjemalloc.so.2"))}

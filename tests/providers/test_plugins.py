@@ -120,12 +120,12 @@ def test_what_the_first_release_compiled_moves_to_its_present_key(cache, path):
 
 
 def test_a_graph_whose_nodes_would_move_to_another_provider_is_not_served(cache, path):
-    """WebGPU has no Selu, and ORT moves the Casts that it has saved around each one."""
+    """Only the CPU has Selu in this opset, and ORT moves the Casts that it saved around each."""
     steps = " ".join(f"m{i} = MatMul(x{i}, w) x{i + 1} = Selu(m{i})" for i in range(3))
     text = (
         f"g(float[2,32] x) => (float[2,32] y) {{ x0 = Cast<to=10>(x) {steps} y = Cast<to=1>(x3) }}"
     )
-    save(parse(text, w=(rand(0) / 8).astype("float16")), path)
+    save(parse(text, opset=17, w=(rand(0) / 8).astype("float16")), path)
     for _ in range(2):
         found = provider("webgpu").session(path, wait=True)
         assert (found["state"], "another provider" in found["reason"]) == ("bypassed", True)
