@@ -58,12 +58,11 @@ class Copies:
         return reason
 
     def deleted(self, size: int) -> list[str]:
-        """Return the names of the copies of this size that were invalid, evicted or in vain."""
+        """Return the names of the copies of this size that were invalid, evicted or declined."""
         names = set(self._view.memory.invalid_copies)
         for name, paths in self._paths_by_name().items():
-            if any(
-                one.is_evicted or self._view.declined(one) for one in self._subscriptions(paths)
-            ):
+            subscriptions = self._subscriptions(paths)
+            if any(one.is_evicted or self._view.declined(one) for one in subscriptions):
                 names.add(name)
         return sorted(name for name in names if name.startswith(f"{size}-"))
 

@@ -73,9 +73,8 @@ def status(
     bypassed = (path for path, (state, _) in verdicts.items() if state == "bypassed")
     skipped = {path for path in bypassed if _is_skipped(view, path)}
     models = []
-    for path in sorted(verdicts, key=lambda p: (STATES.index(verdicts[p][0]), p in skipped, p))[
-        :limit
-    ]:
+    order = sorted(verdicts, key=lambda p: (STATES.index(verdicts[p][0]), p in skipped, p))
+    for path in order[:limit]:
         model = None if path in unread else index.models.get(path)
         hashes = model.content if model and not model.problem else (None, None)
         fields = ("path", "state", "reason", "structure", "weights")

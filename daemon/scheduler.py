@@ -411,7 +411,7 @@ class Scheduler:
             self.collector.collect()
 
     def _decline(self, build: Build, measurement: Measurement) -> bool:
-        """Return whether the new artifact is not worth keeping, and if so record that."""
+        """Return True, and note why, if the new artifact is not worth keeping."""
         view = self._view
         subscribers = view.subscribers({measurement.key}).items()
         subscriptions = (view.subscriptions(path)[one] for path, ids in subscribers for one in ids)

@@ -438,7 +438,7 @@ class State:
 
     @event
     def verdicts_cleared(self, keys: Iterable[str]) -> None:
-        """Have the artifacts that default sessions did not get measured again."""
+        """Have each artifact that was declined or withheld measured again."""
         for found in filter(None, map(self._index.measurements.get, keys)):
             if not self._index.artifacts.get(found.key):
                 self._index.measurements.drop(found.key)

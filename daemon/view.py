@@ -206,7 +206,7 @@ class StateView:
         return None if self.artifact(subscription.keys) else found
 
     def is_suspect(self, artifact: Artifact, plan_id: str) -> bool:
-        """True if an app could not load it, or it is unmeasured and may be worse than none."""
+        """Whether it needs a new trial: it did not load, or may be worse than its source."""
         if artifact.key in self.memory.suspect_keys:
             return True
         if artifact.kind != "graph" or self.index.measurements.get(artifact.key):

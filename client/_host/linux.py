@@ -6,6 +6,7 @@ A cache hit from a running daemon needs none of the larger functions. Those are 
 
 from __future__ import annotations
 
+import _io
 import _socket
 import os
 import sys
@@ -54,11 +55,15 @@ def usable_cores() -> int:
 
 def share_of_mappings() -> float:
     """Return which share of its limit of memory mappings this process uses, or 0 if unknown."""
-    with posix.optional(), open("/proc/self/maps", "rb", 0) as maps:
-        count = sum(block.count(b"\n") for block in iter(lambda: maps.read(1 << 16), b""))
-        with open("/proc/sys/vm/max_map_count", "rb", 0) as limit:
-            return count / int(limit.read(32))
+    with posix.optional():
+        return _read("/proc/self/maps").count(b"\n") / int(_read("/proc/sys/vm/max_map_count"))
     return 0
+
+
+def _read(path: str) -> bytes:
+    """Not with ``open``, which an app's tests often replace with a mock."""
+    with _io.FileIO(path) as file:
+        return file.readall()
 
 
 def release_memory() -> None:

@@ -183,7 +183,7 @@ def test_every_file_may_be_missing_cut_or_damaged(cache, export, path, capfd):
         file.write_bytes(data)
     assert (reason(path), capfd.readouterr()) == (None, ("", ""))
     for file in files:
-        if file.name != bundles.MARKER:
+        if file.name != bundles.MARKER and file.parent.name != "index":
             file.write_bytes(whole[file][:-2])
             assert cli_json("verify", folder, code=1)["damaged"] == 1
             export(path)

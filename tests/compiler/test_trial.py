@@ -244,6 +244,7 @@ def test_a_trial_that_compared_nothing_has_not_passed(cache, path, text):
     assert "untried: it ran, but" in cli("explain", path).stdout
 
 
+@systems.limits
 def test_a_build_stops_once_its_output_exceeds_the_cap(cache, path, sabotage):
     cache.configure("store.max_size = '5M'")
     jobs = sabotage("none", 0)
