@@ -209,7 +209,7 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
 
     def by_hand() -> float:
         quiet(cache)
-        sessions = Sessions(plan, WorkerGroup(Pool(), urgent=True), 600)
+        sessions = Sessions(plan, WorkerGroup(Pool(), urgent=True), 600, copies=Path())
         shutil.rmtree(built := str(folder / "hand"), ignore_errors=True)
         os.mkdir(built)
         started = time.perf_counter()

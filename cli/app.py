@@ -3,7 +3,7 @@
 Each command imports its heavy dependencies inside its function, so that all start quickly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -55,8 +55,9 @@ app = typer.Typer(
     epilog="Exit codes: 0 success, 1 failure or a negative answer, 2 wrong usage, 130 interrupted.",
 )
 
-_PANELS = {
-    "Cache": (build.watch, build.unwatch, build.build, build.lookup, run.run, run.env),
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Turn it on": (run.enable, run.disable, run.run, run.env),
+    "Cache": (build.watch, build.unwatch, build.build, build.lookup),
     "Report": (status.status, status.explain, config.doctor, config.config),
     "Models": (inspect.hash_models, inspect.inspect, inspect.diff),
     "Store": (
@@ -119,5 +120,5 @@ def _options(
 ) -> None:
     """ccache for ONNX Runtime: compile each model once, by its content.
 
-    Example: ortcache watch ~/models; ortcache run -- python app.py
+    Example: ortcache enable .venv, or: ortcache run -- python app.py
     """

@@ -12,7 +12,7 @@ import typer
 
 from ortcache import host
 from ortcache._common import environment, paths
-from ortcache._common.protocol import OrtcacheError, printable
+from ortcache._common.protocol import OrtcacheError, printable, with_absolute_files
 from ortcache.cli import elf_check
 from ortcache.cli.output import short_path
 from ortcache.config.names import provider_name
@@ -80,7 +80,9 @@ def ask(
         "strict": True,
         "env": environment.current(),
         "providers": [{"name": checked(provider_name, name, "--provider")} for name in names],
-        "options": {k: v for k, v in pairs.items() if not k.startswith(_CONFIG_ENTRIES)},
+        "options": with_absolute_files(
+            {k: v for k, v in pairs.items() if not k.startswith(_CONFIG_ENTRIES)}
+        ),
         "config_entries": {k: v for k, v in pairs.items() if k.startswith(_CONFIG_ENTRIES)},
         "recipe": recipe,
     }
@@ -135,6 +137,10 @@ def named(written: str, loosely: bool = False) -> list[str]:
     if end and not found:
         end = os.path.normcase(end)
         found = [full for full, short in names.items() if os.path.normcase(short).endswith(end)]
+    # A deleted model is meant only if no other matches.
+    found = list(filter(os.path.exists, found)) or found
+    if len({names[full] for full in found}) > 1 and not os.path.exists(found[0]):
+        raise OrtcacheError(f"each model named {written} has been deleted", "give its whole path")
     if len(shown := sorted({names[full] for full in found})) > 1:
         raise OrtcacheError(f"{written} may be {shown[0]} or {shown[1]}", "give more of its path")
     return found or [given]
@@ -186,14 +192,11 @@ def _own_interpreter(written: list[str]) -> str | None:
     """Return the only path given, if it is a Python environment that has onnxruntime."""
     from glob import escape, glob
 
-    if len(written) != 1 or not _python_of(home := path(written[0])):
+    from ortcache.cli.environments import python_of
+
+    if len(written) != 1 or not python_of(home := path(written[0])):
         return None
     return written[0] if glob(f"{escape(home)}/{host.SITE_PACKAGES}/onnxruntime") else None
-
-
-def _python_of(environment: str) -> str | None:
-    programs = (os.path.join(environment, name) for name in host.ENVIRONMENT_PYTHONS)
-    return next(filter(os.path.exists, programs), None)
 
 
 def models(written: list[str]) -> list[str]:
@@ -226,8 +229,10 @@ def interpreter(written: str) -> str:
     """Return the interpreter's absolute path. Resolving links would leave its environment."""
     import shutil
 
+    from ortcache.cli.environments import python_of
+
     name = os.path.expanduser(written)
-    found = _python_of(name) if os.path.isdir(name) else shutil.which(name)
+    found = python_of(name) if os.path.isdir(name) else shutil.which(name)
     found = found or shutil.which(name + host.PROGRAM_SUFFIX)
     if not found:
         raise OrtcacheError(

@@ -8,13 +8,24 @@ from typing import Annotated, Any
 import typer
 
 from ortcache import host
+from ortcache._common import remedies
 from ortcache._common.messages import LookupReply
 from ortcache._common.protocol import Unreachable
 from ortcache._resolvers import connection
 from ortcache._resolvers.daemon import call_about_model
 from ortcache.cli import arguments, preview
 from ortcache.cli.arguments import Folders, Json, Model, Options, Paths, Providers, Python, Recipe
-from ortcache.cli.output import badge, complain, emit, progress, remark, say, short_path, watched_as
+from ortcache.cli.output import (
+    badge,
+    complain,
+    emit,
+    progress,
+    remark,
+    say,
+    say_whole,
+    short_path,
+    watched_as,
+)
 from ortcache.config.units import format_duration, format_size, plural
 
 
@@ -38,6 +49,8 @@ def watch(
 ) -> None:
     """Build the models in these folders, now and whenever they change.
 
+    Without --python, they are also built for the enabled environments and the active one.
+
     Example: ortcache watch ~/models --provider openvino --python app/.venv
     """
     request = arguments.way(folders, provider, option, recipe, python)
@@ -47,12 +60,22 @@ def watch(
     if dry_run:
         preview.show(names, globs=globs, recipe=recipe, as_json=as_json)
         return
-    reply = connection.call("watch", {"folders": names, "ask": request, **globs})
+    from ortcache.cli import environments
+
+    params = {"folders": names, "ask": request, **globs}
+    if (prefix := environments.active()) and (active := environments.python_of(prefix)):
+        params["active"] = arguments.path(active)
+    reply = connection.call("watch", params)
     if as_json:
         emit(reply)
         return
     for root in reply["watched"]:
         say(("watching ", "green"), f"{short_path(root['path'])} for {watched_as(root)}")
+    for one in {one["python"]: one for one in reply["builders"]}.values():
+        if one["problem"]:
+            say(badge("skipped"), short_path(one["python"]), (f"  {one['problem']}", "dim"))
+        else:
+            say(f"{'builds':<9}", f"for {one['onnxruntime']} of {short_path(one['python'])}")
     say(("`ortcache status` shows the builds", "dim"))
 
 
@@ -147,9 +170,9 @@ def lookup(
     if as_json:
         emit({key: reply.get(key) for key in ("state", "artifact", "load_options", "reason")})
     elif reply["state"] != "hit":
-        complain(f"{reply['state']}: {reply['reason']}", reply["hint"])
+        complain(f"{reply['state']}: {reply['reason']}", _hint(reply))
     elif sys.stdout.isatty():
-        say(str(reply["artifact"]))
+        say_whole(str(reply["artifact"]))
     else:
         sys.stdout.buffer.write(host.for_pipe(f"{reply['artifact']}\n", sys.stdout))
     raise typer.Exit(reply["state"] != "hit")
@@ -192,9 +215,14 @@ def _call_for_each_model(
     raise typer.Exit(bool(failures))
 
 
+def _hint(reply: LookupReply) -> str | None:
+    """The general remedies are for apps, and would name the command that has just failed."""
+    return reply.get("hint") or remedies.for_reason(reply["reason"])
+
+
 def _report(path: str, reply: LookupReply, seconds: float) -> None:
     if reply["state"] != "hit":
-        complain(f"{short_path(path)}: {reply['reason']}", reply.get("hint"))
+        complain(f"{short_path(path)}: {reply['reason']}", _hint(reply))
     elif sent := reply.get("sent_bytes"):
         say(
             (f"{'pushed':<9}", "green"),

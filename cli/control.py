@@ -19,6 +19,7 @@ from ortcache._common.protocol import (
     Unreachable,
 )
 from ortcache._resolvers import connection, launch
+from ortcache.store import enabled
 
 if TYPE_CHECKING:
     from ortcache.config.reading import LiveSettings
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 
 # How long `stop` waits for the daemon to exit, both before and after killing it.
 STOP_SECONDS = 8.0
+_NO_DAEMON = "it is not being built, since no daemon is running"
+_NO_DAEMON_ADVICE = (
+    "`ortcache daemon start` goes on with it; "
+    "a job whose container ends with its app needs `ortcache run --wait`"
+)
 
 
 def start() -> int:
@@ -71,14 +77,12 @@ def become_daemon(detach: bool) -> NoReturn:
 
 def status(limit: int | None = None) -> dict[str, Any]:
     """Return the data for `status`, with at most ``limit`` models."""
-    problems = []
     try:
-        return _call_running_daemon("status", {"limit": limit})
-    except NotRunning:
-        pass
+        found = _call_running_daemon("status", {"limit": limit})
     except Unreachable as error:
-        problems.append(str(error))
-    return _status_from_disk(limit, problems)
+        found = _status_from_disk(limit, [] if isinstance(error, NotRunning) else [str(error)])
+    environments = filter(enabled.Environment.has_hook, enabled.read(paths.cache_dir()))
+    return found | {"enabled": [{"path": one.prefix, "python": one.python} for one in environments]}
 
 
 def _status_from_disk(limit: int | None, problems: list[str]) -> dict[str, Any]:
@@ -124,10 +128,18 @@ def explain(path: str) -> dict[str, Any]:
         return _call_running_daemon("explain", {"path": path})
     except Unreachable:
         from ortcache.daemon import report
+        from ortcache.store import journal
         from ortcache.store.paths import StorePaths
 
         _, view = _state_from_disk(problems=[])
-        return report.explain(view, StorePaths(), path)
+        found = report.explain(view, store := StorePaths(), path)
+    is_in_journal = any(
+        params.get("path") == path and params.get("ask") for _, params in journal.read(store)
+    )
+    is_pending = found["state"] == "pending" or (found["state"] == "unknown" and is_in_journal)
+    if is_pending and os.path.exists(path) and launch.lock_holder(str(store.root)) is None:
+        found |= {"state": "pending", "reason": _NO_DAEMON, "next": _NO_DAEMON_ADVICE}
+    return found
 
 
 def foreign_store() -> str | None:
@@ -176,13 +188,17 @@ def _state_from_disk(problems: list[str]) -> "tuple[LiveSettings, StateView]":
         problems.append(str(error))
     if (foreign := foreign_store()) and not any(foreign in problem for problem in problems):
         problems.append(f"{foreign}; {paths.NO_STORE_HINT}")
+    for demand in state.view.index.demands:
+        is_requested = any(one.asked for one in demand.wants.values())
+        if is_requested and not os.path.exists(demand.path):
+            state.model_forgotten(demand.path)
     for method, params in journal.read(store):
         reason, path = params.get("reason"), params.get("path")
         if method == "loaded" and params.get("alone") and not params.get("error"):
             state.count_lookup(None)
         elif method == "missed":
             state.count_lookup("bypassed" if reason else "reading")
-            if reason and isinstance(path, str):
+            if reason and isinstance(path, str) and os.path.exists(path):
                 state.model_skipped(path, str(reason))
     return settings, state.view
 

@@ -11,7 +11,7 @@ import typer
 from ortcache import host
 from ortcache._resolvers import connection
 from ortcache.cli import control
-from ortcache.cli.output import say
+from ortcache.cli.output import say, say_whole
 
 app = typer.Typer(help="Start, stop or install the daemon.", no_args_is_help=True)
 
@@ -84,7 +84,7 @@ def _print_log(file: Path, *, start: int, max_lines: int | None = None) -> int:
     if max_lines is not None:
         lines = lines[max(0, len(lines) - max_lines) :]
     for text in lines:
-        say(text.decode(errors="backslashreplace"))
+        say_whole(text.decode(errors="backslashreplace"))
     return len(data)
 
 

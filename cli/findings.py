@@ -24,6 +24,7 @@ from ortcache.config.names import short_name
 from ortcache.config.settings import Settings
 from ortcache.config.units import format_size, plural
 from ortcache.daemon.watch.tree import Tree
+from ortcache.store import enabled
 from ortcache.store.index import Index
 from ortcache.store.paths import StorePaths
 from ortcache.workers.process import Pool, WorkerError, WorkerGroup
@@ -70,6 +71,7 @@ def examine(program: str | None = None) -> Iterator[Finding]:
         yield Finding("store", "warning", text, remedy)
     yield _disk(store, settings, stored_bytes=status["store"]["bytes"])
     yield _building(store)
+    yield from _enabled(store)
     yield from _watching(status, settings)
     index = control.stored_index(problems=[])
     yield from _interpreters(index, settings)
@@ -195,6 +197,24 @@ def _building(store: StorePaths) -> Finding:
         cause = done.stderr.strip().rpartition("\n")[2] or cause
     remedy = "nothing is cached until that is fixed; report it if the cause is in ortcache"
     return Finding("build", "error", f"a tiny model could not be cached: {cause}", remedy)
+
+
+def _enabled(store: StorePaths) -> Iterator[Finding]:
+    """Check that each enabled environment that still exists finds an ortcache."""
+    # The hook has its defaults once it has found the installation.
+    code = f"import ortcache, sys; sys.exit(not sys.modules['{paths.HOOK}'].defaults)"
+    for one in enabled.read(str(store.root)):
+        if not os.path.exists(one.python):
+            continue
+        command = [one.python, "-I", "-c", code]
+        if subprocess.run(command, capture_output=True, check=False).returncode == 0:
+            yield Finding("enabled", "ok", one.prefix)
+            continue
+        cause = (
+            "no longer finds ortcache" if one.has_hook() else "was made anew, and is not enabled"
+        )
+        remedy = f"run `ortcache enable {host.quoted(one.prefix)}` again, or `disable` it"
+        yield Finding("enabled", "warning", f"{one.prefix} {cause}", remedy)
 
 
 def _watching(status: dict[str, Any], settings: Settings) -> Iterator[Finding]:

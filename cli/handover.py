@@ -29,11 +29,9 @@ def variables(native: bool = True) -> dict[str, str]:
     if is_disabled():
         return {}
     found = {"PYTHONPATH": _python_path()}
-    found |= {paths.DAEMON_PYTHON: sys.executable, paths.BYTES: os.environ.get(paths.BYTES) or "1"}
-    # The environment may come from `ortcache env` or an outer `run`, of any installation.
-    for name, ours in (("LD_AUDIT", _AUDIT_MODULE), ("LD_PRELOAD", preload.NAME)):
-        if name in os.environ:
-            found[name] = _without(os.environ[name], ours)
+    found[paths.DAEMON_PYTHON] = paths.lasting_python(paths.PACKAGE)
+    found[paths.BYTES] = os.environ.get(paths.BYTES) or "1"
+    found |= _others_libraries()
     if native:
         try:
             libraries = (found.get("LD_PRELOAD"), preload.library())
@@ -41,6 +39,26 @@ def variables(native: bool = True) -> dict[str, str]:
             return found
         found["LD_PRELOAD"] = ":".join(filter(None, libraries))
     return found
+
+
+def restored_variables() -> dict[str, str | None]:
+    """The changes that undo ``variables``, of any installation. None unsets a variable."""
+    found = _others_libraries()
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    ours = (paths.BOOTSTRAP, os.path.join(os.sep, "ortcache", "bootstrap"))
+    found["PYTHONPATH"] = os.pathsep.join(one for one in entries if not one.endswith(ours))
+    if paths.DAEMON_PYTHON in os.environ:
+        found[paths.DAEMON_PYTHON] = ""
+        if os.environ.get(paths.BYTES) == "1":  # any other value is the user's own
+            found[paths.BYTES] = ""
+    changed = (name for name in found if found[name] != os.environ.get(name, ""))
+    return {name: found[name] or None for name in changed}
+
+
+def _others_libraries() -> dict[str, str]:
+    """The loader's variables, without what `env` or an outer `run` of any installation added."""
+    ours = {"LD_AUDIT": _AUDIT_MODULE, "LD_PRELOAD": preload.NAME}
+    return {name: _without(os.environ[name], ours[name]) for name in ours if name in os.environ}
 
 
 def native_problem() -> str | None:

@@ -7,7 +7,7 @@ import typer
 from ortcache._common.protocol import OrtcacheError
 from ortcache.cli import arguments
 from ortcache.cli.arguments import Json, Model
-from ortcache.cli.output import complain, emit, label, say, short_path
+from ortcache.cli.output import complain, emit, label, say, say_whole, short_path
 from ortcache.config.units import format_size, plural
 
 LINES_SHOWN = 8
@@ -38,7 +38,7 @@ def hash_models(
         if as_json:
             emit({"path": path, **hashes})
         else:
-            say("  ".join([*hashes.values(), path]))
+            say_whole("  ".join([*hashes.values(), path]))
     raise typer.Exit(failed)
 
 

@@ -45,7 +45,7 @@ def main() -> None:
     words = sys.argv[1:]
     # Every app waits for this, so it comes before any import.
     flags, command = _parse_run(words)
-    if command and not flags:
+    if command and not flags and os.getpid() != 1:
         from ortcache.cli import handover
 
         handover.become(command, handover.environment())

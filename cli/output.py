@@ -2,6 +2,7 @@
 
 Names and messages may come from a model's author or from a server, and could hold escape sequences.
 So commands print only through this module, which passes all text through ``printable``.
+On a terminal it also fits each line to the width. In a pipe, a line stays whole.
 
 `run --summary` imports this before it starts the app, so it does without ``json`` and ``typing``.
 """
@@ -16,24 +17,34 @@ from contextlib import contextmanager
 
 from ortcache import host
 from ortcache._common.protocol import printable
+from ortcache.cli.layout import Name, Part, fitted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any, TextIO
 
-# A piece of a line: plain text, or text with a style, which is a colour, "bold" or "dim".
-Part = str | tuple[str, str]
-
 COLOURS = {
     **dict.fromkeys(("ready", "hit", "ok", "built", "downloaded", "restamped", "checked"), "green"),
     **dict.fromkeys(
-        ("pending", "building", "warning", "bypassed", "evicted", "remote", "mended"), "yellow"
+        (
+            "pending",
+            "building",
+            "warning",
+            "bypassed",
+            "evicted",
+            "remote",
+            "mended",
+            "download",
+            "lost",
+        ),
+        "yellow",
     ),
     **dict.fromkeys(("failed", "invalid", "error", "damaged", "unloadable", "crashed"), "red"),
 }
 # Without a terminal, long work prints a line of progress this often.
 PLAIN_PROGRESS_SECONDS = 10.0
+USUAL_COLUMNS = 80
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _HUB_PATH = r".*/models--([^/]+)/snapshots/[^/]+/(.+)"
 
@@ -54,21 +65,41 @@ def line(*parts: Part) -> str:
     return "".join(_styled(part, sys.stdout) for part in parts)
 
 
+def width_of(stream: TextIO) -> int | None:
+    """The number of columns, or None if the stream is no terminal."""
+    try:
+        columns = os.get_terminal_size(stream.fileno()).columns
+    except (OSError, ValueError):
+        return None
+    chosen = os.environ.get("COLUMNS", "")
+    return (int(chosen) if chosen.isdecimal() else 0) or columns or USUAL_COLUMNS
+
+
+def _print(parts: list[Part], stream: TextIO) -> None:
+    for row in fitted(parts, width_of(stream)):
+        print("".join(_styled(part, stream) for part in row), file=stream, flush=True)
+
+
 def say(*parts: Part) -> None:
     """Print a line on standard output."""
-    print(line(*parts), flush=True)
+    _print(list(parts), sys.stdout)
+
+
+def say_whole(text: str) -> None:
+    """Print a line that is meant to be copied or compared, and so must not be broken."""
+    print(line(text), flush=True)
 
 
 def remark(*parts: Part) -> None:
     """Print a note on standard error, with our name, since it may appear among an app's output."""
-    print("ortcache:", "".join(_styled(part, sys.stderr) for part in parts), file=sys.stderr)
+    _print(["ortcache: ", *parts], sys.stderr)
 
 
 def complain(message: str, hint: str | None = None) -> None:
     """Print an error, and what to do about it."""
     for label, style, text in (("error", "red", message), ("hint", "cyan", hint)):
         if text:
-            print(f"{_styled((label + ':', style), sys.stderr)} {printable(text)}", file=sys.stderr)
+            _print([(f"{label}: ", style), text], sys.stderr)
 
 
 def emit(value: object) -> None:
@@ -89,12 +120,22 @@ def label(name: str) -> Part:
 
 def watched_as(root: dict[str, Any]) -> str:
     """Describe the recipes for which a watched folder is built, and its own globs."""
-    text = ", ".join(dict.fromkeys(root["recipes"]))
+    recipes: dict[str, set[str]] = {}
+    for recipe, _, python in (one.partition(" under ") for one in root["recipes"]):
+        recipes.setdefault(recipe, set()).add(python)
+    text = ", ".join(recipe + _under(pythons) for recipe, pythons in recipes.items())
     if root.get("include"):
         text += f"; only {' '.join(root['include'])}"
     if root.get("exclude"):
         text += f"; without {' '.join(root['exclude'])}"
     return text
+
+
+def _under(pythons: set[str]) -> str:
+    """An empty name stands for the daemon's own interpreter."""
+    if len(pythons) > 1:
+        return f" in {len(pythons)} environments"
+    return "".join(f" under {short_path(python)}" for python in pythons if python)
 
 
 def served_for(entry: dict[str, Any]) -> str:
@@ -113,12 +154,12 @@ def served_for(entry: dict[str, Any]) -> str:
     return f"{text} with {', '.join(options)}" if options else text
 
 
-def short_path(path: str) -> str:
+def short_path(path: str) -> Name:
     """Show a file in a Hugging Face cache as ``repository/file``, and the home folder as ``~``."""
     if hub := re.fullmatch(_HUB_PATH, path.replace(os.sep, "/")):
-        return f"{hub[1].replace('--', '/', 1)}/{hub[2]}"
+        return Name(f"{hub[1].replace('--', '/', 1)}/{hub[2]}")
     home = os.path.expanduser("~")
-    return "~" + path[len(home) :] if (path + os.sep).startswith(home + os.sep) else path
+    return Name("~" + path[len(home) :] if (path + os.sep).startswith(home + os.sep) else path)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The commands `run` and `env`, which put unmodified apps through the cache."""
+"""The commands that put unmodified apps through the cache: `enable`, `run` and `env`."""
 
 import json
 import os
@@ -10,10 +10,64 @@ import typer
 from ortcache import host
 from ortcache._common import paths
 from ortcache._common.protocol import OrtcacheError
-from ortcache.cli import elf_check, handover, shells, supervision
+from ortcache.cli import arguments, elf_check, handover, shells, supervision
 from ortcache.cli.arguments import Json, checked
-from ortcache.cli.output import emit
+from ortcache.cli.output import emit, remark, say, short_path
 from ortcache.config.names import choice
+
+Environment = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[ENV]", help="A virtual or conda environment. The default is the active one."
+    ),
+]
+
+
+def enable(environment: Environment = None, as_json: Json = False) -> None:
+    """Turn the cache on for all Python apps of an environment, however they are started.
+
+    Example: ortcache enable .venv
+    """
+    from ortcache.cli import environments
+
+    found = environments.find(_named_or_active(environment, "enable"))
+    variables = environments.enable(found)
+    try:
+        environments.add_to_list(found)
+    except (OrtcacheError, OSError) as error:  # its apps may use a bundle, or be another user's
+        remark(("warning ", "yellow"), f"`status` and `watch` will not know of it: {error}")
+    if as_json:
+        emit({"path": found.prefix, "enabled": True, "python": found.python})
+        return
+    say(("enabled ", "green"), short_path(found.prefix))
+    for name, value in variables.items():
+        say((f"unless {name} is set, its apps use {short_path(value)}", "dim"))
+    say(("start an app in it, and `ortcache status` shows its models", "dim"))
+
+
+def disable(environment: Environment = None, as_json: Json = False) -> None:
+    """Undo `enable`. What has been built stays in the cache.
+
+    Example: ortcache disable .venv
+    """
+    from ortcache.cli import environments
+
+    prefix, was_enabled = environments.disable(_named_or_active(environment, "disable"))
+    if as_json:
+        emit({"path": prefix, "enabled": False})
+    elif was_enabled:
+        say(("disabled ", "green"), short_path(prefix))
+    else:
+        say(f"{short_path(prefix)} was not enabled")
+
+
+def _named_or_active(written: str | None, command: str) -> str:
+    from ortcache.cli import environments
+
+    if written is None and not (written := environments.active()):
+        hint = f"activate one, or name its folder, as in `ortcache {command} .venv`"
+        raise OrtcacheError("no virtual or conda environment is active", hint)
+    return arguments.path(written)
 
 
 def run(
@@ -27,7 +81,7 @@ def run(
         bool, typer.Option("--wait", help="Return only when the app's builds have ended.")
     ] = False,
     require_hit: Annotated[
-        bool, typer.Option("--require-hit", help="Exit with 1 unless every session was a hit.")
+        bool, typer.Option("--require-hit", help="Exit with 1 if a session missed the cache.")
     ] = False,
     python_only: Annotated[
         bool, typer.Option("--python-only", help="Leave native code alone.")
@@ -47,15 +101,20 @@ def env(
         bool, typer.Option("--cflags", help="Print the compiler's flags for embedding instead.")
     ] = False,
     shell: Annotated[
-        str, typer.Option("--shell", metavar="NAME", help="sh, powershell or cmd.")
+        str, typer.Option("--shell", metavar="NAME", help="sh, powershell, cmd or fish.")
     ] = host.SHELL,
+    unset: Annotated[
+        bool, typer.Option("--unset", help="Print the commands that undo it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Print the variables that `run` sets, so that all of a shell's commands go through the cache.
 
-    Example: eval "$(ortcache env)", or in PowerShell: ortcache env | Invoke-Expression
+    Example: eval "$(ortcache env)", or in fish: ortcache env --shell fish | source
     """
     shell = checked(lambda written: choice(written, shells.SETTERS), shell, "--shell")
+    if cflags and unset:
+        raise typer.BadParameter("it cannot be combined with --cflags", param_hint="--unset")
     if cflags:
         if not host.HAS_NATIVE_LIBRARY:
             raise OrtcacheError("the C library is for Linux only", elf_check.PROTOCOL)
@@ -69,9 +128,9 @@ def env(
         ]
         print(json.dumps(flags) if as_json else " ".join(map(shells.sh_word, flags)))
         return
-    variables = handover.variables()
+    variables = handover.restored_variables() if unset else handover.variables()
     if as_json:
         emit(variables)
         return
-    script = "".join(shells.SETTERS[shell](name, value) + "\n" for name, value in variables.items())
+    script = "".join(shells.command(shell, name, value) + "\n" for name, value in variables.items())
     sys.stdout.buffer.write(host.for_pipe(script, sys.stdout))

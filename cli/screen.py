@@ -4,26 +4,23 @@ This module does not import typer, so that ``main.py`` can answer a plain `statu
 """
 
 import math
-import os
 import shutil
 import sys
-import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from ortcache import host
-from ortcache._common.protocol import SKIPPED, printable
+from ortcache._common.protocol import SKIPPED
 from ortcache.cli import control
-from ortcache.cli.output import Part, badge, emit, label, line, short_path, watched_as
+from ortcache.cli.layout import Row, fitted
+from ortcache.cli.output import badge, emit, label, line, short_path, watched_as
 from ortcache.config.units import format_duration, format_size, plural
 
 FOLDERS_SHOWN = 3
 MIN_MODELS_SHOWN = 2
 REASON_LINES = 3
 REFRESH_SECONDS = 1.0
-
-Row = list[Part]
 
 
 def show(everything: bool, as_json: bool, live: bool = False) -> None:
@@ -44,12 +41,13 @@ def show(everything: bool, as_json: bool, live: bool = False) -> None:
 
 def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[Row]:
     """Return the summary, and as many models as fit. A size of None means no limit."""
-    top = (*_daemon(found), *_watched(found["watched"], height), *_figures(found))
-    rows = [one for row in top for one in _fitted(row, width)]
+    top = [*_daemon(found), *_enabled(found["enabled"], height)]
+    top += (*_watched(found["watched"], height), *_figures(found))
+    rows = [one for row in top for one in fitted(row, width, REASON_LINES)]
     running = {build["path"] for build in found["builds"]["running"]}
     listed: list[Row] = [
         [
-            badge("building"),
+            badge("download" if b.get("download") else "building"),
             short_path(b["path"]),
             (f"  {b['recipe']}, {b['doing']}, {format_duration(b['seconds'])}", "dim"),
         ]
@@ -69,11 +67,11 @@ def _rows(found: dict[str, Any], height: int | None, width: int | None) -> list[
     lines: list[Row] = []
     shown = 0
     for row in listed:
-        fitted = _fitted(row, width)
+        pieces = fitted(row, width, REASON_LINES)
         footer_lines = 1 if shown + 1 < total else 0
-        if shown >= MIN_MODELS_SHOWN and len(lines) + len(fitted) + footer_lines > room:
+        if shown >= MIN_MODELS_SHOWN and len(lines) + len(pieces) + footer_lines > room:
             break
-        lines += fitted
+        lines += pieces
         shown += 1
     if shown < total:
         lines.append([(f"and {total - shown:,} more; `ortcache status --all` lists them", "dim")])
@@ -106,6 +104,14 @@ def _daemon(found: dict[str, Any]) -> Iterator[Row]:
         yield [label("remote"), remote["url"], "" if remote["upload"] else " (read-only)"]
         if remote["problem"]:
             yield [label(""), (remote["problem"], "red")]
+
+
+def _enabled(environments: list[dict[str, str]], height: int | None) -> Iterator[Row]:
+    shown = environments if height is None else environments[:FOLDERS_SHOWN]
+    for i, environment in enumerate(shown):
+        yield [label("" if i else "enabled"), short_path(environment["path"])]
+    if len(environments) > len(shown):
+        yield [label(""), (f"and {len(environments) - len(shown)} more", "dim")]
 
 
 def _watched(roots: list[dict[str, Any]], height: int | None) -> Iterator[Row]:
@@ -167,26 +173,3 @@ def _figures(found: dict[str, Any]) -> Iterator[Row]:
     for name, counts in tallies.items():
         if any(counts.values()):
             yield [label(name), ", ".join(f"{n:,} {word}" for word, n in counts.items() if n)]
-
-
-def _fitted(row: Row, width: int | None) -> list[Row]:
-    """Fit a row to the width: cut a long path at its start, and wrap the rest below it."""
-    parts = [(part, "") if isinstance(part, str) else part for part in row]
-    parts = [(printable(text), style) for text, style in parts if text]
-    if width is None or sum(len(text) for text, _ in parts) <= width:
-        return [row]
-    first, rest = list[Part](parts[:1]), parts[1:]
-    indent = len(parts[0][0])
-    room = max(width - indent, 10)
-    if rest and not rest[0][1] and {"/", os.sep} & set(rest[0][0]):
-        path = rest.pop(0)[0]
-        first.append(path if len(path) <= room else "…" + path[1 - room :])
-    text, style = "".join(text for text, _ in rest).strip(), rest[0][1] if rest else ""
-    lines = textwrap.wrap(text, room, break_on_hyphens=False)
-    if len(lines) > REASON_LINES:
-        # Keep the end of a long reason, since that is where ORT states the cause.
-        lines[REASON_LINES - 1 :] = ["…" + text[1 - room :]]
-    if len(first) == 1 and lines:
-        first.append((lines.pop(0), style))
-    below: list[Row] = [[" " * indent, (one, style)] for one in lines]
-    return [first, *below]

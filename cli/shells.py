@@ -1,4 +1,4 @@
-"""The commands that set a variable in each shell, for `ortcache env`.
+"""The commands that set and unset a variable in each shell, for `ortcache env`.
 
 A value may be any path. The shell must get it back exactly, and no command may contain a control
 character that a terminal would act on, since people also run `ortcache env` just to read it.
@@ -56,4 +56,28 @@ def _cmd(name: str, value: str) -> str:
     return f'set "{name}={value}"'
 
 
-SETTERS = {"sh": _sh, "powershell": _powershell, "cmd": _cmd}
+def _fish(name: str, value: str) -> str:
+    """Outside quotes, fish takes a byte as ``\\X`` and two digits."""
+    parts = []
+    for is_plain, run in itertools.groupby(value, str.isprintable):
+        chars = "".join(run)
+        if is_plain:
+            parts.append("'" + re.sub(r"['\\]", r"\\\g<0>", chars) + "'")
+        else:
+            parts += (f"\\X{byte:02x}" for byte in os.fsencode(chars))
+    word = "".join(parts) or "''"
+    return f"set -gx {name} {word}"
+
+
+SETTERS = {"sh": _sh, "powershell": _powershell, "cmd": _cmd, "fish": _fish}
+_UNSETTERS = {
+    "sh": "unset {}",
+    "powershell": "$env:{} = $null",
+    "cmd": 'set "{}="',
+    "fish": "set -e -g {}",
+}
+
+
+def command(shell: str, name: str, value: str | None) -> str:
+    """Return the command that sets the variable, or unsets it if the value is None."""
+    return _UNSETTERS[shell].format(name) if value is None else SETTERS[shell](name, value)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ortcache import host
 from ortcache._common.protocol import OrtcacheError
 from ortcache._resolvers import connection
 from ortcache.cli import arguments, control, screen
@@ -63,7 +64,8 @@ def explain(model: arguments.Model, as_json: Json = False) -> None:
     _say_requests(found["recipes"])
     _say_history(found["history"])
     if found["next"]:
-        say(label("next"), found["next"])
+        # The name as it was typed is shorter, so the command is less likely to be wrapped.
+        say(label("next"), found["next"].replace(host.quoted(path), host.quoted(model)))
 
 
 def _say_requests(recipes: list[dict[str, Any]]) -> None:

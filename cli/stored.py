@@ -3,6 +3,7 @@
 Only the daemon changes the store, so all but `ls` send it a request and print the result.
 """
 
+import os
 import sys
 import time
 from typing import Annotated, Any
@@ -119,7 +120,7 @@ def _notes(row: dict[str, Any], *, show_release: bool) -> list[str]:
     if row["pinned"]:
         notes.append("pinned")
     if not row["current"]:
-        notes.append("superseded")
+        notes.append("superseded" if not row["path"] or os.path.exists(row["path"]) else "deleted")
     return notes
 
 

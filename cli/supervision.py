@@ -14,18 +14,15 @@ from ortcache import host
 from ortcache._common import paths
 from ortcache._common.environment import is_disabled
 from ortcache._common.protocol import OrtcacheError, decode
-from ortcache.cli import handover
-from ortcache.cli.output import badge, complain, progress, remark, short_path
+from ortcache.cli import handover, summaries
+from ortcache.cli.output import badge, progress, remark, short_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import IO, Any
+    from typing import IO
 
-    # A line of the report file, as ``messages.SummaryLine`` describes it. "ask" is its request.
-    Line = dict[str, Any]
-
-_OVERWRITTEN = "; a script that sets PYTHONPATH or LD_PRELOAD must keep what is in it already"
+    from ortcache.cli.summaries import Line
 
 
 def run(
@@ -37,8 +34,11 @@ def run(
     python_only: bool = False,
 ) -> None:
     env = handover.environment(native=not python_only)
-    if not (summary or wait or require_hit):
+    # The daemon and its builds end with the first process of a container.
+    is_container = os.getpid() == 1
+    if not (summary or wait or require_hit or is_container):
         handover.become(command, env)
+    was_cut_off = summary and summaries.was_daemon_cut_off()
     # Without a daemon or a bundle, a model that was only touched or copied would miss.
     needs_daemon = wait or (require_hit and not os.environ.get(paths.BUNDLE))
     if needs_daemon and not is_disabled():
@@ -46,27 +46,28 @@ def run(
 
         with contextlib.suppress(OrtcacheError):  # each session will give the reason
             control.start()
-    with _report_file() as (report, name):
+    with contextlib.ExitStack() as stack:
+        try:
+            report, name = stack.enter_context(_report_file())
+        except OSError:
+            if summary or wait or require_hit:
+                raise
+            handover.become(command, env)
         # An outer `run` may have a report file too, and sessions write to all of them.
         env[paths.REPORT] = os.pathsep.join(filter(None, (name, env.get(paths.REPORT))))
         code = handover.supervise(command, env)
         lines = _parse_report(report.read())
-    for line in lines:
-        if line["state"] == "hit" and line["miss"]:
-            line |= {"state": "built", "reason": "the app waited for the build"}
     sessions = [line for line in lines if line["session"]]
-    missed = [line for line in sessions if line["state"] != "hit"]
-    lacks_required_hit = require_hit and code == 0 and (missed or not sessions)
+    lacks_required_hit = require_hit and code == 0 and not summaries.is_all_served(sessions)
     with contextlib.suppress(OSError):  # standard error may be closed
         if summary or lacks_required_hit:
-            _summarize(sessions if summary else missed)
+            summaries.show(sessions, only_misses=not summary)
             if not sessions:
-                remark("no session was seen", _why_no_session(command[0], python_only=python_only))
+                summaries.explain_no_session(command[0], python_only=python_only)
+        if not wait and (summary or is_container):
+            summaries.warn_of_builds(lines, is_container=is_container, was_cut_off=was_cut_off)
         if lacks_required_hit:
-            from ortcache.config.units import plural
-
-            count = f"{len(missed):,} of {plural(len(sessions), 'session')} missed"
-            complain(f"--require-hit: {count if sessions else 'there was no session'}")
+            summaries.refuse(sessions)
     # A user who interrupts the app does not want to wait for its builds.
     if wait and not host.was_killed(code):
         _await_builds([line for line in lines if line["state"] == "building"])
@@ -95,39 +96,6 @@ def _parse_report(report: bytes) -> list[Line]:
         with contextlib.suppress(ValueError):  # cut short by a full disk
             found.append(decode(line.decode()))
     return found
-
-
-def _why_no_session(program: str, *, python_only: bool) -> str:
-    """Return the likely cause, worded to follow "no session was seen". It may be empty."""
-    if is_disabled():
-        return ": ORTCACHE_DISABLE is set"
-    if python_only:
-        return "; --python-only leaves native code alone"
-    if problem := handover.native_problem():
-        return f"; native apps are out of reach: {problem}"
-    from ortcache.cli import elf_check
-
-    problem = elf_check.obstacle(program)
-    return f"; {program} is out of reach: {problem}; {elf_check.EMBED}" if problem else _OVERWRITTEN
-
-
-def _summarize(shown: list[Line]) -> None:
-    for line in shown:
-        name = short_path(line["path"]) if line["path"] else "a model"
-        if line.get("bundle"):
-            detail = f"from the bundle {line['bundle']}"
-        else:
-            detail = line["reason"] or _saved(line["saved"] or 0)
-        bundle_problem = line.get("unbundled")
-        if bundle_problem and bundle_problem not in detail:
-            detail = f"{bundle_problem}; {detail}"
-        remark(badge(line["state"]), name, (f"  {detail}", "dim"))
-
-
-def _saved(seconds: float) -> str:
-    from ortcache.config.units import format_duration
-
-    return f"{format_duration(abs(seconds))} {'saved' if seconds >= 0 else 'lost'}"
 
 
 def _await_builds(lines: list[Line]) -> None:

@@ -32,7 +32,7 @@ class Lookup:
     """How the cache can serve a model.
 
     On a hit, ``artifact`` is the file to load and ``load_options`` says how.
-    Otherwise both are None, and ``reason`` is one sentence for a person.
+    Otherwise both are None, ``reason`` is one sentence for a person, and ``hint`` says what to do.
     """
 
     __slots__ = ("_artifact", "load_options", "reason", "state")
@@ -54,6 +54,12 @@ class Lookup:
         from pathlib import Path
 
         return None if self._artifact is None else Path(self._artifact)
+
+    @property
+    def hint(self) -> str | None:
+        from ortcache._common import remedies
+
+        return remedies.for_miss(self.state, self.reason)
 
     def __repr__(self) -> str:
         detail = f"artifact={self._artifact!r}" if self._artifact else f"reason={self.reason!r}"
@@ -157,6 +163,9 @@ def _reported(request: Request, answer: Offer | Miss) -> Lookup:
     reason = answer.reason
     if reason and unbundled:
         reason = f"{unbundled}; {reason}"
+    if log := environment.log():
+        detail = reason or answer.waited or (isinstance(answer, Offer) and answer.path)
+        log.write(f"{answer.state} {request.path or 'a model'}: {detail}")
     if files := reports.summary_files():
         # With the ask, `run --wait` can wait for the build, and `export` can repeat the request.
         needs_ask = answer.state == "building" or answer.is_too_quick or answer.bundle
@@ -169,6 +178,7 @@ def _reported(request: Request, answer: Offer | Miss) -> Lookup:
             "saved": answer.seconds_saved,
             "miss": answer.miss_kind,
             "quick": answer.is_too_quick,
+            "waited": answer.waited,
             "bundle": answer.bundle,
             "unbundled": unbundled,
         }

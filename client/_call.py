@@ -9,6 +9,8 @@
 3. How is it loaded? ``SessionCall`` loads an offer. If that does not load, or is no longer valid
    after the load, its resolver names what to try next. The last resort is always the source.
 
+A request leaves out the providers that did not start the last time (``fallbacks``).
+
 Nothing of ours may stop an app from loading its model, so each of our errors becomes a miss.
 Only ``daemon`` is imported with the client, and the others when a request gets to them.
 ``bundles`` is imported at once if ORTCACHE_BUNDLE is set.
@@ -76,10 +78,37 @@ def resolve(
         request.ask = describing.describe(sess_options, providers, provider_options, kwargs)
         if request.recipe:
             request.ask["recipe"] = request.recipe
+        _log_request(request)
+        if (miss := _expect_fallback(request)) and request.is_session:
+            return miss
     except Exception as error:
         reraise_app_exception(error)
         return bypass(request, one_line(error) or repr(error))
     return _ask_resolvers(request)
+
+
+def _log_request(request: Request) -> None:
+    if log := environment.log():
+        ask, providers = request.ask, request.ask.get("providers", ())
+        for table in (ask.get("config_entries", {}), *(one["options"] for one in providers)):
+            log.options.update(table.items())
+        names = ", ".join(one["name"] for one in providers) or "the default provider"
+        model = request.path or "a model passed as bytes"
+        log.write(f"request for {model} under onnxruntime {ask['runtime']['version']} with {names}")
+
+
+def _expect_fallback(request: Request) -> Miss | None:
+    """Take the providers that do not start out of the request. Return a miss if one will raise."""
+    request.fallback = request.bundle_search = None
+    if request.recipe or request.is_for_cpu():
+        return None
+    from ortcache._resolvers import fallbacks
+
+    request.fallback = fallback = fallbacks.Fallback(request.ask)
+    request.ask = fallback.reduced_ask()
+    if fallback.unstarted and (log := environment.log()):
+        log.write(f"left out, since they did not start before: {', '.join(fallback.unstarted)}")
+    return daemon.Bypass(request, fallbacks.RAISED_BEFORE) if fallback.raises else None
 
 
 def _set_model(request: Request, model: object) -> None:
@@ -103,8 +132,15 @@ def _ask_resolvers(request: Request) -> Offer | Miss:
     try:
         if not request.path and (miss := _find_copy(request)):
             return miss
-        for resolver in (_from_bundles, daemon.from_running_daemon, _from_records):
-            if answer := resolver(request):
+        for name, resolver in (
+            ("a bundle", _from_bundles),
+            ("a running daemon", daemon.from_running_daemon),
+            ("the ready records", _from_records),
+        ):
+            answer = resolver(request)
+            if log := environment.log():
+                log.write(f"from {name}: {answer.state if answer else 'no answer'}")
+            if answer:
                 return answer
         return daemon.from_started_daemon(request)
     except Exception as error:
@@ -155,6 +191,15 @@ class SessionCall:
             # This is from the app's signal handler. ORT's constructor would catch these two types,
             # and retry with another provider.
             raise Interrupted(error) from None
+        try:
+            self._load(loader, answer, started)
+        except RuntimeError:
+            # ORT has its own classes for a model's errors, so this one is a provider's.
+            if self._request.fallback:
+                self._request.fallback.note_error()
+            raise
+
+    def _load(self, loader: Loader, answer: Offer | Miss, started: float) -> None:
         if isinstance(answer, Offer) and self._request.is_for_cpu() and _are_mappings_scarce():
             answer = Miss(FEW_MAPPINGS)
         while isinstance(answer, Offer):
@@ -162,7 +207,25 @@ class SessionCall:
                 self._finish(loader, answer, answer.accept(_seconds_since(started)))
                 return
             answer = instead
-        self._load_source(loader, answer)
+        seconds = self._load_source(loader, answer)
+        if not self._has_other_providers(loader):
+            self._finish(loader, answer, answer.conclude(seconds))
+        elif self._request.wait:
+            loader.discard()
+            self._load(loader, _ask_resolvers(self._request), started)
+        else:
+            self._finish(loader, answer, daemon.judge_load(self._request, seconds))
+
+    def _has_other_providers(self, loader: Loader) -> bool:
+        """Whether the session's providers differ from the request's, which is then corrected."""
+        request, fallback = self._request, self._request.fallback
+        if not (fallback and fallback.note_started(loader.native_session.get_providers())):
+            return False
+        # ORT is given only those that work from here on, so nothing more can be learned.
+        request.ask, request.fallback, request.bundle_search = fallback.reduced_ask(), None, None
+        request.retries = not fallback.unstarted
+        loader.leave_out(fallback.unstarted)
+        return True
 
     def _load_offer(self, loader: Loader, offer: Offer) -> Offer | Miss | None:
         """Return None if the session now exists, and otherwise what to try instead."""
@@ -183,16 +246,26 @@ class SessionCall:
         except Exception as error:
             loader.discard()
             reraise_app_exception(error)
+            if (
+                type(error) is RuntimeError
+                and (fallback := self._request.fallback)
+                and fallback.unstarted
+            ):
+                return offer.reject(None)  # the provider that did not start now raises
             self.answer = offer.reject(one_line(error))
             if offer.fails_as_source:
                 raise
             return self.answer
+        if self._has_other_providers(loader):
+            loader.discard()
+            return _ask_resolvers(self._request)
         if offer.still_valid():
             return None
         loader.discard()
         return offer.reject(None)
 
-    def _load_source(self, loader: Loader, miss: Miss) -> None:
+    def _load_source(self, loader: Loader, miss: Miss) -> float:
+        """Return the CPU time that it took."""
         self.answer = miss
         holds.hold(miss.holds, self)
         before = thread_time()
@@ -202,7 +275,7 @@ class SessionCall:
             loader.load_source(self._request.path, miss.faster_options, reported=None)
         else:
             loader.load_plainly()
-        self._finish(loader, miss, miss.conclude(max(0, thread_time() - before)))
+        return max(0, thread_time() - before)
 
     def _finish(self, loader: Loader, loaded: Offer | Miss, final: Offer | Miss) -> None:
         self.answer = final
@@ -227,5 +300,13 @@ def _seconds_since(started: float) -> float:
 
 # An app with a bundle may go on to drop the rights that it needs to import these.
 if os.environ.get(paths.BUNDLE):
-    for _name in ("ortcache._resolvers.bundles", "ortcache._ort.plugins", "glob", "hashlib"):
+    for _name in (
+        "ortcache._resolvers.bundles",
+        "ortcache._resolvers.fallbacks",
+        "ortcache._ort.plugins",
+        "glob",
+        "hashlib",
+    ):
         __import__(_name)
+# The same goes for the log.
+environment.log()

@@ -77,6 +77,11 @@ class Ask(Message, frozen=True):
     dimensions: dict[str, int] = {}
     denotations: dict[str, int] = {}
     disabled_optimizers: tuple[str, ...] = ()
+    # The custom-operator libraries, in the order of their registration.
+    custom_ops: tuple[str, ...] = ()
+    # By path, the digest of each of those, and of each file that a provider option names. The
+    # daemon fills this in.
+    digests: dict[str, str] = {}
     # The names of calls and arguments whose effect cannot be described, and so cannot be cached.
     opaque: tuple[str, ...] = ()
     # True if the app's SessionOptions were created before ortcache could record calls on them.
@@ -86,6 +91,8 @@ class Ask(Message, frozen=True):
     recipe: str | None = None
     # Fail if none of the named providers is available, where ORT would fall back to the CPU.
     strict: bool = False
+    # For a watched folder: it is one of several interpreters, and is skipped if it cannot build.
+    optional: bool = False
 
 
 def parse(body: object, kind: Any = Ask) -> Any:
@@ -121,6 +128,11 @@ def builder(body: dict[str, Any]) -> str | None:
     return body.get("library") or body.get("python")
 
 
+def needed_files(body: dict[str, Any]) -> list[str]:
+    """Return what a stored request's builds need. An app may delete any of it when it ends."""
+    return [name for name in (builder(body), body.get("site"), *body.get("custom_ops", ())) if name]
+
+
 def stored_form(ask: Ask) -> dict[str, Any]:
     """Return the request in the form that the index stores.
 
@@ -137,7 +149,7 @@ def stored_form(ask: Ask) -> dict[str, Any]:
         )
         for p in ask.providers
     )
-    ask = replace(ask, providers=tuple(providers))
+    ask = replace(ask, providers=tuple(providers), digests={})
     body: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(ask)))
     return body
 

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache._common.signature import signature, unchanged
+from ortcache.compiler.ask import needed_files, stored_form
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.compiler.plan import Plan
@@ -97,6 +98,10 @@ class Builder:
             except Bypass as error:
                 raise WorkerError(str(error), "bypassed") from error
             except WorkerError as error:
+                # Half-deleted packages cause any kind of error, and none is the model's fault.
+                needed = needed_files(stored_form(plan.ask))
+                if error.kind != "cancelled" and (gone := [n for n in needed if not signature(n)]):
+                    raise WorkerError(f"{gone[0]} was deleted during the build", "setup") from error
                 if error.kind not in ("killed", "timeout"):
                     raise
                 if attempt == MAX_ATTEMPTS:

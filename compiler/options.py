@@ -70,6 +70,11 @@ def check(ask: Ask) -> None:
         )
     if ask.opaque:
         raise Bypass(f"{ask.opaque[0]} changes the session in a way that the key cannot cover")
+    for library in ask.custom_ops:
+        if library not in ask.digests:
+            raise Bypass(f"the custom-operator library {library} is gone")
+        if ask.library:
+            raise Bypass("custom-operator libraries are cached only for Python apps")
     for name in ask.session_options:
         if name not in KEY_ATTRIBUTES and name not in LOAD_ATTRIBUTES:
             raise Bypass(f"the session option {name} cannot be honoured by a cached session")

@@ -26,6 +26,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
+from ortcache._common import facts
 from ortcache._common.messages import LoadOptions
 from ortcache._common.protocol import COMPATIBILITY
 from ortcache._common.signature import unchanged
@@ -95,7 +96,7 @@ class Pipeline:
         self._timing_cache = self.scratch / "kept"
         self._hidden_source = self.scratch / "hidden"
         self._graph = self.folder / graph_file(self.model.metadata)
-        self._sessions = Sessions(self.plan, self.workers, self.timeout)
+        self._sessions = Sessions(self.plan, self.workers, self.timeout, self.scratch / "options")
 
     def build(self) -> Manifest:
         """Leave a sealed artifact in ``folder``, from the first save options that work."""
@@ -422,7 +423,7 @@ class Pipeline:
         text = f"{main_provider.name} takes no node of this model"
         # A device that does not exist has the same effect, so the reason shows the options.
         if given := main_provider.options_in(self.plan.source_options()):
-            text += " with " + ", ".join(f"{name}={value}" for name, value in given.items())
+            text += " with " + ", ".join(f"{name}={facts.shown(name, given)}" for name in given)
         if not is_dynamic:
             return text
         if self.plan.folder_kind:

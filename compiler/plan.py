@@ -37,7 +37,7 @@ _AZURE = "Azure" + SUFFIX
 # The facts that do not concern what a provider is able to do.
 _SESSION_FACTS = (
     *("session.", "config.", "dimension.", "denotation.", "optimizer."),
-    *("recipe version", "quantize"),
+    *("recipe version", "quantize", "custom_ops."),
 )
 
 
@@ -230,7 +230,7 @@ def make_plan(
         )
     given = _usable(ask, runtime)
     translated = tuple(provider_options.with_variables(provider, ask.env) for provider in given)
-    chosen = tuple(map(provider_options.without_own_cache, translated))
+    chosen = tuple(provider_options.without_own_cache(one, ask.digests) for one in translated)
     ask, active = replace(ask, providers=chosen, runtime=runtime), _active(chosen)
     hardware, identified = toolchain.hardware(active, gpus)
     key_rules = rules.for_key(active, identified)
@@ -245,8 +245,8 @@ def make_plan(
     kinds = tuple(KINDS[name](main_provider) for name in main_provider.description.kinds)
     legacy = None
     # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
-    # any.
-    if main_provider.description.accelerated and translated == given:
+    # any. It bypassed all requests whose options name a file.
+    if main_provider.description.accelerated and translated == given and not ask.digests:
         legacy = legacy_keys.plan(ask, _active(given), main_provider.name, runtime, quantize)
     plan = Plan(
         id=short_id(found),
@@ -273,6 +273,14 @@ def make_plan(
     if not (plan.is_slow or plan.defect) and ask.session_options.get(LEVEL) == 0:
         raise Bypass("with ORT_DISABLE_ALL there is no optimization to cache")
     return plan
+
+
+def is_key_of(keys: tuple[str, ...], plan_id: str, model: Model) -> bool:
+    """Whether these are the model's keys under a plan of which only the id is left.
+
+    It is False for a provider whose only kind of artifact is a cache folder.
+    """
+    return _key(plan_id, model, "") in keys
 
 
 def _key(plan: str, model: Model, suffix: str) -> str:

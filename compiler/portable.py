@@ -29,9 +29,13 @@ Json = dict[str, Any]
 def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json:
     """Return the parts of an entry that say whom it serves and how it is loaded."""
     found = plan.conditions(kind, model)
-    # A library that an option names may lie elsewhere for the app, which gives its own path.
+
+    def is_file(value: str) -> bool:
+        return value in plan.ask.digests or toolchain_facts.is_library(value)
+
+    # A file that an option names may lie elsewhere for the app, which gives its own path.
     found["load_options"]["provider_options"] = [
-        {k: os.path.basename(v) if toolchain_facts.is_library(v) else v for k, v in given.items()}
+        {k: os.path.basename(v) if is_file(v) else v for k, v in given.items()}
         for given in found["load_options"]["provider_options"]
     ]
     return {**found, "recipe": _recipe(plan, settings) if plan.ask.recipe else None}

@@ -7,16 +7,20 @@ An option is part of the key unless one of these applies:
 - It sets up the provider's own cache, which could be stale. It is dropped.
 - It is the ordinal of a device whose model is in the key. It is given to the worker and applied at
   load.
-- It refers to a file or to memory whose content the key cannot cover. The request bypasses the
+- It names a file that the provider reads. The file's content is in the key, and not its path.
+- It refers to a folder, an output or memory, which the key cannot cover. The request bypasses the
   cache.
 """
 
 import os
 import re
+from collections.abc import Container
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ortcache._common import toolchain_facts
+from ortcache._common.protocol import names_input_file
 from ortcache.compiler import providers
 from ortcache.compiler.ask import POINTERS, Provider
 from ortcache.compiler.options import Bypass
@@ -29,7 +33,7 @@ ORDINAL = "device_id"
 _OFF = ("", "0", "False", "false")
 # These recognize unknown options that name a file or hold a pointer. A worker cannot use the app's
 # pointers, and must not write to its files.
-_FILE = re.compile(r"(?i)(path|dir|directory|file|folder)$")
+_FILE = re.compile(r"(?i)(path|dir|directory|file|folder|xclbin)$")
 _POINTER = re.compile(r"(?i)(stream|handle|ptr|pointer|allocator|queue|context)$")
 _LOWEST_ADDRESS, _SURELY_AN_ADDRESS = 1 << 16, 1 << 44
 # The TensorRT variables whose names differ from those of their options.
@@ -69,19 +73,22 @@ def with_variables(provider: Provider, env: dict[str, str]) -> Provider:
     return replace(provider, options=found) if found else provider
 
 
-def without_own_cache(provider: Provider) -> Provider:
+def without_own_cache(provider: Provider, digests: Container[str] = ()) -> Provider:
     """Drop the options that set up the provider's own cache.
 
-    Raises Bypass if another option refers to something that the key cannot cover.
+    Raises Bypass if another option refers to something that the key cannot cover. It does cover
+    the files that have ``digests``.
     """
     description = description_of(provider)
     remaining = {
         k: v for k, v in provider.options.items() if not k.startswith(description.own_cache)
     }
     for name, value in _shaping(replace(provider, options=remaining)).items():
-        if value not in _OFF and (
-            name.startswith(description.opaque) or _refers_to_file_or_memory(name, value)
-        ):
+        if value in digests and names_input_file(name):
+            is_covered = name != "load_config" or b"CACHE_DIR" not in Path(value).read_bytes()
+        else:
+            is_covered = not _refers_to_file_or_memory(name, value)
+        if value not in _OFF and (name.startswith(description.opaque) or not is_covered):
             raise Bypass(f"the provider option {name} refers to something the key cannot cover")
     return replace(provider, options=remaining)
 

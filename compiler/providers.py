@@ -57,7 +57,7 @@ class Description:
     at_load: tuple[str, ...] = ()
     # Prefixes of those among them that limit its memory, which the worker must respect too.
     limits: tuple[str, ...] = ()
-    # Prefixes of options that name a file or memory whose content shapes the result.
+    # Prefixes of options with an effect that the key cannot cover.
     opaque: tuple[str, ...] = ()
     # The prefix of the environment variables that it reads if it is given no options.
     variables: str = ""
@@ -94,7 +94,7 @@ _CUDA = (
 
 _ROWS = {
     "CPU": Description(("graph",), at_load=("",), accelerated=False),
-    # Azure only runs custom operators, and a custom-op library bypasses the cache.
+    # Azure only runs custom operators, and takes no node.
     "Azure": Description(("graph",), at_load=("",), accelerated=False),
     "CUDA": Description(
         ("graph",),
@@ -138,7 +138,7 @@ _ROWS = {
         context_options={"cache_dir": "{scratch}", "cache_key": "model"},
         embeds_context=True,
         own_cache=("cache_dir", "cache_key", "cacheDir", "cacheKey"),
-        opaque=("config_file", "xclbin", "encryption", "ep_context_"),
+        opaque=("encryption", "ep_context_"),
         libraries=(
             "libonnxruntime_vitisai_ep.so*",
             "libxrt_core*.so*",

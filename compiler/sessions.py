@@ -4,19 +4,25 @@ The app's environment can change between its request and the build. So every ses
 against the plan, and nothing is built with another toolchain than the key names.
 """
 
+import os
 import re
-from contextlib import AbstractContextManager
+import shutil
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from ortcache import host
+from ortcache._common import log, option_digests
 from ortcache._common.messages import LoadOptions
+from ortcache._common.protocol import one_line
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Runtime, interpreter, short_id
 from ortcache.compiler.plan import Plan
+from ortcache.config.names import short_name
 from ortcache.store.records import Cost
 from ortcache.workers.process import Worker, WorkerError, WorkerGroup
 
@@ -43,6 +49,8 @@ class Sessions:
     plan: Plan
     workers: WorkerGroup
     timeout: float
+    # The folder for copies of the files that provider options name.
+    copies: Path
 
     def worker(self) -> AbstractContextManager[Worker]:
         """Return a worker. On the CPU, it may be left over from a build with this plan."""
@@ -74,7 +82,8 @@ class Sessions:
         job = {
             "task": "open",
             "model": model,
-            "options": options,
+            "options": self._with_copies(options),
+            "custom_ops": ask.custom_ops,
             "max_file_bytes": room,
             "measure": measure,
             "disabled_optimizers": ask.disabled_optimizers,
@@ -85,7 +94,10 @@ class Sessions:
         try:
             opened = self._run_retrying_if_locked(worker, job)
             self._check_toolchain(worker, opened, options)
+            self._check_option_files()
         except WorkerError as error:
+            self._check_option_files()
+            error.args = (log.without_secrets(str(error), self._option_values()),)
             output = f"{error} {worker.output.decode(errors='replace')}"
             is_vague = error.kind in ("refused", "file", "crashed", "provider")
             if is_vague and plan.description.accelerated and _NO_DEVICE_MEMORY.search(output):
@@ -104,6 +116,38 @@ class Sessions:
                 self.workers.run(worker, {"task": "reset"}, _CLOSE_SECONDS)
             except WorkerError:
                 worker.close()
+
+    def _option_values(self) -> list[tuple[str, str]]:
+        ask = self.plan.ask
+        tables = (ask.env, ask.config_entries, *(provider.options for provider in ask.providers))
+        return [item for table in tables for item in table.items()]
+
+    def _copy_of(self, path: str) -> Path:
+        return self.copies / short_id(path) / os.path.basename(path)
+
+    def _with_copies(self, options: LoadOptions) -> LoadOptions:
+        """Give the provider copies, so that it reads what was hashed, and writes no user's file."""
+        ask, copies = self.plan.ask, {}
+        for path in ask.digests.keys() - set(ask.custom_ops):
+            if not (copy := self._copy_of(path)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # the check after the load reports that
+                    shutil.copyfile(path, copy)
+            copies[path] = str(copy)
+        chosen = [
+            {k: copies.get(v, v) for k, v in one.items()} for one in options["provider_options"]
+        ]
+        return {**options, "provider_options": chosen}
+
+    def _check_option_files(self) -> None:
+        """A library is loaded from its own place, where it finds the libraries that it needs."""
+        ask = self.plan.ask
+        for path, digest in ask.digests.items():
+            used = path if path in ask.custom_ops else str(self._copy_of(path))
+            if not os.path.isfile(used) or option_digests.of_file(used) != digest:
+                raise WorkerError(
+                    f"{path}, which an option names, changed during the build", "setup"
+                )
 
     def _run_retrying_if_locked(self, worker: Worker, job: dict[str, Any]) -> Any:
         def attempt() -> Any:
@@ -138,6 +182,11 @@ class Sessions:
         for name in options["providers"]:
             if name not in opened["providers"]:
                 message = f"{name} did not start, and ORT fell back"
-                if last_stderr_line := worker.last_stderr_line():
-                    message += f": {last_stderr_line}"
+                lines = worker.output.decode(errors="replace").splitlines()
+                about_it = [line for line in lines if short_name(name).lower() in line.lower()]
+                # ORT logs the cause as an error, and then a general warning.
+                if about_it:
+                    message += (
+                        f": {one_line(next((x for x in about_it if '[E:' in x), about_it[-1]))}"
+                    )
                 raise WorkerError(message, "provider")

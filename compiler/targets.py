@@ -1,7 +1,7 @@
 """Resolves each request to its plan, and caches the result.
 
 Every lookup needs a plan, but making one can take a worker to ask an interpreter or a driver. So a
-plan is reused until onnxruntime is reinstalled, the settings that it used change, or it expires.
+plan is reused until it expires, or until onnxruntime, its settings or its options' files change.
 """
 
 import math
@@ -12,10 +12,12 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from ortcache._common import option_digests
 from ortcache._common.messages import State
-from ortcache._common.protocol import OrtcacheError
-from ortcache._common.signature import Signature
+from ortcache._common.protocol import OrtcacheError, option_files
+from ortcache._common.signature import COARSE_TICK_SECONDS, Seen, Signature, signature, unchanged
 from ortcache.compiler import ask as asks
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Ask, Runtime
@@ -54,6 +56,7 @@ class Target:
     # What the target was made from. It is out of date once one of these changes.
     runtime: Runtime | None = None
     stamp: Signature | None = None
+    option_files: tuple[Seen, ...] = ()
     settings: Settings | None = None
     expires: float = math.inf
     # The interpreter's description of its onnxruntime, to be stored, if it had to be asked.
@@ -90,6 +93,8 @@ class Targets:
             return None
         if found.runtime and toolchain.stamp(found.runtime) != found.stamp:
             return None
+        if found.option_files and not unchanged(found.option_files):
+            return None
         if found.plan and found.plan.prepacking != self._settings.current.build.prepacked_weights:
             return None
         if found.settings and found.settings is not self._settings.reload():
@@ -119,10 +124,13 @@ class Targets:
         refusal: tuple[State, str] | None = None
         plan = hint = runtime = stamp = probe = None
         lifetime = math.inf
+        files: tuple[Seen, ...] = ()
         try:
             if given.recipe and self._settings.problem:
                 raise OrtcacheError(self._settings.problem)
             ask = asks.completed(given, settings)
+            files = _option_files(ask)
+            ask = _with_digests(ask)
             (runtime, stamp), probe = self._runtime(ask, workers)
             ask = self._devices.completed(ask, runtime, workers)
             quantize = bool(ask.recipe and settings.recipe(ask.recipe).quantize)
@@ -143,6 +151,9 @@ class Targets:
             if getattr(error, "kind", None) in _TRANSIENT_ERRORS:
                 raise
             refusal, hint, lifetime = ("failed", str(error)), error.hint, REFUSAL_SECONDS
+        # A file that was just written can change again and keep its signature.
+        if any(seen and time.time() - seen[-1] / 1e9 < COARSE_TICK_SECONDS for _, seen in files):
+            lifetime = COARSE_TICK_SECONDS
         if len(cache) >= MAX_TARGETS:
             cache.clear()
         cache[_cache_key(body)] = target = Target(
@@ -152,6 +163,7 @@ class Targets:
             hint=hint,
             runtime=runtime,
             stamp=stamp,
+            option_files=files,
             settings=settings if given.recipe else None,
             expires=time.monotonic() + lifetime,
             probe=probe,
@@ -179,6 +191,19 @@ class Targets:
             raise OrtcacheError(cause, "name the app's own interpreter with --python") from error
         probed: Probed = msgspec.convert((found["runtime"], found["stamp"]), Probed)
         return probed, Document(name, {"python": ask.library or ask.python, **found})
+
+
+def _option_files(ask: Ask) -> tuple[Seen, ...]:
+    return tuple((path, signature(path)) for path in option_files(msgspec.to_builtins(ask)))
+
+
+def _with_digests(ask: Ask) -> Ask:
+    try:
+        return replace(ask, digests=option_digests.of_ask(msgspec.to_builtins(ask)))
+    except OSError as error:
+        raise Bypass(
+            f"{error.filename}, which an option names, cannot be read: {error.strerror}"
+        ) from error
 
 
 def _cache_key(body: AskJson) -> bytes | str:

@@ -8,13 +8,15 @@ A build ends with a verdict from ``compiler/gain.py``. What follows from that is
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from ortcache._common import protocol
+from ortcache._common.signature import Signature
 from ortcache.compiler import gain
 from ortcache.compiler.plan import Plan
 from ortcache.config.units import format_size
 from ortcache.daemon.answers import Miss
-from ortcache.store.records import Measurement, Subscription, Use
+from ortcache.store.records import Cause, Measurement, Subscription, Use
 
 UNMEASURED = Miss("building", "it is built if its plain load turns out to be slow", "unmeasured")
 
@@ -33,6 +35,26 @@ _VERDICTS = {
     "slower": "its artifact loads more slowly than the model",
     "misplaced": "ORT would put nodes of its artifact on another provider, and slow every run",
 }
+DELETED_UNREAD = Cause("new", "an earlier start deleted such a file before it could be built")
+
+
+class LostBuild(NamedTuple):
+    """An app got no artifact, because it deleted its model or its interpreter as it ended.
+
+    The same is likely to happen at each start, so the next default session with this content waits
+    for the build. Content that never repeats causes no wait.
+    """
+
+    plan_id: str
+    # The keys if the model had been hashed, and otherwise the file's signature.
+    keys: tuple[str, ...]
+    signature: Signature | None
+    size: int
+    reason: str
+
+    def is_of(self, plan_id: str, keys: tuple[str, ...], signature: Signature | None) -> bool:
+        is_same = self.keys == keys if self.keys else self.signature == signature
+        return self.plan_id == plan_id and is_same
 
 
 def needs_measuring(
@@ -46,8 +68,8 @@ def needs_measuring(
 ) -> bool:
     """True if nothing shows yet that an artifact would save enough. ``size`` is the file's.
 
-    ``vanished_sizes`` are those of slow models that were deleted before they could be hashed, as
-    when an app unpacks its model for each load. A file of such a size counts as slow too.
+    ``vanished_sizes`` are those of slow models that were never built, as when an app unpacks its
+    model for each load and deletes it. A file of such a size counts as slow too.
     """
     if not plan or plan.is_slow or plan.ask.recipe or not min_saving:
         return False

@@ -18,6 +18,8 @@ from ortcache.workers.tasks import Task
 # Beyond this, only the model's path is noted, to be warmed again when the queue has room. A build
 # that a caller waits for is always queued.
 MAX_QUEUED = 256
+# The steps of a running build in which it may still turn out to be a download.
+UNDECIDED = ("starting", "asking the shared cache")
 
 
 class Priority(IntEnum):
@@ -55,6 +57,13 @@ class Build(Task):
     is_unwanted: bool = False
     # Why it stays queued although a slot is free.
     obstacle: str | None = None
+    # True once the shared cache has turned out to have it, unless it has to be compiled after all.
+    is_download: bool = False
+
+    def announce(self, doing: str) -> None:
+        super().announce(doing)
+        if doing.startswith("downloading") or doing == "compiling":
+            self.is_download = doing != "compiling"
 
 
 class BuildQueue:

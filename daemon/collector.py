@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import policy, ranking
 from ortcache.daemon.ranking import Rank
@@ -118,15 +120,17 @@ class Collector:
         older_than: float | None = None,
         dry_run: bool = False,
         is_command: bool = False,
+        deleted: Collection[str] = (),
         extra_free: int = 0,
         may_take: Callable[[Rank], bool] = lambda _: True,
     ) -> dict[str, Any]:
         """Run gc once, and return the reply of `ortcache gc`, which waits for nothing to expire.
 
+        A dry run passes the models that are ``deleted``, which a real run forgets first.
         ``extra_free`` is how much more than its floor the disk should have free, and ``may_take``
         says which artifacts may be evicted to achieve that.
         """
-        store, now = self._snapshot(), self._view.now()
+        store, now = self._snapshot(deleted), self._view.now()
         total = store.space.bytes
         cap = self.cap(max_size, stored=total)
         if total > cap and not dry_run:
@@ -169,10 +173,10 @@ class Collector:
         self._disk.drop_outlines(int(whole * OUTLINE_SHARE))
         return self.cap(max_size)
 
-    def _snapshot(self) -> "_Snapshot":
+    def _snapshot(self, deleted: Collection[str] = ()) -> "_Snapshot":
         now = self._clock()
         in_grace = {key for key, until in list(self._grace_until.items()) if until > now}
-        return _Snapshot(self._view, self._disk, in_grace)
+        return _Snapshot(self._view, self._disk, in_grace, deleted)
 
 
 def removal_reply(gone: Iterable[Artifact], *, freed: int, before: int) -> dict[str, Any]:
@@ -183,7 +187,10 @@ def removal_reply(gone: Iterable[Artifact], *, freed: int, before: int) -> dict[
 class _Snapshot:
     """The artifacts at one moment. Who needs them is computed only if that matters."""
 
-    def __init__(self, view: StateView, disk: Disk, in_grace: set[str]) -> None:
+    def __init__(
+        self, view: StateView, disk: Disk, in_grace: set[str], deleted: Collection[str]
+    ) -> None:
+        self._deleted = deleted
         self._view, self._disk, self._in_grace = view, disk, in_grace
         self.artifacts = list(view.artifacts)
         self.space = Space(self.artifacts)
@@ -241,7 +248,13 @@ class _Snapshot:
         return sorted(self.artifacts, key=lambda artifact: (self.rank(artifact), artifact.used))
 
     def expiries(self) -> dict[str, float]:
-        times = ((one, ranking.expiry(self._view.use(one))) for one in self.artifacts)
+        keys = {key for path in self._deleted for key in self._view.needed_keys(path)}
+        times = []
+        for one in self.artifacts:
+            use = self._view.use(one)
+            if not use.orphaned and (use.key in keys or use.path in self._deleted):
+                use = replace(use, orphaned=self._view.now())
+            times.append((one, ranking.expiry(use)))
         return {one.key: at for one, at in times if at is not None and not self._interest(one)}
 
     def freed(self, victims: list[Artifact]) -> int:
@@ -266,7 +279,7 @@ class _Snapshot:
 
     def _interest(self, artifact: Artifact) -> ranking.Interest:
         if self._interests is None:
-            self._interests = self._view.interests()
+            self._interests = self._view.interests(self._deleted)
         return self._interests.get(artifact.needed_as)
 
     def _substitutes(

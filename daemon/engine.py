@@ -17,7 +17,7 @@ from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit, policy, waiting
 from ortcache.daemon.admission import Admission
 from ortcache.daemon.answers import Hit, Miss
-from ortcache.daemon.builds import Build, Priority
+from ortcache.daemon.builds import UNDECIDED, Build, Priority
 from ortcache.daemon.collector import Collector
 from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.policy import Action
@@ -27,7 +27,7 @@ from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
 from ortcache.daemon.waiting import Choice, Waiter
 from ortcache.store.disk import Disk
-from ortcache.store.records import Model, Subscription
+from ortcache.store.records import Cause, Model, Subscription
 from ortcache.workers.tasks import Task
 
 # A model that was hashed in vain keeps its row this long, in case its app then asks for a build.
@@ -44,7 +44,7 @@ class Lookup:
     wait: bool | float | None
     # Whether it waits on behalf of a default session, as `run --wait` does.
     is_implicit: bool = False
-    # For commands: clear earlier failures first, use this shared cache, and only download.
+    # Mostly for commands: clear earlier failures first, use this shared cache, and only download.
     retry: bool = False
     access: Access | None = None
     may_compile: bool = True
@@ -63,6 +63,10 @@ class Lookup:
     # The task that it waits for, and the latest read that it started itself.
     task: Task | None = None
     own_read: Task | None = None
+    # The build that an earlier start has lost, and that this lookup therefore waits for.
+    lost: benefit.LostBuild | None = None
+    # Whether the build that it waited for was a download.
+    was_downloaded: bool = False
 
     @property
     def is_explicit(self) -> bool:
@@ -101,6 +105,12 @@ class Engine:
     def min_saving(self) -> float:
         return self.settings.current.build.min_saving
 
+    def outlook(self, build: Build | None = None) -> str:
+        """Whether a model without an artifact is being built or downloaded, as far as is known."""
+        if build and build.started is not None and build.doing not in UNDECIDED:
+            return "downloaded from the shared cache" if build.is_download else "built"
+        return protocol.outlook(has_shared_cache=bool(self.settings.current.remote.url))
+
     def advance(self, lookup: Lookup) -> Hit | Miss | Wait:
         if lookup.started is None:
             lookup.started = self.clock()
@@ -108,6 +118,7 @@ class Engine:
         ended = awaited if awaited and awaited.done.is_set() else None
         if ended:
             lookup.rounds += 1
+            lookup.was_downloaded |= isinstance(ended, Build) and ended.is_download
         try:
             if target := self._find_target(lookup, ended):
                 return self._advance(lookup, target, ended)
@@ -183,6 +194,8 @@ class Engine:
         if size is None or self.disk.contains(path):
             return True  # so that the lookup goes on to the real reason for its miss
         if self._view.subscriptions(path) or self.watched_configurations(path):
+            return True
+        if any(size == lost.size for lost in self._view.memory.lost_builds):
             return True
         return benefit.resembles_stored(size, self._view.index.uses, self.min_saving)
 
@@ -268,10 +281,13 @@ class Engine:
     def _subscribe(self, lookup: Lookup, model: Model, target: Target) -> Subscription:
         self.tracker.unread.discard(model.path)
         implicit_size = self._implicit_size(lookup, target, model)
+        is_retry = implicit_size and model.size in self._view.vanished_sizes()
         # A `pull` is not a request yet. If it finds nothing, the model must not be built later.
         subscription = self.state.subscribe(
             model.path, model, target, is_request=lookup.may_compile, implicit_size=implicit_size
         )
+        if is_retry and not self._view.artifact(subscription.keys):
+            self.state.cause_known(model.path, target.ask.id, benefit.DELETED_UNREAD)
         if lookup.retry:
             lookup.retry = False
             blocking = self._view.build_failure_keys(model, target.ask.id, subscription.keys)
@@ -317,6 +333,8 @@ class Engine:
             download_problem=download_problem,
         ):
             return miss
+        if model and lookup.will_load and lookup.wait is None and not is_stored:
+            self._take_over_lost_build(lookup, target, model, subscription)
         may_undo_eviction = True
         if lookup.wait is None and subscription.is_evicted and subscription.keys and not is_stored:
             may_undo_eviction = self.collector.may_return(lookup.path, subscription.keys)
@@ -325,6 +343,15 @@ class Engine:
             self.scheduler.drop_stale_builds(lookup.path)
         self.scheduler.dispatch()
         return found
+
+    def _take_over_lost_build(
+        self, lookup: Lookup, target: Target, model: Model, subscription: Subscription
+    ) -> None:
+        for lost in self._view.memory.lost_builds:
+            if lost.is_of(subscription.plan, subscription.keys, model.files[0][1]):
+                lookup.lost = lost
+                self.state.lost_build_awaited(lost)
+                self.state.cause_known(model.path, target.ask.id, Cause("lost", lost.reason))
 
     def _start_step(
         self,
@@ -373,6 +400,7 @@ class Engine:
             must_settle=step.action is Action.SETTLE,
             is_running=build is not None and build.started is not None,
             has_waiters=build is not None and build.waiters > 0,
+            outlook=self.outlook(build),
         )
         if decision.choice is Choice.CANCEL:
             scheduler.cancel_builds(lookup.path)
@@ -424,14 +452,16 @@ class Engine:
 
     def _needs_measuring(self, path: str, model: Model | None, target: Target) -> bool:
         view = self._view
-        slow = view.memory.slow_sizes.items()
         return benefit.needs_measuring(
             target.plan,
             target.ask.id,
             view.subscriptions(path),
             size=model.size if model else self.tracker.size(path),
             min_saving=self.min_saving,
-            vanished_sizes=(size for other, size in slow if not view.models.get(other)),
+            vanished_sizes=[
+                *view.vanished_sizes(),
+                *(lost.size for lost in view.memory.lost_builds),
+            ],
         )
 
     def _would_need_build(self, model: Model, target: Target) -> bool:
@@ -448,6 +478,7 @@ def _waiter(lookup: Lookup) -> Waiter:
         started=lookup.started or 0,
         is_slow=bool(plan and plan.is_slow),
         needs_device=bool(plan and plan.competes and lookup.will_load),
+        has_lost_it=lookup.lost is not None,
     )
 
 

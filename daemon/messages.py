@@ -29,11 +29,11 @@ class OfModel(Message, frozen=True):
     hold: bool = False
     measures: bool = False
     borrows: bool = False
+    retry: bool = False
     sees: dict[str, Signature | None] | None = None
 
 
 class Command(OfModel, frozen=True):
-    retry: bool = False
     force: bool = False
     # The command's own ORTCACHE_REMOTE and credentials.
     remote_env: dict[str, str] = {}
@@ -71,6 +71,8 @@ class Folders(Message, frozen=True):
     ask: dict[str, Any] = {}
     include: list[str] = []
     exclude: list[str] = []
+    # The interpreter of the caller's active environment, which is built for too.
+    active: str | None = None
 
 
 class Paths(Message, frozen=True):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ortcache import host
+from ortcache._common import remedies
 from ortcache._common.signature import unchanged
 from ortcache.compiler import gain
 from ortcache.daemon import benefit, policy
@@ -25,7 +26,7 @@ _ADVICE = {
     "unknown": "run `ortcache build {path}`, or `ortcache watch` on its folder",
     "invalid": "put the real model in its place; nothing else is needed",
     "failed": "remove the cause, then run `ortcache build {path}` with the same options",
-    "bypassed": "apps get a plain session, which is no fault; the reason says why",
+    "bypassed": "apps work with a plain session; `ortcache doctor` checks the set-up",
     "evicted": "`ortcache build {path}` brings it back; `ortcache pin` or a larger store keeps it",
     "pending": "`ortcache status` shows the builds, and `ortcache build {path}` waits for this one",
 }
@@ -136,7 +137,10 @@ def explain(view: StateView, store: StorePaths, path: str) -> dict[str, Any]:
     troubles = [str(recipe["state"]) for recipe in recipes if recipe["state"] != "ready"]
     python = next((one["python"] for one in recipes[::-1] if one["state"] != "ready"), None)
     named = host.quoted(path) + (f" --python {host.quoted(str(python))}" if python else "")
-    advice = exists and _ADVICE.get(troubles[-1] if troubles else state)
+    trouble = troubles[-1] if troubles else state
+    why = next((one["reason"] for one in recipes[::-1] if one["state"] != "ready"), reason)
+    remedy = remedies.for_reason(why) if trouble in ("failed", "bypassed") else None
+    advice = exists and (remedy.replace("MODEL`", "{path}`") if remedy else _ADVICE.get(trouble))
     return {
         "path": path,
         "state": state,

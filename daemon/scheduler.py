@@ -209,6 +209,9 @@ class Scheduler:
             cause=subscription.cause,
         )
         is_waited = priority == Priority.WAITED
+        if is_waited and build not in self.builds.running:
+            # The interpreter that queued it may be gone, while the waiter's exists.
+            build.plan, build.ask_id = target.plan, target.ask.id
         build.may_compile |= may_compile
         build.access = access or build.access
         build.is_unwanted = False
@@ -290,6 +293,7 @@ class Scheduler:
                     "path": next(iter(build.sources), ""),
                     "recipe": build.plan.label,
                     "doing": build.doing,
+                    "download": build.is_download,
                     "seconds": round(self._elapsed(build), 1),
                     "waiters": build.waiters,
                 }
@@ -383,6 +387,7 @@ class Scheduler:
             self._failed(build, build.key, model=source, stored=build.stored, paths=paths)
         if not (built := build.result) or not source:
             return
+        build.is_download = built.how == "downloaded"
         measurement = built.measurement or Measurement(built.artifact.key)
         with self.state.lock:
             # If the build only checked a stored artifact, `rm` may have left that for another

@@ -20,6 +20,7 @@ from ortcache._common.signature import Signature
 from ortcache.compiler.targets import Target
 from ortcache.daemon import failures, policy
 from ortcache.daemon.answers import Hit
+from ortcache.daemon.benefit import LostBuild
 from ortcache.daemon.failures import FailureKey
 from ortcache.daemon.view import MISS_COUNTER, Memory, OpenLoan, Skip, StateView
 from ortcache.store.index import Index, Rows
@@ -44,6 +45,7 @@ UPGRADE_SECONDS = 30.0
 MAX_REPAIRS = 10
 MAX_SKIPPED = 256
 MAX_SLOW_SIZES = 64
+MAX_LOST_BUILDS = 64
 MAX_INVALID_COPIES = 64
 MAX_LOAN_SIZES = 256
 
@@ -202,6 +204,34 @@ class State:
         if model := self._index.models.get(path):
             self._unlink(model)
             self._index.models.drop(path)
+
+    @event
+    def build_lost(self, lost: LostBuild) -> None:
+        others = (one for one in self._memory.lost_builds if one != lost)
+        self._memory.lost_builds = [*others, lost][-MAX_LOST_BUILDS:]
+
+    @event
+    def interpreter_lost(self, path: str, ask_id: str, lost: LostBuild) -> None:
+        """The subscription stays for a while, so that `status` and `explain` give the reason."""
+        self.build_lost(lost)
+        old = self.view.subscriptions(path).get(ask_id)
+        reason = f"{lost.reason}, so the next session waits for the build"
+        if not old or old.refusal == ("failed", reason):
+            return
+        new = replace(old, refusal=("failed", reason), cause=Cause("lost", lost.reason))
+        self._update(path, {ask_id: new})
+        self.add_history([path], "lost", reason)
+        # The same interpreter may be back at the next start, as under tox.
+        self.failures_cleared(FailureKey.of("toolchain", key, ask_id=ask_id) for key in lost.keys)
+
+    @event
+    def lost_build_awaited(self, lost: LostBuild) -> None:
+        self._memory.lost_builds = [one for one in self._memory.lost_builds if one != lost]
+
+    @event
+    def cause_known(self, path: str, ask_id: str, cause: Cause) -> None:
+        if subscription := self.view.subscriptions(path).get(ask_id):
+            self._update(path, {ask_id: replace(subscription, cause=cause)})
 
     @event
     def copy_was_invalid(self, name: str) -> None:

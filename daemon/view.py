@@ -61,6 +61,7 @@ class Memory:
     skipped: dict[str, Skip] = field(default_factory=dict)
     # The latest models that were slow to load, each with its size.
     slow_sizes: dict[str, int] = field(default_factory=dict)
+    lost_builds: list[benefit.LostBuild] = field(default_factory=list)
     # The names of the latest copies of bytes that turned out to be invalid.
     invalid_copies: list[str] = field(default_factory=list)
     # The latest error of ortcache's own, or of a refused system call, until a build succeeds.
@@ -114,11 +115,11 @@ class StateView:
         # Only commands send "strict".
         return [ask.body for ask in asks if ask and not ask.body.get("strict")]
 
-    def interests(self) -> dict[str, ranking.Interest]:
+    def interests(self, deleted: Container[str] = ()) -> dict[str, ranking.Interest]:
         """By key, who needs it among the models that exist. Any other artifact is superseded."""
         found: dict[str, ranking.Interest] = {}
         for demand in self.index.demands:
-            if not self.models.get(demand.path):
+            if not self.models.get(demand.path) or demand.path in deleted:
                 continue
             for subscription in demand.wants.values():
                 for key in subscription.previous:
@@ -127,6 +128,16 @@ class StateView:
                     if found.get(key) != "asked":
                         found[key] = "asked" if subscription.asked else "watched"
         return found
+
+    def vanished_sizes(self) -> list[int]:
+        """The sizes of the slow models that were deleted before they could be hashed."""
+        return [size for path, size in self.memory.slow_sizes.items() if not self.models.get(path)]
+
+    def is_unserved(self, subscription: Subscription) -> bool:
+        """Whether an app has requested it, and has had neither the artifact nor a refusal."""
+        if not subscription.asked or subscription.is_evicted or self.declined(subscription):
+            return False
+        return not (subscription.keys and self.use_of_keys(subscription.keys).loads)
 
     def known_paths(self) -> set[str]:
         sources = {self.use(artifact).path for artifact in self.artifacts} - {""}

@@ -1,7 +1,8 @@
 """How long does this caller wait? Pure: the time is an argument.
 
 A caller passes ``wait``: True, False, a number of seconds, or None for the default. By default it
-waits only for a compiling provider's build, because the app would otherwise do the same compile.
+waits only for a compiling provider's build, because the app would otherwise do the same compile,
+and for a build that would be lost again when the app ends.
 """
 
 import math
@@ -26,6 +27,8 @@ class Waiter(NamedTuple):
     is_slow: bool = False
     # Whether the caller is about to load the model onto a device that a build of it uses too.
     needs_device: bool = False
+    # Whether an earlier start has lost this build. See ``benefit.LostBuild``.
+    has_lost_it: bool = False
 
 
 class Choice(Enum):
@@ -46,7 +49,7 @@ class Decision(NamedTuple):
 
 
 def deadline(waiter: Waiter, *, is_short_task: bool) -> float:
-    wait = waiter.is_slow if waiter.wait is None else waiter.wait
+    wait = (waiter.is_slow or waiter.has_lost_it) if waiter.wait is None else waiter.wait
     seconds = math.inf if wait is True else float(wait)
     if is_short_task:
         seconds = max(seconds, SHORT_WAIT_SECONDS)
@@ -70,8 +73,13 @@ def for_build(
     must_settle: bool = False,
     is_running: bool = False,
     has_waiters: bool = False,
+    outlook: str = "built",
 ) -> Decision:
-    """Decide about a build. ``is_check`` means that it only runs the trial on a stored artifact."""
+    """Decide about a build.
+
+    ``is_check`` means that it only runs the trial on a stored artifact. ``outlook`` is what the
+    reason says will be done, from ``protocol.outlook``.
+    """
     until = deadline(waiter, is_short_task=is_check)
     is_default = waiter.wait is None
     if is_running and waiter.needs_device:
@@ -88,7 +96,7 @@ def for_build(
     if until <= now:
         if is_check:
             return Decision(Choice.QUEUE, _miss("its artifact is being checked", "reading"))
-        return Decision(Choice.QUEUE, _miss(f"it is being built, because {cause}"))
+        return Decision(Choice.QUEUE, _miss(f"it is being {outlook}, because {cause}"))
     if is_default and not is_running:
         until = min(until, waiter.started + QUEUE_SECONDS)
         if until <= now:

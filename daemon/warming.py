@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-from ortcache._common.signature import COARSE_TICK_SECONDS
-from ortcache.compiler.ask import builder
+from ortcache._common.signature import COARSE_TICK_SECONDS, SIZE
+from ortcache.compiler.ask import needed_files
+from ortcache.compiler.plan import is_key_of
 from ortcache.compiler.targets import REFUSAL_SECONDS, AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit
@@ -24,7 +25,7 @@ from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
 from ortcache.store.disk import Disk
-from ortcache.store.records import Artifact, Model
+from ortcache.store.records import Artifact, Model, Subscription
 
 # A file that stays open for writing is checked less and less often, down to this interval.
 MAX_RECHECK_SECONDS = 600.0
@@ -82,7 +83,7 @@ class Warmer:
         if (watched := self._targets_of(path, bodies)) is None:
             return
         if not exists:
-            self.state.file_deleted(path)
+            self._note_deletion(path)
         is_subscribed = self._prune(path, model, watched, exists=exists)
         if not exists or not (is_subscribed or watched):
             self._forget(path, is_deleted=not exists)
@@ -130,16 +131,28 @@ class Warmer:
             unmatched = index.models.rows.keys() ^ index.demands.rows.keys()
             self.timers.add_all(unmatched, RECENT_SECONDS)
             self.forget_deleted({use.path for use in index.uses} - index.demands.rows.keys())
-            lost = [probe.id for probe in index.probes if not self._has_interpreter(probe.body)]
+            lost = [probe.id for probe in index.probes if self._missing(probe.body)]
             self.state.drop_unreferenced(remember, lost_probes=lost)
 
-    def forget_deleted(self, paths: Iterable[str] | None = None) -> None:
+    def deleted(self, paths: Iterable[str] | None = None) -> set[str]:
         """By default, check all files that are known, or that an artifact was built from."""
         if paths is None:
             paths = {*self._view.models.rows, *(use.path for use in self._view.index.uses)}
-        for path in paths:
-            if path and not self.tracker.exists(path):
-                self.warm(path)
+        return {path for path in paths if path and not self.tracker.exists(path)}
+
+    def forget_deleted(self, paths: Iterable[str] | None = None) -> None:
+        for path in self.deleted(paths):
+            self.warm(path)
+
+    def _note_deletion(self, path: str) -> None:
+        if model := self._view.models.get(path):
+            for one in self._view.subscriptions(path).values():
+                if one.keys and self._view.is_unserved(one):
+                    reason = "an app deleted the model before it could use the build"
+                    lost = benefit.LostBuild(one.plan, one.keys, None, model.size or 0, reason)
+                    self.state.build_lost(lost)
+        self.state.file_deleted(path)
+        self.state.model_skipped(path, None)
 
     def _prune(
         self, path: str, model: Model | None, watched: Container[str], *, exists: bool
@@ -155,16 +168,46 @@ class Warmer:
             return True
         settings = self.settings.current.build
         size = model.size if model and not model.problem and settings.min_saving else None
-        obsolete = set()
-        for ask_id, subscription in unwatched.items():
-            ask = self._view.index.asks.get(ask_id)
-            is_usable = ask and self._has_interpreter(ask.body)
-            if not is_usable or benefit.has_shrunk(subscription, size):
-                obsolete.add(ask_id)
+        obsolete = {ask_id for ask_id, one in unwatched.items() if benefit.has_shrunk(one, size)}
+        obsolete |= self._of_deleted_interpreters(path, model, unwatched)
         max_age = settings.remember if exists else min(settings.remember, MISSING_SECONDS)
         return self.state.prune_subscriptions(
             path, watched=watched, obsolete=obsolete, max_age=max_age
         )
+
+    def _of_deleted_interpreters(
+        self, path: str, model: Model | None, subscriptions: dict[str, Subscription]
+    ) -> set[str]:
+        """Return the ids to drop. The latest subscription for each plan may stay.
+
+        If it is served, it keeps the model's row and the artifact's worth for the app's next
+        interpreter. If its build was lost, it keeps the reason.
+        """
+        dropped, later_plans = set(), set()
+        for ask_id, one in sorted(subscriptions.items(), key=lambda item: -item[1].asked):
+            ask = self._view.index.asks.get(ask_id)
+            missing = self._missing(ask.body) if ask else "its interpreter"
+            is_latest = one.plan not in later_plans
+            later_plans.add(one.plan)
+            if not missing or (is_latest and self._is_settled(model, one)):
+                continue
+            is_recent = self._view.now() - one.asked < MISSING_SECONDS
+            is_unbuilt = self._view.is_unserved(one) and not self._view.artifact(one.keys)
+            if is_latest and is_recent and is_unbuilt and (seen := self.disk.signature(path)):
+                reason = f"{missing} was deleted before it could build"
+                lost = benefit.LostBuild(one.plan, one.keys, seen, seen[SIZE], reason)
+                self.state.interpreter_lost(path, ask_id, lost)
+            else:
+                dropped.add(ask_id)
+        return dropped
+
+    def _is_settled(self, model: Model | None, subscription: Subscription) -> bool:
+        """Whether it needs no build for the model's present content, or has one running."""
+        keys, view = subscription.keys, self._view
+        if not (model and is_key_of(keys, subscription.plan, model)):
+            return False
+        is_running = self.scheduler.build_of(keys) in self.scheduler.builds.running
+        return bool(view.artifact(keys) or view.declined(subscription) or is_running)
 
     def _may_be_rewritten(self, path: str) -> bool:
         """True for a watched file that was deleted only recently."""
@@ -198,7 +241,8 @@ class Warmer:
     def _warm_model(self, model: Model, watched: dict[str, Target], *, is_scan: bool) -> None:
         path, view = model.path, self._view
         asks = (view.index.asks.get(one) for one in view.subscriptions(path) if one not in watched)
-        requested = self._targets_of(path, [ask.body for ask in asks if ask]) or {}
+        bodies = [ask.body for ask in asks if ask and not self._missing(ask.body)]
+        requested = self._targets_of(path, bodies) or {}
         for ask_id, target in (watched | requested).items():
             artifact = self._warm_target(model, target, is_watched=ask_id in watched)
             # A scan visits every file again and again, so it does not check existing records.
@@ -249,8 +293,10 @@ class Warmer:
             if not (target := self.targets.known(body)):
                 self.scheduler.warm_after(self.scheduler.plan(body, urgent=False), path)
                 return None
-            found[target.ask.id] = target
+            if target.plan or not body.get("optional"):
+                found[target.ask.id] = target
         return found
 
-    def _has_interpreter(self, body: AskJson) -> bool:
-        return self.tracker.exists(str(builder(body) or "/"))
+    def _missing(self, body: AskJson) -> str | None:
+        """The first file that this configuration's builds need, and that is gone."""
+        return next((name for name in needed_files(body) if not self.tracker.exists(name)), None)

@@ -11,6 +11,7 @@ bool answer_read(struct answer *answer, json result) {
         .state = json_string(json_get(result, "state")),
         .reason = json_string(json_get(result, "reason")),
         .miss = json_string(json_get(result, "miss")),
+        .waited = json_string(json_get(result, "waited")),
         .artifact = json_string(json_get(result, "artifact")),
         .key = json_string(json_get(result, "key")),
         .folder = json_string(json_get(result, "folder")),
@@ -34,9 +35,9 @@ bool answer_read(struct answer *answer, json result) {
 }
 
 void answer_free(struct answer *answer) {
-    char *strings[] = {answer->state,    answer->reason, answer->miss,
-                       answer->artifact, answer->key,    answer->folder,
-                       answer->holds,    answer->marks,  answer->added_metadata};
+    char *strings[] = {
+        answer->state,  answer->reason, answer->miss,  answer->artifact,       answer->key,
+        answer->folder, answer->holds,  answer->marks, answer->added_metadata, answer->waited};
     for (size_t i = 0; i < COUNT(strings); i++) free(strings[i]);
     *answer = (struct answer){0};
 }

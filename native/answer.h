@@ -5,7 +5,7 @@
 
 /* Each string is NULL if it is absent. The JSON values point into the message. */
 struct answer {
-    char *state, *reason, *miss;
+    char *state, *reason, *miss, *waited;
     char *artifact, *key, *folder, *holds, *marks, *added_metadata;
     double plain_seconds;
     json files, load_options, faster_options, confirm;

@@ -20,6 +20,7 @@
 #include "holds.h"
 #include "launch.h"
 #include "lock.h"
+#include "log.h"
 #include "paths.h"
 
 #define MESSAGE "{\"jsonrpc\":\"2.0\",%s\"method\":%q,\"params\":{%s}}\n"
@@ -47,6 +48,7 @@ static bool fail(struct connection *connection, const char *format, const char *
     hang_up(connection);
     text_free(&connection->problem);
     text_add(&connection->problem, format, detail);
+    log_line("ignored: %q", text_of(&connection->problem));
     return false;
 }
 
@@ -244,11 +246,15 @@ static void append_to_journal(struct connection *connection, const char *method,
     const char *root = text_of(&connection->root);
     int fd =
         is_ours_to_write(root) ? open_in(root, JOURNAL_FILE, O_WRONLY | O_APPEND | O_CREAT) : -1;
-    if (fd < 0) return;
+    if (fd < 0) {
+        log_line("ignored: the journal in %q cannot be written", root);
+        return;
+    }
     struct text line = {.failed = params->failed};
     text_add(&line, MESSAGE, "", method, text_of(params));
-    if (!line.failed && lseek(fd, 0, SEEK_END) < MAX_JOURNAL_BYTES)
-        write_within_limit(fd, line.data, line.size);
+    bool has_room = !line.failed && lseek(fd, 0, SEEK_END) < MAX_JOURNAL_BYTES;
+    if (has_room && !write_within_limit(fd, line.data, line.size))
+        log_errno("the journal cannot be written");
     text_free(&line);
     close(fd);
 }

@@ -46,6 +46,7 @@
 /* client/_common/paths.py */
 #define BYTES_VARIABLE "ORTCACHE_BYTES"
 #define DAEMON_PYTHON_VARIABLE "ORTCACHE_DAEMON_PYTHON"
+#define LOG_VARIABLE "ORTCACHE_LOG"
 #define REPORT_VARIABLE "ORTCACHE_REPORT"
 #define COPIES_FOLDER "bytes-v1"
 #define JOURNAL_FILE "journal-v1"
@@ -55,6 +56,7 @@
 #define NAMES_BEFORE_A_DAEMON \
     "lost+found", \
     "bytes-v1", \
+    "fallbacks-v1", \
     "journal-v1", \
     "start.log", \
     "warned-v1"
@@ -116,9 +118,11 @@
     "PYTHONTRACEMALLOC", \
     "PYTHONVERBOSE", \
     "PYTHONPROFILEIMPORTTIME", \
-    "ORTCACHE_REPORT"
+    "ORTCACHE_REPORT", \
+    "ORTCACHE_LOG"
 
 /* client/_resolvers/records.py */
 #define REASON_STARTING "no daemon was running; one is being started, and builds it if need be"
+#define REASON_UNDESCRIBED "its options change the session in a way that the key cannot cover"
 
 // clang-format on

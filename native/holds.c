@@ -14,6 +14,7 @@
 
 #include "files.h"
 #include "lock.h"
+#include "log.h"
 
 /* In the holds file, the bytes below this offset stand for artifacts, and the rest for processes.
  */
@@ -93,6 +94,7 @@ static void open_holds_file(const char *file) {
     if (is_fd_valid() && stat(file, &found) == 0 && is_holds_file(&found)) return;
     if (is_fd_valid()) close(holds_fd);
     holds_fd = above_standard_streams(open(file, O_RDONLY | O_CREAT | O_CLOEXEC, 0600));
+    if (holds_fd < 0) log_errno("the file of holds cannot be opened");
     if (holds_fd < 0) return;
     if (holds_fd + SPARE_DESCRIPTORS >= sysconf(_SC_OPEN_MAX) || fstat(holds_fd, &holds_file)) {
         close(holds_fd);
@@ -104,7 +106,10 @@ static void open_holds_file(const char *file) {
 static void create_marker(struct hold *hold) {
     if (is_exiting || hold->marker.size || !lock_all_bytes()) return;
     text_add(&hold->marker, "%s.%u.%u", text_of(&hold->marker_prefix), own_token(), marker_count++);
-    if (mkdir(text_of(&hold->marker), 0700)) text_free(&hold->marker);
+    if (mkdir(text_of(&hold->marker), 0700)) {
+        log_errno("no crash marker can be made");
+        text_free(&hold->marker);
+    }
 }
 
 static void remove_marker(struct hold *hold) {

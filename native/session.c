@@ -27,6 +27,7 @@
 #include "copies.h"
 #include "files.h"
 #include "holds.h"
+#include "log.h"
 #include "mappings.h"
 #include "options.h"
 #include "paths.h"
@@ -107,6 +108,7 @@ static void report_outcome(const struct request *request) {
     struct text more = {0};
     text_add(&more, ",\"miss\":%q", request->answer.miss);
     if (strcmp(state, "hit") == 0) text_add(&more, ",\"saved\":%t", request->seconds_saved);
+    if (request->answer.waited) text_add(&more, ",\"waited\":%q", request->answer.waited);
     if (request->is_too_quick) text_add(&more, ",\"quick\":true");
     /* With the configuration, `run --wait` can wait for the build. */
     if (request->is_too_quick || strcmp(state, "building") == 0)
@@ -178,6 +180,9 @@ static bool describe(struct request *request) {
     describe_variables(ask);
     request->has_provider = options_describe(request->runtime, request->call.options, ask);
     text_add(ask, "}");
+    log_line("request for %q under onnxruntime %s",
+             request->call.path ? request->call.path : "a model passed as bytes",
+             request->runtime->version);
     if (ask->failed) return bypass(request, "there is no memory to describe the session");
     return true;
 }
@@ -228,6 +233,8 @@ static bool ask_daemon(struct request *request, const char *method, const char *
     text_free(&params);
     if (!result.at) return bypass_for_connection(request);
     if (!answer_read(answer, result)) return bypass(request, REASON_NOT_UNDERSTOOD);
+    log_line("the daemon answered %s: %q", answer->state,
+             answer->is_hit ? answer->artifact : answer->reason);
     if (answer->is_hit) return check_same_files(request, answer);
     set_outcome(request, answer->state, answer->reason);
     if (answer->miss && strcmp(answer->miss, MISS_UNMEASURED) == 0)
@@ -403,6 +410,10 @@ static bool pays_by_default(double plain_seconds) {
     return plain_seconds * SAVED_SHARE >= DEFAULT_MIN_SAVING;
 }
 
+static bool has_opaque_options(const struct request *request) {
+    return json_is_set(json_get(json_parse(text_of(&request->ask), request->ask.size), "opaque"));
+}
+
 /* Gives the reason of protocol.too_quick, which has one decimal up to 10 ms and none above. */
 static void set_too_quick(struct request *request, double plain_seconds) {
     struct text milliseconds = {0};
@@ -420,6 +431,8 @@ static void start_daemon(struct request *request, double plain_seconds) {
     notify_of_miss(request, plain_seconds);
     if (!connection_start(&request->connection)) {
         set_outcome(request, "bypassed", text_of(&request->connection.problem));
+    } else if (has_opaque_options(request)) {
+        set_outcome(request, "bypassed", REASON_UNDESCRIBED);
     } else if (!pays_by_default(plain_seconds) && has_default_settings()) {
         set_too_quick(request, plain_seconds);
         request->is_too_quick = true;
@@ -434,8 +447,8 @@ static void start_daemon(struct request *request, double plain_seconds) {
 static bool store_by_default_rules(struct request *request, double plain_seconds) {
     const char *root = text_of(&request->connection.root);
     if (!connection_start(&request->connection)) return bypass_for_connection(request);
-    json opaque = json_get(json_parse(text_of(&request->ask), request->ask.size), "opaque");
-    if (json_is_set(opaque) || !is_ours_to_write(root)) return bypass(request, REASON_UNJUDGED);
+    if (has_opaque_options(request) || !is_ours_to_write(root))
+        return bypass(request, REASON_UNJUDGED);
     if (!pays_by_default(plain_seconds)) {
         if (!has_default_settings()) return bypass(request, REASON_UNJUDGED);
         set_too_quick(request, plain_seconds);
@@ -537,7 +550,10 @@ word session_create(const struct runtime *runtime, int position, const word *arg
         status = load_source(&request, position, arguments);
         if (!status) conclude_miss(&request, read_clock(CLOCK_THREAD_CPUTIME_ID) - before);
     }
-    if (!status) report_outcome(&request);
+    if (status)
+        log_line("onnxruntime itself refused %q", model_path_or_null(&request));
+    else
+        report_outcome(&request);
     free_request(&request);
     return status;
 }

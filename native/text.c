@@ -75,6 +75,11 @@ static void format_seconds(char *number, size_t size, double seconds) {
 void text_add(struct text *text, const char *format, ...) {
     va_list values;
     va_start(values, format);
+    text_add_list(text, format, values);
+    va_end(values);
+}
+
+void text_add_list(struct text *text, const char *format, va_list values) {
     for (const char *at = format; *at; at++) {
         if (*at != '%') {
             text_append(text, at, 1);
@@ -99,7 +104,6 @@ void text_add(struct text *text, const char *format, ...) {
         }
         text_append(text, plain, strlen(plain));
     }
-    va_end(values);
 }
 
 void text_separate(struct text *text) {

@@ -2,6 +2,7 @@
  * set, so a caller needs to check only once, at the end. */
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -19,6 +20,7 @@ void text_cut(struct text *text, size_t size);
  * unsigned long long, and %t a double as seconds. Unlike printf, it does not depend on the app's
  * locale. */
 void text_add(struct text *text, const char *format, ...);
+void text_add_list(struct text *text, const char *format, va_list values);
 
 /* Appends a comma, unless the text is empty or has just opened an object or a list. */
 void text_separate(struct text *text);

@@ -6,6 +6,8 @@
 #   onnxruntime-1.N/   that release and no ortcache, for four and those in ORTCACHE_TEST_RELEASES
 #   python2.7/         an interpreter that is too old for the client
 #   guests/            gevent and other libraries that patch a process
+#   extensions/        onnxruntime-extensions and a Jupyter kernel, and no ortcache
+#   fish/              that shell
 #   ortcache-0.N.0/    each earlier release in full, to write stores and to act as an old client
 #   piper/             the piper-tts package, and no ortcache
 #   apps/              kokoro-onnx, fastembed and faster-whisper, only for `make bench`
@@ -18,6 +20,7 @@
 #   openvino-shipped/  onnxruntime-openvino as it comes (x86-64 only)
 #   openvino/          the same, with the frontend that it needs to load its own artifacts
 #   plugins/           the newest onnxruntime with the QNN and WebGPU plugins (x86-64 only)
+#   gpu/               onnxruntime-gpu without CUDA or TensorRT (x86-64 only)
 #   vulkan/            Mesa's software GPU, for WebGPU
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -61,6 +64,8 @@ for release in 1.20 1.22 1.24 1.30 ${ORTCACHE_TEST_RELEASES:-}; do
 done
 conda python2.7 python=2.7
 venv guests "$PYTHON" onnxruntime gevent eventlet wrapt pytest pytest-socket freezegun pyfakefs
+venv extensions "$PYTHON" onnxruntime onnxruntime-extensions ipykernel
+conda fish fish
 earlier_release 0.1.0 fdf3a9e
 earlier_release 0.2.0 393aae4
 venv piper "$PYTHON" piper-tts
@@ -84,6 +89,7 @@ if [ "$(uname -sm)" = "Linux x86_64" ]; then
     capi=$(echo "$tools"/openvino/lib/python*/site-packages/onnxruntime/capi)
     cp -L "$tools"/ir-frontend/lib/{libopenvino_ir_frontend.so.2541,libpugixml.so.1} "$capi"
     venv plugins "$PYTHON" onnxruntime onnxruntime-qnn==2.7.0 onnxruntime-ep-webgpu==0.4.0 "${client[@]}"
+    venv gpu "$PYTHON" onnxruntime-gpu
     conda vulkan mesa-lavapipe libvulkan-loader
     # The loader alone: the rest of that folder would replace the system's libraries.
     mkdir -p "$tools/vulkan/loader"

@@ -36,6 +36,7 @@ CONSTANTS = {
     paths: {
         "BYTES_VARIABLE": paths.BYTES,
         "DAEMON_PYTHON_VARIABLE": paths.DAEMON_PYTHON,
+        "LOG_VARIABLE": paths.LOG,
         "REPORT_VARIABLE": paths.REPORT,
         "COPIES_FOLDER": paths.COPIES,
         "JOURNAL_FILE": paths.JOURNAL,
@@ -83,7 +84,7 @@ CONSTANTS = {
         "POLL_MILLISECONDS": round(launch._POLL_SECONDS * 1000),
         "APPS_OWN_PREFIXES": launch._UNINHERITED_PREFIXES,
     },
-    records: {"REASON_STARTING": records.STARTING},
+    records: {"REASON_STARTING": records.STARTING, "REASON_UNDESCRIBED": records.UNDESCRIBED},
 }
 
 

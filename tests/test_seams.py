@@ -26,7 +26,8 @@ RULES = {
     "what differs by system is behind host": (
         r"sys\.platform|AF_UNIX|os\.(uname|get\w?uid|fork|setsid|kill|exec|\w+priority|sched_|pread"
         r"|fsync|sysconf|register_at_fork|posix_spawn|O_NONBLOCK|open\()|st_(ctime|uid|blocks)",
-        ("client/_host/", "host/"),
+        # The last two also run where ortcache cannot be imported.
+        ("client/_host/", "host/", "client/bootstrap/hook.py", "client/_common/log.py"),
     ),
     "one module changes the index": (
         r"index\.(\w+\.(put|drop|dirty|rows\[)|count\(|record\()",

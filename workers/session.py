@@ -113,6 +113,8 @@ def create_session(ort: Any, job: dict[str, Any], chosen: dict[str, list[Any]]) 
     """Create the job's session. ``chosen`` holds the devices selected for plugin providers."""
     given = job["options"]
     options = ort.SessionOptions()
+    for library in job["custom_ops"]:
+        options.register_custom_ops_library(library)
     # Idle threads would spin on the cores that apps need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for name, value in given["session_options"].items():

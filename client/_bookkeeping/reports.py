@@ -76,9 +76,9 @@ def warn_of_defect(defect: str) -> None:
     warn_once(f"ortcache can save this app no time: {defect}")
 
 
-def announce_wait(path: str, provider: str) -> None:
+def announce_wait(path: str, being: str, provider: str) -> None:
     """Say on a terminal what a long wait is for."""
-    what = f"{os.path.basename(path)!r} is built for {provider}"
+    what = f"{os.path.basename(path)!r} is {being} for {provider}"
     try:
         if sys.stderr.isatty():
             text = f"ortcache: waiting while {what}, so that later starts are quick"

@@ -10,6 +10,7 @@ import os
 import sys
 
 from ortcache import _host
+from ortcache._common import environment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def reraise_app_exception(error: BaseException) -> None:
     """Raise what the app raised at itself while we ran, such as a signal handler's deadline.
 
     What comes out of code that we called is ours to deal with, whoever has patched that code.
+    Every handler that goes on after an error calls this, so this is where such errors are logged.
     """
     trace, frames = error.__traceback__, []
     while trace:
@@ -40,6 +42,8 @@ def reraise_app_exception(error: BaseException) -> None:
         *sys.stdlib_module_names,
     ):
         raise error
+    if log := environment.log():
+        log.ignored(error)
 
 
 def _is_signal_handler(frame: FrameType, interrupted: FrameType) -> bool:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from ortcache import _host
 from ortcache._common import paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # The words that switch one of our variables on or off, in any letter case.
 YES = ("1", "true", "yes", "on")
@@ -35,7 +40,18 @@ def is_disabled() -> bool:
 
 def may_copy_bytes() -> bool:
     """A misspelt value means no, since a copy may give away what an app has decrypted."""
-    return os.environ.get(paths.BYTES, "").strip(SPACES).lower() in YES
+    return (paths.variable(paths.BYTES) or "").strip(SPACES).lower() in YES
+
+
+def log() -> Any:
+    """The module ``log`` if ORTCACHE_LOG is set, and otherwise None."""
+    if not os.environ.get(paths.LOG):
+        return None
+    try:
+        from ortcache._common import log
+    except Exception:  # the app may have dropped its rights, or patched the file system
+        return None
+    return log
 
 
 def current() -> dict[str, str]:
@@ -48,6 +64,8 @@ def current() -> dict[str, str]:
         found = {name: os.environ[name] for name in os.environ if name.startswith(PREFIXES)}
         _last = seen, found
     found = found | _host.library_variables()
+    if sys.flags.ignore_environment:  # as under `python -I`
+        return {name: value for name, value in found.items() if not name.startswith("PYTHON")}
     if "PYTHONPATH" in found:
         # Workers start in another folder, and must not be patched by `ortcache run`.
         parts = [os.path.abspath(part) for part in found.pop("PYTHONPATH").split(os.pathsep)]

@@ -14,7 +14,7 @@ import os
 
 from ortcache import _host
 from ortcache._common import toolchain_facts
-from ortcache._common.protocol import CPU_PROVIDERS, LEVEL, one_line
+from ortcache._common.protocol import CPU_PROVIDERS, LEVEL, one_line, option_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ _TABLES = {
 # These fields say who builds, or have facts of their own. Any other is a fact, known or not.
 _SPECIAL_FIELDS = (
     *("python", "site", "numpy_site", "version", "strict", "runtime", "recipe", "providers"),
-    *("library", "disabled_optimizers", "opaque", *_TABLES),
+    *("library", "optional", "disabled_optimizers", "opaque", "custom_ops", "digests", *_TABLES),
 )
 
 
@@ -55,7 +55,7 @@ def usable(ask: Ask) -> list[Provider]:
 def of_request(ask: Ask, rules: Rules) -> Facts:
     """The facts of an ask, without those that the rules leave free to differ."""
     fields: Mapping[str, Any] = ask
-    chosen = usable(ask)
+    chosen, digests = usable(ask), ask.get("digests", {})
     names = dict.fromkeys([*(one["name"] for one in chosen if one["name"] != _AZURE), _CPU])
     found: dict[str, Any] = {
         "providers": ", ".join(map(toolchain_facts.short_name, names)),
@@ -64,6 +64,8 @@ def of_request(ask: Ask, rules: Rules) -> Facts:
         **{f"optimizer.{name}": "disabled" for name in ask.get("disabled_optimizers", ())},
         **{f"call.{name}": "used" for name in ask.get("opaque", ())},
     }
+    for number, library in enumerate(ask.get("custom_ops", ()), 1):
+        found[f"custom_ops.{number}"] = digests.get(library, "missing")
     for table, prefix in _TABLES.items():
         for name, value in fields.get(table, {}).items():
             # An accelerator's variables may name library folders, which the toolchain covers.
@@ -76,7 +78,7 @@ def of_request(ask: Ask, rules: Rules) -> Facts:
             found[f"absent.{short}"] = "named"
             continue
         for name, value in provider.get("options", {}).items():
-            found[f"{short}.{name}"] = toolchain_facts.portable_option(value)
+            found[f"{short}.{name}"] = digests.get(value) or toolchain_facts.portable_option(value)
         # ORT starts every device that is chosen, but not every plugin that is only named.
         if provider.get("devices") and provider["name"] not in CPU_PROVIDERS:
             found[f"devices.{short}"] = len(provider["devices"])
@@ -105,6 +107,10 @@ def mismatch(entry: Conditions, ask: Ask) -> tuple[Facts, Facts] | None:
 
     Otherwise the entry's facts and the ask's: those of the request, or else of the toolchain.
     """
+    if option_files(ask):
+        from ortcache._common import option_digests
+
+        ask = {**ask, "digests": option_digests.of_ask(ask)}
     if (found := published(of_request(ask, entry["rules"]))) != entry["request"]:
         return entry["request"], found
     if (found := of_toolchain(ask, entry["rules"])) != entry["toolchain"]:
@@ -146,13 +152,22 @@ def describe_change(before: Facts, after: Facts) -> tuple[str, str]:
         names = [version, *of_options]  # the rest of the toolchain goes with it
     elif "providers" in names:
         names = ["providers"]
-    shown = "; ".join(
-        f"{name.removeprefix(TOOLCHAIN)} {_change(before.get(name), after.get(name))}"
+    changes = "; ".join(
+        f"{name.removeprefix(TOOLCHAIN)} {_change(shown(name, before), shown(name, after))}"
         for name in names[:SHOWN]
     )
     if of_options:
-        return "options", f"the options differ: {shown}"
-    return "toolchain", f"the toolchain differs: {shown}"
+        return "options", f"the options differ: {changes}"
+    return "toolchain", f"the toolchain differs: {changes}"
+
+
+def shown(name: str, values: Mapping[str, str]) -> str | None:
+    """A fact's or an option's value for a reason. Reasons are logged, so secrets become digests."""
+    from ortcache._common import log
+
+    value = values.get(name)
+    may_be_secret = name.startswith(VARIABLE) or log.is_secret(name)
+    return _digest(value) if value and may_be_secret and not value.startswith("sha256:") else value
 
 
 def _options_without(provider: Provider, dropped: tuple[str, ...]) -> dict[str, str]:

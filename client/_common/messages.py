@@ -61,11 +61,14 @@ class Ask(TypedDict, total=False):
     dimensions: dict[str, int]
     denotations: dict[str, int]
     disabled_optimizers: list[str]
+    custom_ops: list[str]
+    digests: dict[str, str]
     opaque: list[str]
     unrecorded: bool
     seeded: bool
     recipe: str | None
     strict: bool
+    optional: bool
 
 
 class LoadOptions(TypedDict):
@@ -93,6 +96,7 @@ class LookupParams(TypedDict, total=False):
     hold: bool
     measures: bool
     borrows: bool
+    retry: bool
     sees: Sees
 
 
@@ -123,6 +127,7 @@ class LookupReply(TypedDict, total=False):
     confirm: Confirmation | None
     added_metadata: str
     release_memory: bool
+    waited: str
     files: tuple[Seen, ...] | list[Seen]
     holds: str
     marks: str
@@ -136,6 +141,7 @@ class LookupReply(TypedDict, total=False):
     # Of a miss.
     hint: str | None
     min_saving: float
+    outlook: str
     faster_options: LoadOptions
     # For an accelerator.
     loan: Loan
@@ -191,6 +197,7 @@ class SummaryLine(TypedDict):
     saved: float | None
     miss: str | None
     quick: bool
+    waited: str | None
     bundle: str | None
     unbundled: str | None
 

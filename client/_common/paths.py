@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 
 from ortcache import _host
 
 # What apps use below the cache folder while no daemon runs.
 READY, JOURNAL, START_LOG, WARNED = "ready-v1", "journal-v1", "start.log", "warned-v1"
-COPIES = "bytes-v1"
+COPIES, FALLBACKS = "bytes-v1", "fallbacks-v1"
 LOCK = "daemon.lock"
 # In a default cache folder on a network file system: which machine has it. See ``cache_dir``.
 MACHINE = "machine-v1"
 # A folder with nothing but these is as good as empty.
-BEFORE_A_DAEMON = ("lost+found", COPIES, JOURNAL, START_LOG, WARNED)
+BEFORE_A_DAEMON = ("lost+found", COPIES, FALLBACKS, JOURNAL, START_LOG, WARNED)
 
 RECORD_FORMAT = 2
 
@@ -27,15 +28,45 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__))
 BOOTSTRAP = os.path.join(PACKAGE, "bootstrap")
 DAEMON_PYTHON = "ORTCACHE_DAEMON_PYTHON"
 REPORT = "ORTCACHE_REPORT"
+# The module that `ortcache enable` puts into an environment.
+HOOK = "_ortcache_hook"
 # The C libraries, which the client alone lacks.
 NATIVE = os.path.join(PACKAGE, "native")
-BUNDLE, BYTES = "ORTCACHE_BUNDLE", "ORTCACHE_BYTES"
+BUNDLE, BYTES, LOG = "ORTCACHE_BUNDLE", "ORTCACHE_BYTES", "ORTCACHE_LOG"
 # Far more than any real settings file, and little enough to be parsed in a fraction of a second.
 MAX_SETTINGS_BYTES = 256_000
 NO_STORE_HINT = (
     "set ORTCACHE_DIR to a writable folder of this user's, "
     "or ORTCACHE_BUNDLE to a bundle from `ortcache export`"
 )
+
+
+def variable(name: str) -> str | None:
+    """The value of one of our variables, or else its default in an enabled environment."""
+    return os.environ.get(name) or getattr(sys.modules.get(HOOK), "defaults", {}).get(name)
+
+
+def lasting_python(package: str) -> str:
+    """This interpreter, or that of the virtual environment from which it has this package.
+
+    `uv run --with` makes an empty environment for each run, which takes its packages from lasting
+    ones and is deleted when the app ends.
+    """
+    python, folder = sys.executable, os.path.dirname(package)
+    if (
+        not python
+        or package.startswith(sys.prefix + os.sep)
+        or not folder.endswith("site-packages")
+    ):
+        return python
+    # site-packages is two or three folders below the environment, depending on the system.
+    for prefix in (
+        os.path.dirname(os.path.dirname(one)) for one in (folder, os.path.dirname(folder))
+    ):
+        other = prefix + python.removeprefix(sys.prefix)
+        if os.path.exists(f"{prefix}/pyvenv.cfg") and os.path.exists(other):
+            return other
+    return python
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -82,14 +113,14 @@ def _default_dir() -> str:
 
 def chosen_dir() -> str:
     """``ORTCACHE_DIR`` or the default, which is the same on all machines that share a home."""
-    chosen = os.environ.get("ORTCACHE_DIR") or _default_dir()
+    chosen = variable("ORTCACHE_DIR") or _default_dir()
     if (chosen := os.path.expanduser(chosen)).startswith(("~/", f"~{os.sep}")):
         raise _no_store("this user has no home folder for the cache")
     return absolute(chosen)
 
 
 def config_file() -> str:
-    chosen = os.environ.get("ORTCACHE_CONFIG") or f"{_host.config_home()}/ortcache/config.toml"
+    chosen = variable("ORTCACHE_CONFIG") or f"{_host.config_home()}/ortcache/config.toml"
     return absolute(os.path.expanduser(chosen))
 
 

@@ -39,12 +39,17 @@ SAVED_SHARE = 0.7
 UNMEASURED = "unmeasured"
 # The kinds of miss for a model that is skipped by design: it loads quickly, or gains nothing.
 SKIPPED = SMALL, NO_GAIN = ("small", "no gain")
-SLOW_TO_LOAD = "it is being built, since it is slow to load"
+# The kinds of miss in the state "building" for which no build is queued yet.
+UNQUEUED = ("reading", "changing")
 # The kind of miss in which a path leads to different files for the app and the daemon.
 OTHER_FILES = "elsewhere"
 OTHER_FILES_HINT = (
     "give each container its own ORTCACHE_DIR, or mount the same files at the same paths"
 )
+
+_FILE_ENDINGS = ("file", "path", "config", "xclbin")
+# An option with one of these in its name is a library, or a place to which the provider writes.
+_OUTPUT_WORDS = ("backend", "cache", "context", "dump", "log", "out", "profil", "save", "trace")
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -83,7 +88,7 @@ def files_named_in(path: str, ask: Mapping[str, Any]) -> list[str]:
     programs = [ask.get("python"), runtime.get("library") or ask.get("library")]
     for provider in ask.get("providers", ()):
         programs.append(provider.get("library"))
-    for name in programs:
+    for name in (*programs, *option_files(ask)):
         if name and os.path.isabs(name):
             named.append(name)
     if folder := runtime.get("folder"):
@@ -91,6 +96,33 @@ def files_named_in(path: str, ask: Mapping[str, Any]) -> list[str]:
     if numpy_site := ask.get("numpy_site"):
         named.append(f"{numpy_site}/numpy")
     return named
+
+
+def option_files(ask: Mapping[str, Any]) -> list[str]:
+    """The custom-operator libraries, and the paths in provider options that name an input file."""
+    found = list(ask.get("custom_ops", ()))
+    for provider in ask.get("providers", ()):
+        for name, value in provider.get("options", {}).items():
+            if names_input_file(name) and os.path.isabs(value):
+                found.append(value)
+    return found
+
+
+def names_input_file(option: str) -> bool:
+    """Whether a provider option, by its name, gives a file that the provider reads."""
+    name = option.lower()
+    return name.endswith(_FILE_ENDINGS) and not any(word in name for word in _OUTPUT_WORDS)
+
+
+def with_absolute_files(options: Mapping[str, str]) -> dict[str, str]:
+    """A provider's options as the daemon needs them, since that runs in another folder."""
+    found = dict(options)
+    for name, value in options.items():
+        # The system searches for a library elsewhere than in the working folder.
+        is_library = ".so." in f"{value}." or value.lower().endswith((".dll", ".dylib"))
+        if names_input_file(name) and not is_library and os.path.isfile(value):
+            found[name] = os.path.join(os.getcwd(), value)
+    return found
 
 
 def other_file(path: str) -> str:
@@ -101,6 +133,15 @@ def other_file(path: str) -> str:
 def pays(plain_seconds: float, min_saving: float) -> bool:
     """Whether a model that takes this long to load plainly is worth building unasked."""
     return plain_seconds * SAVED_SHARE >= min_saving
+
+
+def outlook(*, has_shared_cache: bool) -> str:
+    """What is done about a model that has no artifact, worded to follow "it is being"."""
+    return "downloaded from the shared cache or built" if has_shared_cache else "built"
+
+
+def slow_to_load(being: str = "built") -> str:
+    return f"it is being {being}, since it is slow to load"
 
 
 def too_quick(plain_seconds: float, min_saving: float) -> str:

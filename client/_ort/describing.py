@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import sys
 
-from ortcache import _ort
-from ortcache._common import cached, environment
-from ortcache._common.protocol import CPU_PROVIDERS, OrtcacheError
+from ortcache import _host, _ort
+from ortcache._common import cached, environment, paths
+from ortcache._common.protocol import CPU_PROVIDERS, OrtcacheError, with_absolute_files
 from ortcache._ort import options
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ def describe(
         raise OrtcacheError("what was imported as onnxruntime is a stand-in")
     runtime = _runtime().copy()
     runtime["providers"] = native.get_available_providers()  # a plugin may have been added
-    ask: Ask = {"python": sys.executable, "env": environment.current(), "runtime": runtime}
+    ask: Ask = {"python": _python(sys.executable), "env": environment.current(), "runtime": runtime}
     numpy = getattr(sys.modules.get("numpy"), "__file__", None)
     if numpy and (site := _numpy_site(numpy)):
         ask["numpy_site"] = site
@@ -96,7 +96,17 @@ def _provider(name: str, given: dict[str, str]) -> Provider:
         return {"name": name, "options": given}
     from ortcache._ort import plugins
 
-    return {"name": name, "options": given, **plugins.by_name(_ort.native(), name)}
+    return {
+        "name": name,
+        "options": with_absolute_files(given),
+        **plugins.by_name(_ort.native(), name),
+    }
+
+
+@cached
+def _python(executable: str) -> str:
+    """The argument only keys the cached result, since an app may change ``sys.executable``."""
+    return paths.lasting_python(_runtime()["folder"])
 
 
 @cached
@@ -134,11 +144,17 @@ def _add_session_options(ask: Ask, sess_options: Any) -> None:
             _add_size(ask, ask.setdefault("dimensions", {}), name, *args)
         elif name == "add_free_dimension_override_by_denotation":
             _add_size(ask, ask.setdefault("denotations", {}), name, *args)
+        elif name == options.REGISTER and args[0] in options.registered:
+            if _host.signature(args[0]) != options.registered[args[0]]:
+                raise OrtcacheError(f"{args[0]} has changed since this process loaded it")
+            ask.setdefault("custom_ops", []).append(args[0])
+        elif name == options.REGISTER:
+            ask.setdefault("opaque", []).append(f"{name} with a bare name")
         elif name == "add_provider_for_devices":
             from ortcache._ort import plugins
 
             devices, given = args
-            provider: Provider = {"name": devices[0].ep_name, "options": dict(given)}
+            provider: Provider = {"name": devices[0].ep_name, "options": with_absolute_files(given)}
             provider.update(plugins.by_devices(_ort.native(), devices))  # type: ignore[typeddict-item]
             ask.setdefault("providers", []).append(provider)
         else:

@@ -52,8 +52,9 @@ class Interrupted(BaseException):
 def intercept(
     session: Any, constructor: Callable[[], None], create: Callable[[Loader], None]
 ) -> str:
-    """Run the constructor, replacing its first call of ``_ort.CREATE`` with ``create``.
+    """Run the constructor, replacing its call of ``_ort.CREATE`` with ``create``.
 
+    If a provider raises an error, the constructor makes a second call with other providers.
     Always return a reason for a bypass, which applies only if ``create`` was never called.
     """
     attributes = getattr(session, "__dict__", {})
@@ -61,13 +62,17 @@ def intercept(
 
     def create_hook(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         nonlocal unknown
-        del attributes[_ort.CREATE]  # if the constructor tries again, ORT does that by itself
+        del attributes[_ort.CREATE]
         ort_create = getattr(session, _ort.CREATE)
         unknown = next((name for name in _ort.INPUTS if name not in attributes), None)
         if unknown or _ort.is_wrapped(ort_create):
             ort_create(providers, provider_options, disabled_optimizers)
-        else:
+            return
+        try:
             create(Loader(session, providers, provider_options, disabled_optimizers))
+        except Exception:
+            attributes[_ort.CREATE] = create_hook
+            raise
 
     if not unknown:
         attributes[_ort.CREATE] = create_hook
@@ -102,6 +107,12 @@ class Loader:
     @property
     def native_session(self) -> Any:
         return self._session._sess
+
+    def leave_out(self, names: list[str]) -> None:
+        """Give later loads none of these providers, of which ORT has warned already."""
+        named = describing.named_providers(self.providers, self.provider_options)
+        self.providers = [(name, given) for name, given in named.items() if name not in names]
+        self.provider_options = None
 
     def load_plainly(self) -> None:
         self._set(_model_path=_openable(self._path))

@@ -6,9 +6,10 @@ built. So calls are recorded as they are made, and an object with no record cann
 
 from __future__ import annotations
 
+import os
 from _weakref import ref
 
-from ortcache import _ort
+from ortcache import _host, _ort
 from ortcache._common import cached
 
 TYPE_CHECKING = False
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 # The calls on each object, with a weak reference to it. By id, since a subclass may be unhashable.
 _histories: dict[int, tuple[list[Call], object]] = {}
+
+REGISTER = "register_custom_ops_library"
+# The signature of each custom-operator library when this process first registered it. The process
+# may keep that code, whatever becomes of the file.
+registered: dict[str, object] = {}
 
 
 def history(options: Any) -> list[Call] | None:
@@ -51,17 +57,29 @@ def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def record(self: Any, *args: Any, **kwargs: Any) -> Any:
         calls = history(self)
         count = len(calls or ())
+        noted = _note_library(args) if name == REGISTER else args
         result = method(self, *args, **kwargs)
         if name == "__init__":
             inherit(self, None)
         elif calls is not None and len(calls) == count:
             # The app may go on to change a list or a dict that it has passed.
-            kept = tuple(one.copy() if type(one) in (list, dict) else one for one in args)
+            kept = tuple(one.copy() if type(one) in (list, dict) else one for one in noted)
             calls.append((name, kept, kwargs))
         return result
 
     record.records = True  # type: ignore[attr-defined]
     return record
+
+
+def _note_library(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments with an absolute path. The system searches for a bare name."""
+    if not (len(args) == 1 and isinstance(args[0], str) and os.path.isfile(args[0])):
+        return args
+    if not os.path.dirname(path := args[0]):
+        return args
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    registered.setdefault(path, _host.signature(path))
+    return (path,)
 
 
 def _orts_class() -> Any:
@@ -120,8 +138,13 @@ def copy(options: Any) -> Any:
 
 
 def from_load_options(load_options: LoadOptions, callers: Any) -> Any:
-    """The object that the daemon describes, on the devices that the caller chose, if any."""
-    options = _with_attributes(_fresh(), load_options["session_options"])
+    """The object that the daemon describes, with the caller's own devices and libraries."""
+    options = _fresh()
+    # This comes first, since a library may change the options as it is registered.
+    for name, args, _ in history(callers) or ():
+        if name == REGISTER:
+            options.register_custom_ops_library(*args)
+    _with_attributes(options, load_options["session_options"])
     for key, value in load_options["config_entries"].items():
         options.add_session_config_entry(key, value)
     for name, size in load_options["dimensions"].items():

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ortcache._common.messages import Ask, LoadOptions, State
     from ortcache._common.signature import Seen
     from ortcache._resolvers.bundles import Search
+    from ortcache._resolvers.fallbacks import Fallback
 
 
 class Request:
@@ -35,6 +36,10 @@ class Request:
     # The entries of the bundles that are left to try, and why the nearest did not serve.
     bundle_search: Search | None = None
     bundle_problem: str | None = None
+    # For a request with an accelerator: which of its providers do not start here.
+    fallback: Fallback | None = None
+    # Whether they have just begun to work, so that the daemon is to forget its failed builds.
+    retries = False
 
     def __init__(self, *, wait: float | None, recipe: str | None, is_session: bool) -> None:
         self.wait, self.recipe, self.is_session = wait, recipe, is_session
@@ -74,6 +79,7 @@ class Answer:
     faster_options: LoadOptions | None = None
     # For `ortcache run --summary`. A hit has a kind of miss if it had to wait for a build.
     miss_kind: str | None = None
+    waited: str | None = None
     seconds_saved: float | None = None
     is_too_quick = False
     bundle: str | None = None

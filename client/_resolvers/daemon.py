@@ -14,7 +14,7 @@ from time import monotonic
 from ortcache import _host
 from ortcache._bookkeeping import reports
 from ortcache._bookkeeping.holds import CrashMarker
-from ortcache._common import paths, protocol
+from ortcache._common import environment, paths, protocol
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import NotRunning, OrtcacheError
 from ortcache._resolvers import Miss, Offer, connection
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         LookupParams,
         LookupReply,
         MissedParams,
+        MissedReply,
         Sees,
     )
     from ortcache._common.signature import Seen
@@ -61,9 +62,13 @@ def _resolve(request: Request, start: connection.Start) -> Offer | Miss:
         params["hold"] = True
         params["measures"] = request.wait is None
         params["borrows"] = not request.is_for_cpu()
+    if request.retries:
+        params["retry"] = True
     reply = call_about_model("lookup", params, _Progress(request), start=start, wait=request.wait)
     if request.copy and changed_file([request.copy]):
         raise OrtcacheError(CHANGED)
+    if log := environment.log():
+        log.write(f"the daemon answered {reply['state']}: {reply['reason'] or reply['artifact']}")
     answer = Hit(request, reply) if reply["state"] == "hit" else DaemonMiss(request, reply)
     if "loan" in reply:
         from ortcache._resolvers.loans import LoanOffer
@@ -125,10 +130,25 @@ def tell(method: Literal["loaded", "missed"], params: LoadedParams | MissedParam
 
 def ask_for_build(request: Request, seconds: float | None) -> None:
     """The daemon builds the model if a plain load of this CPU time pays, or if it is None."""
+    tell("missed", _missed(request, seconds))
+
+
+def judge_load(request: Request, seconds: float) -> Miss:
+    """As ``ask_for_build``, for a request that no lookup has seen. Return the daemon's verdict."""
+    try:
+        params = _missed(request, seconds if request.wait is None else None)
+        reply: MissedReply = connection.call("missed", params, wait=request.wait)
+        miss = Miss(reply["reason"], reply["state"])
+        miss.is_too_quick = reply["quick"]
+    except Exception as error:
+        reraise_app_exception(error)
+        return Miss(protocol.one_line(error))
+    return miss
+
+
+def _missed(request: Request, seconds: float | None) -> MissedParams:
     sees = _signatures(protocol.files_named_in(request.path, request.ask))
-    params: MissedParams = {"path": request.path, "seconds": seconds}
-    params["ask"], params["sees"] = request.ask, sees
-    tell("missed", params)
+    return {"path": request.path, "seconds": seconds, "ask": request.ask, "sees": sees}
 
 
 def too_quick(seconds: float, min_saving: float) -> Miss:
@@ -212,7 +232,7 @@ class DaemonMiss(Miss):
             tell("missed", {"path": self._request.path, "seconds": seconds})
             return too_quick(seconds, min_saving)
         ask_for_build(self._request, None if warning else seconds)
-        self.reason = protocol.SLOW_TO_LOAD
+        self.reason = protocol.slow_to_load(self._reply.get("outlook", "built"))
         return self
 
 
@@ -236,7 +256,7 @@ def miss_instead_of(reply: LookupReply, reason: str) -> Miss:
 
 
 def _take_common_fields(answer: Answer, reply: LookupReply) -> None:
-    answer.miss_kind = reply.get("miss")
+    answer.miss_kind, answer.waited = reply.get("miss"), reply.get("waited")
     answer.source_options = reply.get("source_options")
     # While an app holds this, no build of the model takes its device.
     if "in_use" in reply:
@@ -258,4 +278,7 @@ class _Progress:
             self._announce_at, ask = float("inf"), self._request.ask
             names = (provider["name"] for provider in ask.get("providers", ()))
             first = next((name for name in names if name in ask["runtime"]["providers"]), "CPU")
-            reports.announce_wait(self._request.path, first.removesuffix("ExecutionProvider"))
+            being = "downloaded" if doing.startswith("downloading") else "built"
+            reports.announce_wait(
+                self._request.path, being, first.removesuffix("ExecutionProvider")
+            )

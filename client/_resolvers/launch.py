@@ -43,7 +43,7 @@ _UNINHERITED_PREFIXES = (
     *("OMP_", "GOMP_", "KMP_", "MALLOC_", "LD_PRELOAD", "LD_AUDIT", "DYLD_INSERT_"),
     *("COVERAGE_", "TMPDIR"),
     *("PYTHONWARNINGS", "PYTHONOPTIMIZE", "PYTHONINSPECT", "PYTHONDEVMODE", "PYTHONMALLOC"),
-    *("PYTHONTRACEMALLOC", "PYTHONVERBOSE", "PYTHONPROFILEIMPORTTIME", paths.REPORT),
+    *("PYTHONTRACEMALLOC", "PYTHONVERBOSE", "PYTHONPROFILEIMPORTTIME", paths.REPORT, paths.LOG),
 )
 
 # By cache folder and time limit: when a start may be tried again, and why the last one failed.
@@ -64,7 +64,9 @@ class HeldElsewhere(Unreachable):
 
 def has_own_daemon() -> bool:
     """Whether this interpreter has the whole of ortcache, and not the client alone."""
-    return DAEMON_PYTHON not in os.environ and os.path.isdir(os.path.join(paths.PACKAGE, "daemon"))
+    return not paths.variable(DAEMON_PYTHON) and os.path.isdir(
+        os.path.join(paths.PACKAGE, "daemon")
+    )
 
 
 def lock_holder(root: str) -> int | None:
@@ -228,7 +230,9 @@ def _command(
         if not name.startswith(_UNINHERITED_PREFIXES)
     }
     env |= {"ORTCACHE_DIR": root, "ORTCACHE_CONFIG": paths.config_file()}
-    python = sys.executable if has_own_daemon() else env.get(DAEMON_PYTHON)
+    python = (
+        paths.lasting_python(paths.PACKAGE) if has_own_daemon() else paths.variable(DAEMON_PYTHON)
+    )
     if python != sys.executable or DAEMON_PYTHON in env:
         for name in ("PYTHONPATH", "PYTHONHOME", DAEMON_PYTHON):
             env.pop(name, None)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ortcache._resolvers import Offer, Request
 
 STARTING = "no daemon was running; one is being started, and builds it if need be"
+UNDESCRIBED = "its options change the session in a way that the key cannot cover"
 
 
 class OnlyTheDaemonKnows(Exception):
@@ -105,6 +106,8 @@ class NoDaemon(Miss):
         daemon.ask_for_build(self._request, seconds)
         if problem := start_daemon():
             return Miss(problem)
+        if self._request.ask.get("opaque") or self._request.ask.get("unrecorded"):
+            return Miss(UNDESCRIBED)
         least = protocol.DEFAULT_MIN_SAVING
         if seconds is not None and not protocol.pays(seconds, least) and has_default_settings():
             return daemon.too_quick(seconds, least)

@@ -84,6 +84,7 @@ class Methods:
             state=state,
             scheduler=core.scheduler,
             tracker=core.tracker,
+            warmer=core.warmer,
             crashes=core.crashes,
             watcher=watcher,
             notifications=notifications,

@@ -1,6 +1,7 @@
 """The methods that greet, question, configure and stop the daemon."""
 
 import os
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ortcache._common import VERSION, protocol
 from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import builder, parse, short_id, stored_form
 from ortcache.compiler.sharing import Sharing
+from ortcache.compiler.targets import AskJson, Target
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import report
 from ortcache.daemon.crashes import CrashMonitor
@@ -21,6 +23,7 @@ from ortcache.daemon.scheduler import Scheduler
 from ortcache.daemon.server import Caller
 from ortcache.daemon.state import MAX_REPAIRS, State
 from ortcache.daemon.tracker import Tracker
+from ortcache.daemon.warming import Warmer
 from ortcache.daemon.watch import watchlist
 from ortcache.daemon.watch.watcher import Watcher
 from ortcache.store import unbuilt_requests
@@ -28,6 +31,8 @@ from ortcache.store.disk import Disk
 
 # `watch` waits this long for the first scan, so that `status` can list what it found.
 FIRST_SCAN_SECONDS = 2.0
+# `status` first looks for deleted models. A hung mount delays it by no more than this.
+SEARCH_SECONDS = 0.25
 
 
 @dataclass(kw_only=True)
@@ -40,6 +45,7 @@ class ControlMethods:
     state: State
     scheduler: Scheduler
     tracker: Tracker
+    warmer: Warmer
     crashes: CrashMonitor
     watcher: Watcher
     notifications: Notifications
@@ -66,6 +72,7 @@ class ControlMethods:
     def status(self, params: Params, caller: Caller) -> Reply:
         limit, index = parse(params, Status).limit, self._view.index
         self.notifications.catch_up(caller)
+        self._forget_deleted(caller)
         summarize = partial(
             report.status,
             self._view,
@@ -98,6 +105,21 @@ class ControlMethods:
             "overhead_bytes": self.disk.overhead(),
             **caller.with_heartbeat(summarize),
         }
+
+    def _forget_deleted(self, caller: Caller) -> None:
+        """No event reports the deletion of a model outside the watched folders."""
+        view, doing = self._view, "looking for deleted models"
+        known = {*view.models.rows, *view.memory.skipped, *self.tracker.unread}
+        unwatched = [
+            path
+            for path in known
+            if not any(one.watched for one in view.subscriptions(path).values())
+        ]
+        if unwatched and not self.scheduler.is_hung(doing):
+            search = self.scheduler.share(
+                doing, lambda _: self.warmer.forget_deleted(unwatched), doing=doing
+            )
+            caller.wait(search.done, time.monotonic() + SEARCH_SECONDS, lambda: doing)
 
     def explain(self, params: Params, caller: Caller) -> Reply:
         path = checked_path(parse(params, OfModel).path)
@@ -132,19 +154,50 @@ class ControlMethods:
     def watch(self, params: Params, caller: Caller) -> Reply:
         given: Folders = parse(params, Folders)
         parse(given.ask)
-        for body in watchlist.expanded(given.ask, self.settings.checked()):
-            task = finished(self.scheduler.plan(body, urgent=True), caller)
-            if task.error:
-                raise task.error
-            if task.result.refusal:
-                raise OrtcacheError(task.result.refusal[1], task.result.hint)
+        watch_list, settings = self.watcher.watch_list, self.settings.checked()
+        watch_list.reload_enabled()
+        bodies = [given.ask]
+        is_open = watchlist.leaves_interpreter_open(given.ask, settings)
+        if is_open and given.active and not watchlist.is_own(given.active):
+            bodies = [
+                body | {"optional": True}
+                for body in (given.ask, given.ask | {"python": given.active})
+            ]
+        builders = self._builders(watch_list.expanded(bodies), caller)
         folders = list(map(checked_path, given.folders))
-        add = partial(self.watcher.watch_list.add, include=given.include, exclude=given.exclude)
-        caller.with_heartbeat(partial(add, folders, given.ask))
+        add = partial(watch_list.add, include=given.include, exclude=given.exclude)
+        caller.with_heartbeat(partial(add, folders, bodies))
         deadline = time.monotonic() + FIRST_SCAN_SECONDS
         for root in self.watcher.sync():
             caller.wait(root.scanned, deadline, lambda: "scanning")
-        return {"watched": [root for root in self.watcher.describe() if root["path"] in folders]}
+        watched = [root for root in self.watcher.describe() if root["path"] in folders]
+        return {"watched": watched, "builders": builders}
+
+    def _builders(self, bodies: list[AskJson], caller: Caller) -> list[Reply]:
+        """Say what builds each configuration. Raises if a required one cannot, or none can."""
+        found, errors = [], []
+        tasks = [self.scheduler.plan(body, urgent=True) for body in bodies]
+        for body, task in zip(bodies, tasks, strict=True):
+            if error := finished(task, caller).error:
+                raise error
+            target: Target = task.result
+            if target.refusal:
+                errors.append(OrtcacheError(target.refusal[1], target.hint))
+                if not body.get("optional"):
+                    raise errors[-1]
+            plan = target.plan
+            found.append(
+                {
+                    "python": (plan and (plan.ask.library or plan.ask.python))
+                    or builder(body)
+                    or sys.executable,
+                    "onnxruntime": plan and plan.facts["toolchain.onnxruntime"],
+                    "problem": target.refusal and target.refusal[1],
+                }
+            )
+        if len(errors) == len(bodies):
+            raise errors[-1]
+        return found
 
     def unwatch(self, params: Params, caller: Caller) -> Reply:
         folders = list(map(checked_path, parse(params, Folders).folders))

@@ -55,6 +55,7 @@ class LookupMethods:
             ask=given.ask,
             wait=given.wait,
             is_implicit=given.implicit,
+            retry=given.retry,
             for_app=True,
             will_load=given.hold,
             will_measure=given.measures and given.wait is None,

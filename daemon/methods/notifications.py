@@ -31,6 +31,8 @@ from ortcache.store.records import LoanKey
 
 # A reported saving beyond this is a client's mistake, and would spoil the total for good.
 MAX_SAVED_SECONDS = 1e6
+_BUILT_ALREADY = "it has an artifact by now, which the next session gets"
+_DELETED = "the app deleted the model before it could be built"
 _PATH_REFUSED = "no artifact is built for a file at this path"
 
 
@@ -114,6 +116,12 @@ class Notifications:
         if kind == protocol.SMALL:
             reason = protocol.too_quick(given.seconds or 0, self.engine.min_saving)
             return kind, {"state": "bypassed", "reason": reason, "quick": True}
+        if kind == "bypassed" and not os.path.exists(path):
+            return kind, {"state": "bypassed", "reason": _DELETED, "quick": False}
         if kind == "bypassed":
             return kind, {"state": "bypassed", "reason": _PATH_REFUSED, "quick": False}
-        return kind, {"state": "building", "reason": protocol.SLOW_TO_LOAD, "quick": False}
+        subscription = self.state.view.subscriptions(path).get(target.ask.id)
+        if subscription and self.state.view.artifact(subscription.keys):
+            return kind, {"state": "bypassed", "reason": _BUILT_ALREADY, "quick": False}
+        reason = protocol.slow_to_load(self.engine.outlook())
+        return kind, {"state": "building", "reason": reason, "quick": False}

@@ -73,7 +73,9 @@ class Replies:
         reply = protocol.miss(miss.reason, miss.state)
         reply |= {"hint": miss.hint, "miss": lookup.missed or miss.kind}
         if miss is benefit.UNMEASURED:
-            reply["min_saving"] = float(self.settings.current.build.min_saving)
+            settings = self.settings.current
+            reply["min_saving"] = float(settings.build.min_saving)
+            reply["outlook"] = protocol.outlook(has_shared_cache=bool(settings.remote.url))
         if miss.has_faster_options and lookup.target and lookup.target.plan:
             reply["faster_options"] = lookup.target.plan.faster_options()
         return reply
@@ -94,6 +96,13 @@ class Replies:
             "confirm": None,
             "miss": lookup.missed,
         }
+        if lookup.missed:
+            reply["waited"] = "the app waited for the " + (
+                "download" if lookup.was_downloaded else "build"
+            )
+            reply["waited"] += (
+                f", since at an earlier start {lookup.lost.reason}" if lookup.lost else ""
+            )
         if kind.loads_source:
             # ORT reads the source itself, so the client checks these again after its load.
             names = artifacts.listing(self._store.artifacts / artifact.folder)

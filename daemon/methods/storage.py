@@ -52,7 +52,8 @@ class StorageMethods:
         given: Collect = parse(params, Collect)
         self.settings.checked()
         doing = "looking for deleted models"
-        search = self.scheduler.share(doing, lambda _: self.warmer.forget_deleted(), doing=doing)
+        find = self.warmer.deleted if given.dry_run else self.warmer.forget_deleted
+        search = self.scheduler.share((doing, given.dry_run), lambda _: find(), doing=doing)
         caller.wait(search.done, time.monotonic() + _SEARCH_SECONDS, lambda: doing)
         self.loan_reviews.wait(caller)
         collect = partial(
@@ -61,6 +62,7 @@ class StorageMethods:
             older_than=given.older_than,
             dry_run=given.dry_run,
             is_command=True,
+            deleted=search.result or (),
         )
         reply = caller.with_heartbeat(collect)
         if not given.dry_run:

@@ -180,6 +180,7 @@ class Watcher:
     def sync(self) -> list[Root]:
         """Start and stop threads until they match the list of watched folders."""
         with self._lock:
+            self.watch_list.reload_enabled()
             if (listed := self.watch_list.folders()) is not self._listed:
                 self._replace_roots(listed)
             for root in (root for root in self._roots if not root.started):

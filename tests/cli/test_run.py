@@ -26,7 +26,8 @@ APP = (
 def test_wait_summary_and_require_hit(cache, models, path):
     heavy = save(slow(0), models / "slow.onnx")
     missed = cli("run", "--wait", "--require-hit", "--", *APP, heavy, path, code=1).stderr
-    assert ("building" in missed, "2 of 2 sessions missed" in missed) == (True, True)
+    assert ("building" in missed, "1 of 2 sessions missed" in missed) == (True, True)
+    assert missed.endswith("hint: first run the app with `ortcache run --wait`\n")
     assert (cache.counter("builds"), cache.state(heavy)) == (1, "ready")
     assert cli("run", "--require-hit", "--", *APP, heavy).stderr == ""
     hit, small = cli("run", "--summary", *APP, heavy, path).stderr.splitlines()

@@ -5,7 +5,7 @@ import pytest
 from ortcache._common.protocol import OrtcacheError
 from ortcache.cli.shells import SETTERS
 from tests.support import systems
-from tests.support.harness import ORTCACHE, cli, run
+from tests.support.harness import ORTCACHE, cli, cli_json, run, tool
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,7 @@ from tests.support.harness import ORTCACHE, cli, run
         ("sh", "it's", "export A='it'\"'\"'s'"),
         ("sh", "", "export A=''"),
         ("sh", "a\x1bb", "export A=a\"$(printf '\\033')\"b"),
+        ("fish", "it's\\", "set -gx A 'it\\'s\\\\'"),
         ("cmd", "C:\\a b&c", 'set "A=C:\\a b&c"'),
         ("cmd", "é\u3000^", 'set "A=é\u3000^"'),
         ("powershell", 'C:\\$a `"', '$env:A = "C:\\`$a ```""'),
@@ -44,6 +45,26 @@ def test_sh_gets_every_byte_back():
     script = 'eval "$("$0" env)"; printf %s "$PYTHONPATH" | od -An -v -tx1'
     found = bytes.fromhex(run("sh", "-c", script, ORTCACHE, env=env).stdout)
     assert found.partition(b":")[2] == os.fsencode(value)
+
+
+def test_fish_gets_every_byte_back_and_can_undo_it():
+    value = os.fsdecode(bytes(range(1, 256)) + "(false) \u202e é".encode())
+    show = "printenv PYTHONPATH | od -An -v -tx1; echo -"
+    script = f"""$argv[1] env --shell fish | source; {show}
+$argv[1] env --shell fish --unset | source; {show}"""
+    env = {"PYTHONPATH": value, "LC_ALL": "C.UTF-8"}
+    said = run(tool("fish", "fish"), "--no-config", "-c", script, ORTCACHE, env=env).stdout
+    on, off, _ = map(bytes.fromhex, said.split("-"))
+    assert on.partition(b":")[2] == off == os.fsencode(value + "\n")
+
+
+@pytest.mark.parametrize("own", [{}, {"PYTHONPATH": "/mine", "ORTCACHE_BYTES": "0"}])
+@systems.shell
+def test_unset_restores_the_environment(own):
+    script = 'env | sort; echo ====; eval "$("$0" env)"; eval "$("$0" env --unset)"; env | sort'
+    before, after = run("sh", "-c", script, ORTCACHE, env=own).stdout.split("====\n")
+    assert after == before
+    assert cli_json("env", "--unset", env=own) == {}
 
 
 def test_the_shell_may_be_in_any_letter_case():

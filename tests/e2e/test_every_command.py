@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from tests.support import environments
 from tests.support.apps import session_under
 from tests.support.graphs import layers, save
-from tests.support.harness import cli, cli_json, tool
+from tests.support.harness import cli, cli_json, run, tool
 
 APP = """import json, sys, numpy as np, onnxruntime as ort
 session = ort.InferenceSession(sys.argv[1], providers=list(map(tuple, json.loads(sys.argv[2]))))
@@ -64,7 +65,11 @@ def test_a_whole_day(cache, models, tmp_path, provider):
 
 
 def check_the_other_commands(cache, path):
+    python = environments.layered(path.parents[1] / "app")
+    assert "enabled" in cli("enable", python).stdout
+    assert run(python, "-I", "-c", environments.APP, path).stdout.split() == ["hit"]
     for words, shown in (
+        (("disable", python), "disabled"),
         (("build", path), "ready"),
         (("explain", path), "downloaded"),
         (("hash", path), path.name),

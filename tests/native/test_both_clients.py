@@ -120,7 +120,9 @@ WITH_A_DAEMON = [
         }
     ),
     Case({"path=new.onnx": too_quick(QUICK), "bytes=new.onnx": too_quick(QUICK)}, {}, QUICK),
-    Case({"path=own/slow.onnx": ("building", protocol.SLOW_TO_LOAD), "bytes=own/new.onnx": STORED}),
+    Case(
+        {"path=own/slow.onnx": ("building", protocol.slow_to_load()), "bytes=own/new.onnx": STORED}
+    ),
 ]
 
 # No daemon runs, and none comes up, so a session that waited for one would give another reason.

@@ -144,3 +144,17 @@ def test_an_unusable_folder_is_reported_and_starts_nothing(app, starter, path, t
     held, root = starter(), f"{path}/cache"
     said = run(*held.run, *app, f"path={path}", f"bytes={path}", env={"ORTCACHE_DIR": root}).stderr
     assert said.count(f"{paths.unusable(root)}; set ORTCACHE_DIR") == 2 and not held.count()
+
+
+def test_the_log_has_each_decision_and_ignored_error(cache, app, path, tmp_path):
+    env = {"ORTCACHE_LOG": str(file := tmp_path / "client.log"), "ORT_TOKEN": "hunter22"}
+    cli("run", *app, f"path={path}", env=env)
+    cli("build", path, "--python", library(), env={"ORT_TOKEN": "hunter22"})
+    assert cli("run", *app, f"path={path}", env=env).stderr == ""
+    lines = [line.split(" ", 2)[2] for line in file.read_text().splitlines()]
+    assert lines[0].startswith(f'request for "{path}" under onnxruntime 1.24')
+    assert (lines[1], lines[-1]) == ('ignored: "no daemon was running"', f'hit "{path}"')
+    assert "hunter22" not in file.read_text()
+    assert (
+        "answered hit" in cli("run", *app, f"path={path}", env={**env, "ORTCACHE_LOG": "-"}).stderr
+    )

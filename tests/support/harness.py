@@ -49,7 +49,7 @@ def tool(name, program="python"):
         if name not in ("openvino", "onnxruntime-1.24"):
             pytest.skip(f"{name} is installed for Linux only")
         path = ROOT / ".tools/windows" / name / "Scripts/python.exe"
-    if name.startswith(("openvino", "plugins", "vulkan")) and platform.machine() not in _X86:
+    if name.startswith(("openvino", "plugins", "vulkan", "gpu")) and platform.machine() not in _X86:
         pytest.skip(f"{name} is for x86-64 only")
     if not path.exists():
         commit = _RELEASE_COMMITS.get(name)

@@ -1,0 +1,171 @@
+"""What `ortcache run` prints when its app has ended: how each session was served, and what to do.
+
+The app waits for this module's imports, so what only a miss needs is imported on use.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ortcache._common import paths
+from ortcache._common.environment import is_disabled
+from ortcache._common.protocol import UNQUEUED, OrtcacheError
+from ortcache.cli import handover
+from ortcache.cli.output import badge, complain, remark, short_path
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    # A line of the report file, as ``messages.SummaryLine`` describes it. "ask" is its request.
+    Line = dict[str, Any]
+
+# With more models than this that load too quickly, they are only counted.
+MAX_QUICK_SHOWN = 5
+_OVERWRITTEN = (
+    "a script that sets PYTHONPATH or LD_PRELOAD must keep what is in it already; "
+    "`ortcache enable` needs no variable, and also works under `python -I`"
+)
+_USE_WAIT = "use `ortcache run --wait`"
+
+
+def is_all_served(sessions: list[Line]) -> bool:
+    """For --require-hit."""
+    return bool(sessions) and not any(map(_is_miss, sessions))
+
+
+def show(sessions: list[Line], *, only_misses: bool) -> None:
+    """Print a line for each session, and each distinct remedy once, below its first miss."""
+    from ortcache._common import remedies
+
+    shown = list(filter(_is_miss, sessions)) if only_misses else sessions
+    quick = [
+        one for one in shown if remedies.TOO_QUICK in (one["reason"] or "") and not _is_miss(one)
+    ]
+    hints = set()
+    for line in shown:
+        if len(quick) > 1 and line in quick:
+            continue
+        remark(badge(_state(line)), _name(line), (f"  {_detail(line)}", "dim"))
+        hint = (
+            None
+            if line["state"] == "building"
+            else remedies.for_miss(line["state"], line["reason"])
+        )
+        if hint and hint not in hints and _is_miss(line):
+            hints.add(hint)
+            remark((f"{'hint':<9}", "cyan"), hint)
+    if len(quick) > 1:
+        _show_quick(quick)
+
+
+def explain_no_session(program: str, *, python_only: bool) -> None:
+    if is_disabled():
+        remark("no session was seen: ORTCACHE_DISABLE is set")
+        return
+    from ortcache.cli import elf_check
+
+    cause = ""
+    if python_only:
+        cause = "; --python-only leaves native code alone"
+    elif problem := handover.native_problem():
+        cause = f"; native apps are out of reach: {problem}"
+    elif problem := elf_check.obstacle(program):
+        cause = f"; {program} is out of reach: {problem}; {elf_check.EMBED}"
+    remark("no session was seen", cause)
+    remark(
+        (f"{'hint':<9}", "cyan"),
+        _OVERWRITTEN,
+    )
+
+
+def warn_of_builds(lines: list[Line], *, is_container: bool, was_cut_off: bool) -> None:
+    """Say that builds are still to be done, which a job that ends now would lose."""
+    if not any(line["state"] == "building" for line in lines):
+        return
+    if is_container:
+        text = f"this container ends now, and its unfinished builds with it; {_USE_WAIT}"
+    elif was_cut_off:
+        text = (
+            f"the last daemon was killed, as when a job's container ends; {_USE_WAIT} in such a job"
+        )
+    else:
+        text = f"builds go on in the background; in a job whose container ends now, {_USE_WAIT}"
+    remark((f"{'hint':<9}", "cyan"), text)
+
+
+def refuse(sessions: list[Line]) -> None:
+    """Print the error of --require-hit."""
+    from ortcache.config.units import plural
+
+    if not sessions:
+        complain("--require-hit: there was no session")
+        return
+    count = f"{sum(map(_is_miss, sessions)):,} of {plural(len(sessions), 'session')} missed"
+    hint = "first run the app with `ortcache run --wait`"
+    if os.environ.get(paths.BUNDLE):
+        hint += ", and then `ortcache export` its models"
+    complain(f"--require-hit: {count}", hint)
+
+
+def was_daemon_cut_off() -> bool:
+    """Whether the last daemon has left its socket, or apps' requests that it never read."""
+    try:
+        root = paths.cache_dir()
+        journal = f"{root}/{paths.JOURNAL}"
+        if not (os.path.exists(paths.socket_path(root)) or os.path.exists(journal)):
+            return False
+        from ortcache._resolvers import launch
+
+        if launch.lock_holder(root) is not None or paths.is_locked(root):
+            return False
+        if os.path.exists(paths.socket_path(root)):
+            return True
+        with open(journal, "rb") as file:
+            return b'"ask"' in file.read()
+    except (OrtcacheError, OSError):
+        return False
+
+
+def _is_miss(line: Line) -> bool:
+    """A model that ortcache chose to skip is no miss, unless a bundle should have had it."""
+    from ortcache._common import remedies
+
+    if line["state"] == "hit":
+        return bool(line["miss"])
+    return bool(line.get("unbundled")) or not remedies.is_skipped(line["reason"])
+
+
+def _state(line: Line) -> str:
+    if line["state"] == "hit" and line["miss"]:
+        return "download" if "the download" in (line.get("waited") or "") else "built"
+    is_unqueued = line["state"] == "building" and line["miss"] in UNQUEUED
+    return "pending" if is_unqueued else str(line["state"])
+
+
+def _name(line: Line) -> str:
+    return short_path(line["path"]) if line["path"] else "a model"
+
+
+def _detail(line: Line) -> str:
+    from ortcache.config.units import format_duration
+
+    if line.get("bundle"):
+        detail = f"from the bundle {line['bundle']}"
+    elif line["state"] == "hit" and line["miss"]:
+        detail = line.get("waited") or "the app waited for the build"
+    else:
+        saved = line["saved"] or 0
+        detail = (
+            line["reason"] or f"{format_duration(abs(saved))} {'saved' if saved >= 0 else 'lost'}"
+        )
+    problem = line.get("unbundled")
+    return f"{problem}; {detail}" if problem and problem not in detail else detail
+
+
+def _show_quick(lines: list[Line]) -> None:
+    if len(lines) <= MAX_QUICK_SHOWN:
+        for line in lines:
+            remark(badge("bypassed"), _name(line), (f"  {line['reason'].partition(',')[0]}", "dim"))
+    text = f"{len(lines):,} sessions load too quickly for a build to save build.min_saving"
+    remark(badge("skipped"), (text, "dim"))
