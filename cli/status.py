@@ -16,6 +16,8 @@ from ortcache.cli.output import badge, emit, label, say, short_path
 
 # `explain` lists at most this many sets of options for one requester.
 SETS_SHOWN = 3
+# A number with its unit, or a remark on one, such as the share of a build that its trial took.
+_FIGURES = re.compile(r" \([\d.][^()]*\)|[\d.]+ ?\w*")
 
 
 def status(
@@ -96,7 +98,7 @@ def _say_requests(recipes: list[dict[str, Any]]) -> None:
 
 def _say_history(events: list[dict[str, Any]]) -> None:
     """List the events. Consecutive ones that differ only in their numbers share a line."""
-    runs = itertools.groupby(events, lambda e: (e["kind"], re.sub(r"[\d.]+ ?\w*", "", e["text"])))
+    runs = itertools.groupby(events, lambda e: (e["kind"], _FIGURES.sub("", e["text"])))
     for i, (_, run) in enumerate(runs):
         *earlier, event = run
         at = time.strftime("%b %d %H:%M:%S", time.localtime(event["at"]))
