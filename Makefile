@@ -27,7 +27,7 @@ SLOW = tests/e2e/test_conformance.py tests/e2e/test_healing.py tests/e2e/test_re
 	tests/compiler/test_openvino.py tests/model/test_fuzz.py tests/store/test_remote.py \
 	tests/e2e/test_containers.py tests/compiler/test_toolchains.py tests/client/test_no_code_change.py \
 	tests/daemon/test_durability.py tests/e2e/test_every_command.py \
-	tests/e2e/test_temporary.py tests/cli/test_enable.py \
+	tests/e2e/test_temporary.py tests/e2e/test_enable.py \
 	tests/hosts tests/providers tests/bundles tests/native
 
 test: env

@@ -1,10 +1,11 @@
-"""What importing the client and running `status` cost."""
+"""What an enabled environment, importing the client and running `status` cost."""
 
 import os
 import statistics
 import sys
 
 from benchmarks.common import in_turns, ms, scratch, target, whole
+from tests.support.environments import layered
 from tests.support.graphs import save, seeded
 from tests.support.harness import ORTCACHE, app, cli, until
 
@@ -24,7 +25,22 @@ print((clock() - middle) / (middle - start))"""
     return app(sys.executable, code)
 
 
+def hook_cost() -> None:
+    """What `enable` adds to a start of Python that never imports onnxruntime."""
+    with scratch() as (_, folder):
+        plain, enabled = (layered(folder / name) for name in ("plain", "enabled"))
+        cli("enable", enabled)
+        found = in_turns(
+            10 * ROUNDS,
+            plain=lambda: whole(plain, "-c", "pass"),
+            enabled=lambda: whole(enabled, "-c", "pass"),
+        )
+    added = 1000 * (found["enabled"] - found["plain"])
+    target(f"ms that `enable` adds to a start of {ms(found['plain'])} ms", added, most=1)
+
+
 def main() -> None:
+    hook_cost()
     share = statistics.median(import_share() for _ in range(ROUNDS))
     target("import ortcache, in % of import onnxruntime", 100 * share, most=5)
     found = in_turns(

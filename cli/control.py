@@ -189,8 +189,8 @@ def _state_from_disk(problems: list[str]) -> "tuple[LiveSettings, StateView]":
     if (foreign := foreign_store()) and not any(foreign in problem for problem in problems):
         problems.append(f"{foreign}; {paths.NO_STORE_HINT}")
     for demand in state.view.index.demands:
-        is_requested = any(one.asked for one in demand.wants.values())
-        if is_requested and not os.path.exists(demand.path):
+        is_watched = any(one.watched for one in demand.wants.values())
+        if not is_watched and not os.path.exists(demand.path):
             state.model_forgotten(demand.path)
     for method, params in journal.read(store):
         reason, path = params.get("reason"), params.get("path")

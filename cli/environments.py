@@ -20,18 +20,18 @@ from ortcache.store.paths import StorePaths, write_atomically
 
 OLDEST_PYTHON = [3, 10]
 _HINT = "name the folder of a virtual or conda environment, such as .venv"
-_PLACES = {"ORTCACHE_DIR": paths.chosen_dir, "ORTCACHE_CONFIG": paths.config_file}
+_PATH_VARIABLES = {"ORTCACHE_DIR": paths.chosen_dir, "ORTCACHE_CONFIG": paths.config_file}
 _ANSWER_SECONDS = 120
 # This runs under any Python, also one that is too old.
 _DESCRIBE = """import json, os, sys, sysconfig
 is_own = any(os.path.exists(os.path.join(sys.prefix, n)) for n in ("pyvenv.cfg", "conda-meta"))
 print(json.dumps([sys.version_info[:2], is_own, sys.prefix, sysconfig.get_path("purelib")]))"""
-# Compiling the hook takes longer than running it, and the app's user may not be able to save that.
+# The app's user may be unable to write the .pyc, and would then compile the hook at every start.
 _COMPILE = "import py_compile, sys; py_compile.compile(sys.argv[1], doraise=True)"
 
 
 def active() -> str | None:
-    """Return the folder of the shell's active environment. A virtual one may be inside conda's."""
+    """Return the folder of the shell's active environment. VIRTUAL_ENV wins if both are set."""
     return os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
 
 
@@ -47,10 +47,10 @@ def find(path: str) -> Environment:
         raise OrtcacheError(f"{path} {what}", _HINT)
     try:
         said = _run(python, "-E", "-c", _DESCRIBE)
-        version, is_own, prefix, site = json.loads(said.splitlines()[-1])
+        version, is_environment, prefix, site = json.loads(said.splitlines()[-1])
     except (ValueError, IndexError, TypeError):
-        raise OrtcacheError(f"{python} is no Python", _HINT) from None
-    if not is_own:
+        raise OrtcacheError(f"{python} is not a Python interpreter", _HINT) from None
+    if not is_environment:
         hint = f"{_HINT}, or start the app with `ortcache run`"
         raise OrtcacheError(f"{python} is in no virtual or conda environment", hint)
     if version < OLDEST_PYTHON:
@@ -60,18 +60,17 @@ def find(path: str) -> Environment:
 
 def enable(environment: Environment) -> dict[str, str]:
     """Write the hook, and return the user's variables that now apply to its apps by default."""
-    variables = {name: place() for name, place in _PLACES.items() if os.environ.get(name)}
+    variables = {name: place() for name, place in _PATH_VARIABLES.items() if os.environ.get(name)}
     # Whoever can run the environment's Python must be able to read them, or it prints an error.
     mode = os.stat(environment.site).st_mode & 0o644
     try:
         _write(environment.hook_file, _hook(variables), mode)
         _run(environment.python, "-I", "-c", _COMPILE, environment.hook_file)
         _write(environment.pth_file, f"import {paths.HOOK}\n", mode)
-    except OSError as error:
+    except (OSError, OrtcacheError) as error:
         with contextlib.suppress(OSError):
             _remove_hook(environment)
-        text = f"{environment.site} cannot be written: {error.strerror}"
-        raise OrtcacheError(text, "run this as its owner, or use `ortcache run`") from error
+        raise _unwritable(environment, error) from error
     return variables
 
 
@@ -90,11 +89,19 @@ def disable(path: str) -> tuple[str, bool]:
     if not (environment and (environment.has_hook() or not python_of(path))):
         environment = find(path)
     was_enabled = environment.has_hook()
-    _remove_hook(environment)
+    try:
+        _remove_hook(environment)
+    except OSError as error:
+        raise _unwritable(environment, error) from error
     with contextlib.suppress(OSError):
         os.unlink(file := enabled.file_for(root, environment.prefix))
         os.rmdir(os.path.dirname(file))
     return environment.prefix, was_enabled
+
+
+def _unwritable(environment: Environment, error: Exception) -> OrtcacheError:
+    text = f"{environment.site} cannot be changed: {getattr(error, 'strerror', None) or error}"
+    return OrtcacheError(text, "run this command as the environment's owner")
 
 
 def _hook(variables: dict[str, str]) -> str:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # With more models than this that load too quickly, they are only counted.
 MAX_QUICK_SHOWN = 5
 _OVERWRITTEN = (
-    "a script that sets PYTHONPATH or LD_PRELOAD must keep what is in it already; "
+    "a script must add to PYTHONPATH and LD_PRELOAD, and not overwrite them; "
     "`ortcache enable` needs no variable, and also works under `python -I`"
 )
 _USE_WAIT = "use `ortcache run --wait`"
@@ -84,7 +84,7 @@ def warn_of_builds(lines: list[Line], *, is_container: bool, was_cut_off: bool) 
     if not any(line["state"] == "building" for line in lines):
         return
     if is_container:
-        text = f"this container ends now, and its unfinished builds with it; {_USE_WAIT}"
+        text = f"this container ends now, so its unfinished builds are lost; {_USE_WAIT}"
     elif was_cut_off:
         text = (
             f"the last daemon was killed, as when a job's container ends; {_USE_WAIT} in such a job"
@@ -109,7 +109,7 @@ def refuse(sessions: list[Line]) -> None:
 
 
 def was_daemon_cut_off() -> bool:
-    """Whether the last daemon has left its socket, or apps' requests that it never read."""
+    """Whether the last daemon left a stale socket behind, or requests that it never read."""
     try:
         root = paths.cache_dir()
         journal = f"{root}/{paths.JOURNAL}"
@@ -132,7 +132,7 @@ def _is_miss(line: Line) -> bool:
     from ortcache._common import remedies
 
     if line["state"] == "hit":
-        return bool(line["miss"])
+        return bool(line["miss"])  # it has waited for the build
     return bool(line.get("unbundled")) or not remedies.is_skipped(line["reason"])
 
 
@@ -167,5 +167,5 @@ def _show_quick(lines: list[Line]) -> None:
     if len(lines) <= MAX_QUICK_SHOWN:
         for line in lines:
             remark(badge("bypassed"), _name(line), (f"  {line['reason'].partition(',')[0]}", "dim"))
-    text = f"{len(lines):,} sessions load too quickly for a build to save build.min_saving"
-    remark(badge("skipped"), (text, "dim"))
+    text = f"for {len(lines):,} quick sessions, a build would save less than build.min_saving"
+    remark(badge("bypassed") if len(lines) > MAX_QUICK_SHOWN else badge(""), (text, "dim"))

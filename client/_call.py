@@ -4,7 +4,7 @@
 2. Who has an answer? The first answer counts, from these in order:
    - a bundle, if ORTCACHE_BUNDLE names any (``bundles``);
    - the daemon, if it runs (``daemon``);
-   - its ready records, which spare a CPU session the wait for its start (``records``);
+   - ready records, which let a CPU session hit without waiting for a daemon (``records``);
    - a daemon that is started for this request.
 3. How is it loaded? ``SessionCall`` loads an offer. If that does not load, or is no longer valid
    after the load, its resolver names what to try next. The last resort is always the source.
@@ -182,20 +182,20 @@ class SessionCall:
         self.answer: Offer | Miss | None = None
 
     def create(self, loader: Loader) -> None:
-        # This thread's CPU time, since a busy machine or a cold disk stretches the clock's.
+        # This thread's CPU time, since a busy machine or a cold disk inflates the elapsed time.
         started = thread_time()
         arguments = (loader.model, loader.sess_options, loader.providers, loader.provider_options)
         try:
             answer = resolve(self._request, *arguments, self._kwargs | loader.kwargs)
         except (ValueError, RuntimeError) as error:
-            # This is from the app's signal handler. ORT's constructor would catch these two types,
-            # and retry with another provider.
+            # ``resolve`` lets only errors of the app's signal handlers through. ORT's constructor
+            # would catch these two types, and retry with another provider.
             raise Interrupted(error) from None
         try:
             self._load(loader, answer, started)
-        except RuntimeError:
-            # ORT has its own classes for a model's errors, so this one is a provider's.
-            if self._request.fallback:
+        except RuntimeError as error:
+            # ORT has its own classes for a model's errors, so a plain RuntimeError is a provider's.
+            if type(error) is RuntimeError and self._request.fallback:
                 self._request.fallback.note_error()
             raise
 
@@ -223,7 +223,7 @@ class SessionCall:
             return False
         # ORT is given only those that work from here on, so nothing more can be learned.
         request.ask, request.fallback, request.bundle_search = fallback.reduced_ask(), None, None
-        request.retries = not fallback.unstarted
+        request.forgets_failures = not fallback.unstarted
         loader.leave_out(fallback.unstarted)
         return True
 
@@ -298,7 +298,7 @@ def _seconds_since(started: float) -> float:
     return seconds
 
 
-# An app with a bundle may go on to drop the rights that it needs to import these.
+# Import these now, since an app with a bundle may drop its privileges later.
 if os.environ.get(paths.BUNDLE):
     for _name in (
         "ortcache._resolvers.bundles",

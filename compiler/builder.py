@@ -100,7 +100,8 @@ class Builder:
             except WorkerError as error:
                 # Half-deleted packages cause any kind of error, and none is the model's fault.
                 needed = needed_files(stored_form(plan.ask))
-                if error.kind != "cancelled" and (gone := [n for n in needed if not signature(n)]):
+                gone = [name for name in needed if not signature(name)]
+                if gone and error.kind not in ("cancelled", "setup"):
                     raise WorkerError(f"{gone[0]} was deleted during the build", "setup") from error
                 if error.kind not in ("killed", "timeout"):
                     raise

@@ -27,7 +27,7 @@ from ortcache.daemon.tracker import Tracker
 from ortcache.store.disk import Disk
 from ortcache.store.records import Artifact, Model, Subscription
 
-# A file that stays open for writing is checked less and less often, down to this interval.
+# A file that stays open for writing is checked at an interval that doubles up to this.
 MAX_RECHECK_SECONDS = 600.0
 # A missing file keeps its subscriptions this long at most. It may come back, but few do.
 MISSING_SECONDS = 86400.0
@@ -54,8 +54,8 @@ class Warmer:
     clock: Callable[[], float]
     # Returns the configurations of the watched folders that hold a path.
     watched_configurations: Callable[[str], list[AskJson]]
-    # By path: the read that warming started, the next pause for a file that stat cannot vouch
-    # for yet, and the time until which a deleted watched file may come back.
+    # By path: the read that warming started, the next pause for a file that is too new to
+    # trust, and the time until which a deleted watched file may come back.
     _reads: dict[str, SharedTask] = field(default_factory=dict)
     _recheck_seconds: dict[str, float] = field(default_factory=dict)
     _rewrite_deadlines: dict[str, float] = field(default_factory=dict)
@@ -157,7 +157,7 @@ class Warmer:
     def _prune(
         self, path: str, model: Model | None, watched: Container[str], *, exists: bool
     ) -> bool:
-        """Drop outdated subscriptions. Return False if only watched folders can still need it."""
+        """Drop outdated subscriptions. Return whether an app or a command still needs it."""
         if exists:
             self._rewrite_deadlines.pop(path, None)
         subscriptions = self._view.subscriptions(path).items()
@@ -169,26 +169,27 @@ class Warmer:
         settings = self.settings.current.build
         size = model.size if model and not model.problem and settings.min_saving else None
         obsolete = {ask_id for ask_id, one in unwatched.items() if benefit.has_shrunk(one, size)}
-        obsolete |= self._of_deleted_interpreters(path, model, unwatched)
+        obsolete |= self._prune_deleted_interpreters(path, model, unwatched)
         max_age = settings.remember if exists else min(settings.remember, MISSING_SECONDS)
         return self.state.prune_subscriptions(
             path, watched=watched, obsolete=obsolete, max_age=max_age
         )
 
-    def _of_deleted_interpreters(
+    def _prune_deleted_interpreters(
         self, path: str, model: Model | None, subscriptions: dict[str, Subscription]
     ) -> set[str]:
-        """Return the ids to drop. The latest subscription for each plan may stay.
+        """Return the ids of the subscriptions to drop because their interpreter is gone.
 
-        If it is served, it keeps the model's row and the artifact's worth for the app's next
-        interpreter. If its build was lost, it keeps the reason.
+        The latest for each plan stays in two cases. If it has an artifact, the app's next
+        interpreter can use that, and need not hash the model again. If the interpreter was deleted
+        before the build, the subscription holds that reason.
         """
-        dropped, later_plans = set(), set()
+        dropped, seen_plans = set(), set()
         for ask_id, one in sorted(subscriptions.items(), key=lambda item: -item[1].asked):
             ask = self._view.index.asks.get(ask_id)
             missing = self._missing(ask.body) if ask else "its interpreter"
-            is_latest = one.plan not in later_plans
-            later_plans.add(one.plan)
+            is_latest = one.plan not in seen_plans
+            seen_plans.add(one.plan)
             if not missing or (is_latest and self._is_settled(model, one)):
                 continue
             is_recent = self._view.now() - one.asked < MISSING_SECONDS
@@ -228,7 +229,7 @@ class Warmer:
         self.scheduler.drop_stale_builds(path, is_deleted=is_deleted)
 
     def _untrusted_model(self, path: str, read: SharedTask) -> Model | None:
-        """Return what a read found although stat cannot vouch for it, and check again later."""
+        """Return the row of a file too new for its signature to be trusted, and check it later."""
         model: Model | None = read.result.model if read.result else None
         if model and not self.tracker.are_unchanged(model.files):
             self.tracker.notice_change(path)
@@ -287,7 +288,7 @@ class Warmer:
         return None
 
     def _targets_of(self, path: str, bodies: list[AskJson]) -> dict[str, Target] | None:
-        """Return them by id. If one must be planned first, return None and warm the path then."""
+        """Return the targets by id, or None if one must be planned before the path is warmed."""
         found = {}
         for body in bodies:
             if not (target := self.targets.known(body)):

@@ -1,9 +1,11 @@
 """The rules of the architecture that are about calls, which import-linter does not see."""
 
+import ast
 import re
 
 import pytest
 
+from ortcache._common import remedies
 from tests.support.harness import ROOT
 
 SOURCE = [
@@ -54,3 +56,11 @@ def test_that(rule):
     }
     assert found
     assert [name for name in found if not name.startswith(places)] == []
+
+
+def test_each_remedy_is_for_a_reason_that_exists():
+    texts = [file.read_text("utf-8") for file in (ROOT / "native").glob("*.c")]
+    for file in (one for one in SOURCE if one.name != "remedies.py"):
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+        texts += (str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [phrase for phrase in remedies.REMEDIES if phrase not in "\n".join(texts)] == []

@@ -53,11 +53,9 @@ def lasting_python(package: str) -> str:
     ones and is deleted when the app ends.
     """
     python, folder = sys.executable, os.path.dirname(package)
-    if (
-        not python
-        or package.startswith(sys.prefix + os.sep)
-        or not folder.endswith("site-packages")
-    ):
+    is_borrowed = folder.endswith("site-packages") and not package.startswith(sys.prefix + os.sep)
+    # Whoever sets PYTHONPATH has chosen this interpreter for those packages.
+    if not (python and is_borrowed) or folder in os.environ.get("PYTHONPATH", "").split(os.pathsep):
         return python
     # site-packages is two or three folders below the environment, depending on the system.
     for prefix in (

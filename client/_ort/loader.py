@@ -84,6 +84,7 @@ def intercept(
     finally:
         intercepted.discard(id(session))
         attributes.pop(_ort.CREATE, None)
+        del create_hook  # it refers to itself, and that cycle would keep the session alive
     return f"this onnxruntime has changed {unknown}; upgrade ortcache" if unknown else _ort.REPLACED
 
 

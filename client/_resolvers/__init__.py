@@ -39,7 +39,7 @@ class Request:
     # For a request with an accelerator: which of its providers do not start here.
     fallback: Fallback | None = None
     # Whether they have just begun to work, so that the daemon is to forget its failed builds.
-    retries = False
+    forgets_failures = False
 
     def __init__(self, *, wait: float | None, recipe: str | None, is_session: bool) -> None:
         self.wait, self.recipe, self.is_session = wait, recipe, is_session

@@ -62,7 +62,7 @@ def _resolve(request: Request, start: connection.Start) -> Offer | Miss:
         params["hold"] = True
         params["measures"] = request.wait is None
         params["borrows"] = not request.is_for_cpu()
-    if request.retries:
+    if request.forgets_failures:
         params["retry"] = True
     reply = call_about_model("lookup", params, _Progress(request), start=start, wait=request.wait)
     if request.copy and changed_file([request.copy]):

@@ -4,8 +4,8 @@ onnxruntime-gpu always lists TensorRT and CUDA. If one cannot start, ORT either 
 without it, or raises an error, after which its constructor tries again with other providers. Only
 the app's own process can tell, since it may have loaded libraries that no worker has.
 
-So a session notes what happened in a small file. Later requests leave those providers out, but ORT
-is still given them. It warns as ever, and a provider that has begun to work is noticed at once.
+So a session notes what happened in a small file. Later lookups omit those providers, but ORT still
+receives them. So it prints its usual warnings, and a provider that works again is noticed at once.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
     from ortcache._common.messages import Ask
 
-# This stands in the note if ORT has raised an error.
+# The whole content of a note if ORT raised an error.
 _RAISES = "raises"
-RAISED_BEFORE = "its provider raised an error at the last start, and is cached from the next"
+RAISED_BEFORE = "its provider raised an error at the last start, so no lookup was made"
 
 
 class Fallback:
@@ -61,7 +61,7 @@ class Fallback:
         self._note([_RAISES])
 
     def note_started(self, started: Collection[str]) -> bool:
-        """Return whether other providers have started than were expected to."""
+        """Return whether the set of providers that did not start has changed."""
         before, listed = self.unstarted, self._ask["runtime"]["providers"]
         names = (one["name"] for one in self._ask["providers"] if one["name"] not in CPU_PROVIDERS)
         self._note([name for name in names if name in listed and name not in started])

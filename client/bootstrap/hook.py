@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-# `enable` fills these in: ortcache's "package", "python" and "command", and the variables with
-# which its user had chosen a cache folder and a settings file.
+# `enable` fills these in: the paths of ortcache's "package", "python" and "command", and
+# ORTCACHE_DIR and ORTCACHE_CONFIG if they were set when it ran.
 INSTALLATION: "dict[str, str]" = {}
 USERS_VARIABLES: "dict[str, str]" = {}
 
@@ -38,7 +38,7 @@ class _Hook:
 def _installations() -> "Iterator[tuple[str, str]]":
     """Yield each place where the package may be, with its interpreter.
 
-    An upgrade may bring another version of Python, or another folder that the command links to.
+    An upgrade may change the version of Python, or the target of the command's symlink.
     """
     yield INSTALLATION["package"], INSTALLATION["python"]
     for program in (INSTALLATION["python"], os.path.realpath(INSTALLATION["command"])):
@@ -56,12 +56,12 @@ def _load_finder() -> "Any":
             if os.path.exists(file) and os.path.exists(python):
                 spec: Any = importlib.util.spec_from_file_location("_ortcache_bootstrap", file)
                 spec.loader.exec_module(bootstrap := importlib.util.module_from_spec(spec))
-                # Each user has a cache of their own.
+                # A cache is one user's, so the saved variables apply only to this file's owner.
                 is_same_user = (
                     not hasattr(os, "geteuid") or os.geteuid() == os.stat(__file__).st_uid
                 )
                 defaults.update(USERS_VARIABLES if is_same_user else {})
-                return bootstrap.enabled(python, defaults)
+                return bootstrap.make_finder(python, defaults)
     except Exception:  # the app then runs without ortcache
         pass
     return None
@@ -69,6 +69,6 @@ def _load_finder() -> "Any":
 
 if INSTALLATION:
     sys.meta_path.insert(0, _Hook())
-    # An earlier .pth file may have imported it.
+    # An earlier .pth file may have imported onnxruntime.
     if "onnxruntime" in sys.modules and (_finder := _load_finder()):
         _finder.install()

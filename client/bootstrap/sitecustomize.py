@@ -4,7 +4,7 @@ Then it steps aside for the app's own ``sitecustomize``. Every interpreter below
 this file, so it keeps to what Python 2.7 accepts. Until onnxruntime is imported it imports nothing,
 which would cost time, and hide a module of the app's that has the same name.
 
-In an enabled environment, ``hook.py`` loads this file under another name and calls ``enabled``.
+In an enabled environment, ``hook.py`` loads this file under another name and calls ``make_finder``.
 """
 
 import os
@@ -84,7 +84,7 @@ class _Loader:
         self._install()
 
 
-def enabled(python, defaults):
+def make_finder(python, defaults):
     # type: (str, dict[str, str]) -> Any
     """Return the finder for an enabled environment, and add what `run` would have set.
 

@@ -1,6 +1,5 @@
 """What people are told about a miss: the summary, the remedies, and the width of a terminal."""
 
-import ast
 import os
 import re
 import sys
@@ -8,23 +7,13 @@ import sys
 import pytest
 
 import ortcache
-from ortcache._common import remedies
 from ortcache.cli.layout import Name, fitted
 from tests.support import systems
 from tests.support.environments import APP
 from tests.support.graphs import save, seeded, slow
-from tests.support.harness import ROOT, cli, cli_json, on_terminal, until
-from tests.test_seams import SOURCE
+from tests.support.harness import cli, cli_json, on_terminal, until
 
 RUN = ("--", sys.executable, "-c", APP)
-
-
-def test_each_remedy_is_for_a_reason_that_exists():
-    texts = [file.read_text("utf-8") for file in (ROOT / "native").glob("*.c")]
-    for file in (one for one in SOURCE if one.name != "remedies.py"):
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-        texts += (str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    assert [phrase for phrase in remedies.REMEDIES if phrase not in "\n".join(texts)] == []
 
 
 def test_a_bypass_comes_with_its_remedy(cache, path):

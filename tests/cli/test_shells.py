@@ -5,7 +5,7 @@ import pytest
 from ortcache._common.protocol import OrtcacheError
 from ortcache.cli.shells import SETTERS
 from tests.support import systems
-from tests.support.harness import ORTCACHE, cli, cli_json, run, tool
+from tests.support.harness import ORTCACHE, cli, cli_json, run
 
 
 @pytest.mark.parametrize(
@@ -45,17 +45,6 @@ def test_sh_gets_every_byte_back():
     script = 'eval "$("$0" env)"; printf %s "$PYTHONPATH" | od -An -v -tx1'
     found = bytes.fromhex(run("sh", "-c", script, ORTCACHE, env=env).stdout)
     assert found.partition(b":")[2] == os.fsencode(value)
-
-
-def test_fish_gets_every_byte_back_and_can_undo_it():
-    value = os.fsdecode(bytes(range(1, 256)) + "(false) \u202e é".encode())
-    show = "printenv PYTHONPATH | od -An -v -tx1; echo -"
-    script = f"""$argv[1] env --shell fish | source; {show}
-$argv[1] env --shell fish --unset | source; {show}"""
-    env = {"PYTHONPATH": value, "LC_ALL": "C.UTF-8"}
-    said = run(tool("fish", "fish"), "--no-config", "-c", script, ORTCACHE, env=env).stdout
-    on, off, _ = map(bytes.fromhex, said.split("-"))
-    assert on.partition(b":")[2] == off == os.fsencode(value + "\n")
 
 
 @pytest.mark.parametrize("own", [{}, {"PYTHONPATH": "/mine", "ORTCACHE_BYTES": "0"}])

@@ -1,7 +1,9 @@
 """Each option enters the key, is applied at load, or bypasses the cache with a reason."""
 
+import gc
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import onnxruntime as ort
@@ -164,3 +166,11 @@ def test_wrong_arguments_raise_what_ort_raises(cache, path):
         ortcache.session(path, None, [CPU], [], enable_fallback=0)
     with pytest.raises(ValueError, match="wait must be"):
         ortcache.session(path, wait="yes")
+
+
+def test_a_session_is_freed_as_soon_as_the_app_drops_it(cache, path):
+    gc.disable()
+    try:
+        assert weakref.ref(ortcache.session(path, wait=True))() is None
+    finally:
+        gc.enable()
