@@ -7,6 +7,7 @@ and a .pth file that imports it. Python reads .pth files however it is started, 
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,13 @@ _COMPILE = "import py_compile, sys; py_compile.compile(sys.argv[1], doraise=True
 
 def active() -> str | None:
     """Return the folder of the shell's active environment. VIRTUAL_ENV wins if both are set."""
-    return os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
+    prefix = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
+    # `uv run --with` activates a temporary environment, which names the one that it extends.
+    with contextlib.suppress(OSError):
+        settings = Path(prefix or os.devnull, "pyvenv.cfg").read_text("utf-8", "replace")
+        if extended := re.search(r"(?m)^extends-environment = (.+)$", settings):
+            return extended[1]
+    return prefix
 
 
 def python_of(prefix: str) -> str | None:

@@ -26,6 +26,7 @@ _OVERWRITTEN = (
     "a script must add to PYTHONPATH and LD_PRELOAD, and not overwrite them; "
     "`ortcache enable` needs no variable, and also works under `python -I`"
 )
+_DELETED = "the app has deleted it, perhaps before its build; a later start with this content hits"
 _USE_WAIT = "use `ortcache run --wait`"
 
 
@@ -140,7 +141,11 @@ def _state(line: Line) -> str:
     if line["state"] == "hit" and line["miss"]:
         return "download" if "the download" in (line.get("waited") or "") else "built"
     is_unqueued = line["state"] == "building" and line["miss"] in UNQUEUED
-    return "pending" if is_unqueued else str(line["state"])
+    return "pending" if is_unqueued or _is_deleted(line) else str(line["state"])
+
+
+def _is_deleted(line: Line) -> bool:
+    return line["state"] == "building" and bool(line["path"]) and not os.path.exists(line["path"])
 
 
 def _name(line: Line) -> str:
@@ -159,6 +164,8 @@ def _detail(line: Line) -> str:
         detail = (
             line["reason"] or f"{format_duration(abs(saved))} {'saved' if saved >= 0 else 'lost'}"
         )
+    if _is_deleted(line):
+        detail = _DELETED
     problem = line.get("unbundled")
     return f"{problem}; {detail}" if problem and problem not in detail else detail
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import time
 
 from ortcache import host
 from ortcache._common import paths
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from typing import IO
 
     from ortcache.cli.summaries import Line
+
+_POLL_SECONDS = 0.1
 
 
 def run(
@@ -108,10 +111,21 @@ def _await_builds(lines: list[Line]) -> None:
         try:
             with progress(name) as report:
                 reply = call_about_model("peek", params | {"wait": True, "implicit": True}, report)
+                # A build that has its own copy goes on after the app has deleted the model.
+                while doing := _step_of_build(line["path"]):
+                    report(doing)
+                    time.sleep(_POLL_SECONDS)
         except OrtcacheError as error:
             reply = {"state": "failed", "reason": str(error)}
         if reply["state"] == "failed" and os.path.exists(line["path"]):
             remark(badge("failed"), name, f"  {reply['reason']}")
+
+
+def _step_of_build(deleted: str) -> str | None:
+    from ortcache.cli import control
+
+    running = () if os.path.exists(deleted) else control.status(limit=0)["builds"]["running"]
+    return next((build["doing"] for build in running if build["path"] == deleted), None)
 
 
 def _note_unbuilt(lines: list[Line]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ortcache._common import protocol
-from ortcache._common.signature import Signature
+from ortcache._common.signature import SIZE, Signature
 from ortcache.compiler import gain
 from ortcache.compiler.plan import Plan
 from ortcache.config.units import format_size
@@ -51,6 +51,17 @@ class LostBuild(NamedTuple):
     signature: Signature | None
     size: int
     reason: str
+
+    @classmethod
+    def of_deleted_model(cls, subscription: Subscription, size: int) -> "LostBuild":
+        reason = "an app deleted the model before it could use the build"
+        return cls(subscription.plan, subscription.keys, None, size, reason)
+
+    @classmethod
+    def of_interpreter(
+        cls, subscription: Subscription, seen: Signature, reason: str
+    ) -> "LostBuild":
+        return cls(subscription.plan, subscription.keys, seen, seen[SIZE], reason)
 
     def is_of(self, plan_id: str, keys: tuple[str, ...], signature: Signature | None) -> bool:
         is_same = self.keys == keys if self.keys else self.signature == signature

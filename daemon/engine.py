@@ -169,6 +169,8 @@ class Engine:
             return protocol.SMALL
         self.state.load_was_slow(path, size)
         if self._refuse_path(path):
+            if size and not self.disk.contains(path):  # so that the size survives a restart
+                self.state.subscribe(path, None, target, is_request=True, implicit_size=size)
             return "bypassed"
         kind, is_subscribed = "reading", target.ask.id in self._view.subscriptions(path)
         if model or not is_subscribed:

@@ -138,6 +138,8 @@ def explain(view: StateView, store: StorePaths, path: str) -> dict[str, Any]:
     python = next((one["python"] for one in recipes[::-1] if one["state"] != "ready"), None)
     named = host.quoted(path) + (f" --python {host.quoted(str(python))}" if python else "")
     trouble = troubles[-1] if troubles else state
+    if trouble == "failed" and state == "ready":  # a later request has succeeded
+        trouble = state
     why = next((one["reason"] for one in recipes[::-1] if one["state"] != "ready"), reason)
     remedy = remedies.for_reason(why) if trouble in ("failed", "bypassed") else None
     advice = exists and (remedy.replace("MODEL`", "{path}`") if remedy else _ADVICE.get(trouble))
@@ -192,6 +194,11 @@ def listing(view: StateView) -> list[dict[str, Any]]:
             for artifact in filter(None, (view.artifact(subscription.keys), *lent)):
                 exists = bool(view.models.get(demand.path))
                 found[demand.path, artifact.key] = (artifact, exists, subscription.plan)
+    # Of the deleted models that share an artifact, one is listed, and only if no other needs it.
+    shown = {
+        key: (path, key) for (path, key), row in sorted(found.items(), key=lambda item: item[1][1])
+    }
+    found = {name: row for name, row in found.items() if row[1] or shown[name[1]] == name}
     wanted = {key for _, key in found}
     for artifact in (one for one in stored if one.key not in wanted):
         found[view.use(artifact).path, artifact.key] = (artifact, False, "")

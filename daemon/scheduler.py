@@ -273,6 +273,13 @@ class Scheduler:
                 self.runner.start(build, work)
                 self._cancel_if_unneeded(build)
 
+    def interpreter_failed(self, model: Model, subscription: Subscription) -> None:
+        """An app that is deleting its environment may start again before that is known for sure."""
+        view, (_, seen) = self._view, model.files[0]
+        if seen and view.is_unserved(subscription) and not view.artifact(subscription.keys):
+            reason = "the app's interpreter stopped working before it could build"
+            self.state.build_lost(benefit.LostBuild.of_interpreter(subscription, seen, reason))
+
     def stop(self) -> list[Build]:
         """Cancel all builds, and return those that have yet to end."""
         with self.state.lock:
@@ -473,6 +480,9 @@ class Scheduler:
         was_removed = stored and not self._view.is_stored(stored)
         if not model or kind == "cancelled" or was_removed:
             return set()
+        if kind == "setup" and isinstance(task, Build):
+            subscription = self._view.subscriptions(model.path).get(task.ask_id)
+            self.interpreter_failed(model, subscription or Subscription())
         if kind == "changed":
             self.state.model_distrusted(model)
         failure = self.state.failed(

@@ -84,11 +84,22 @@ class State:
     def _derive_from_index(self) -> None:
         for model in self._index.models:
             self._link(model)
+        for demand in self._index.demands:
+            if not self._index.models.get(demand.path):
+                self._recall_deleted_model(demand)
         ticks = (use.tick for use in self._index.uses)
         self._memory.request_count = max(self._memory.request_count, max(ticks, default=0))
         # A session may have outlived the daemon that lent it a folder.
         for loan in self.view.loans():
             self._memory.open_loans.setdefault(loan.folder, OpenLoan())
+
+    def _recall_deleted_model(self, demand: Demand) -> None:
+        """Its subscriptions outlive it for a day, so a new daemon knows what the last has lost."""
+        for one in demand.wants.values():
+            if one.implicit_size and self.view.is_unserved(one):
+                self.load_was_slow(demand.path, one.implicit_size)
+                if one.keys:
+                    self.build_lost(LostBuild.of_deleted_model(one, one.implicit_size))
 
     # Statistics and history
 

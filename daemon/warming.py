@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-from ortcache._common.signature import COARSE_TICK_SECONDS, SIZE
+from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.ask import needed_files
 from ortcache.compiler.plan import is_key_of
-from ortcache.compiler.targets import REFUSAL_SECONDS, AskJson, Target, Targets
+from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
 from ortcache.daemon import benefit
 from ortcache.daemon.answers import Hit
@@ -20,7 +20,7 @@ from ortcache.daemon.builds import Priority
 from ortcache.daemon.policy import Action
 from ortcache.daemon.reading import SLOW_READ_SECONDS
 from ortcache.daemon.ready_records import ReadyRecords
-from ortcache.daemon.scheduler import Scheduler, SharedTask
+from ortcache.daemon.scheduler import RETRY_SECONDS, Scheduler, SharedTask
 from ortcache.daemon.state import State
 from ortcache.daemon.timers import Timers
 from ortcache.daemon.tracker import Tracker
@@ -148,9 +148,7 @@ class Warmer:
         if model := self._view.models.get(path):
             for one in self._view.subscriptions(path).values():
                 if one.keys and self._view.is_unserved(one):
-                    reason = "an app deleted the model before it could use the build"
-                    lost = benefit.LostBuild(one.plan, one.keys, None, model.size or 0, reason)
-                    self.state.build_lost(lost)
+                    self.state.build_lost(benefit.LostBuild.of_deleted_model(one, model.size or 0))
         self.state.file_deleted(path)
         self.state.model_skipped(path, None)
 
@@ -196,7 +194,7 @@ class Warmer:
             is_unbuilt = self._view.is_unserved(one) and not self._view.artifact(one.keys)
             if is_latest and is_recent and is_unbuilt and (seen := self.disk.signature(path)):
                 reason = f"{missing} was deleted before it could build"
-                lost = benefit.LostBuild(one.plan, one.keys, seen, seen[SIZE], reason)
+                lost = benefit.LostBuild.of_interpreter(one, seen, reason)
                 self.state.interpreter_lost(path, ask_id, lost)
             else:
                 dropped.add(ask_id)
@@ -261,8 +259,10 @@ class Warmer:
         )
         if not target.plan:
             if subscription.refusal != target.refusal:
-                # The probe failed just after an app had used the interpreter, so probe again.
-                self.timers.add(path, REFUSAL_SECONDS)
+                # The probe failed just after an app had used the interpreter, which is being
+                # upgraded or deleted.
+                self.scheduler.interpreter_failed(model, subscription)
+                self.timers.add(path, RETRY_SECONDS)
             return None
         artifact = view.artifact(subscription.keys)
         if artifact and view.is_hit(model, subscription, artifact):

@@ -20,6 +20,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import numpy.random  # numpy would import it on use, when the app may have deleted its environment
 
 # Each case gives the size of free dimensions, the value of boolean inputs, and how the other inputs
 # are filled. Ones suit most models, since they are valid lengths, masks and indices. Zeros turn off

@@ -34,7 +34,7 @@ def is_secret(name: str) -> bool:
 
 def without_secrets(text: str, values: Iterable[tuple[str, str]]) -> str:
     for name, value in values:
-        if len(value) >= _SHORTEST_SECRET and is_secret(name):
+        if len(value) >= _SHORTEST_SECRET and is_secret(name) and not os.path.isdir(value):
             text = text.replace(value, _HIDDEN)
     return re.sub(_SECRET_IN_URL, _HIDDEN, text)
 

@@ -111,6 +111,14 @@ REMEDIES = {
     "is open to other users": "run `ortcache doctor`, which says how to make it private",
 }
 
+# These phrases are ORT's own.
+_OF_ORT = {
+    "is not a registered function/op": (
+        "provide that operator in a library; one that is defined in Python cannot be cached"
+    ),
+    "Please install TensorRT": "install TensorRT, or leave it out; ORT's fallback is cached anyway",
+}
+
 _BY_STATE = {
     "building": f"a later start hits; if the job's container ends with the app, {_WAIT}",
     "failed": "remove the cause, and run `ortcache build MODEL`; the app works meanwhile",
@@ -124,7 +132,8 @@ def for_miss(state: str, reason: str | None) -> str | None:
 
 
 def for_reason(reason: str | None) -> str | None:
-    return next((remedy for phrase, remedy in REMEDIES.items() if phrase in (reason or "")), None)
+    rows = (REMEDIES | _OF_ORT).items()
+    return next((remedy for phrase, remedy in rows if phrase in (reason or "")), None)
 
 
 def is_skipped(reason: str | None) -> bool:

@@ -62,7 +62,8 @@ def intercept(
 
     def create_hook(providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         nonlocal unknown
-        del attributes[_ort.CREATE]
+        # Naming this function here would make a cycle, which keeps the session alive.
+        hook = attributes.pop(_ort.CREATE)
         ort_create = getattr(session, _ort.CREATE)
         unknown = next((name for name in _ort.INPUTS if name not in attributes), None)
         if unknown or _ort.is_wrapped(ort_create):
@@ -71,7 +72,7 @@ def intercept(
         try:
             create(Loader(session, providers, provider_options, disabled_optimizers))
         except Exception:
-            attributes[_ort.CREATE] = create_hook
+            attributes[_ort.CREATE] = hook
             raise
 
     if not unknown:
@@ -84,7 +85,6 @@ def intercept(
     finally:
         intercepted.discard(id(session))
         attributes.pop(_ort.CREATE, None)
-        del create_hook  # it refers to itself, and that cycle would keep the session alive
     return f"this onnxruntime has changed {unknown}; upgrade ortcache" if unknown else _ort.REPLACED
 
 

@@ -171,6 +171,7 @@ def test_wrong_arguments_raise_what_ort_raises(cache, path):
 def test_a_session_is_freed_as_soon_as_the_app_drops_it(cache, path):
     gc.disable()
     try:
-        assert weakref.ref(ortcache.session(path, wait=True))() is None
+        reference = weakref.ref(ortcache.session(path, wait=True))
+        assert reference() is None
     finally:
         gc.enable()

@@ -165,3 +165,10 @@ def test_watch_with_a_provider_that_only_the_app_has(cache, models, path):
         env={"VIRTUAL_ENV": str(Path(tool("openvino")).parents[1])},
     )
     cache.await_build(path, 1)
+
+
+def test_under_uv_run_the_active_environment_is_the_one_that_it_extends(cache, python, tmp_path):
+    venv.create(temporary := tmp_path / "temporary")
+    with open(temporary / "pyvenv.cfg", "a", encoding="utf-8") as settings:
+        print(f"extends-environment = {python.parents[1]}", file=settings)
+    assert cli_json("enable", env={"VIRTUAL_ENV": str(temporary)})["python"] == str(python)

@@ -1,5 +1,6 @@
 """Apps that delete their interpreter, their library, their model or their container as they end."""
 
+import os
 import shutil
 import sys
 
@@ -12,6 +13,10 @@ from tests.support.harness import ORTCACHE, cli, cli_json, missing, run, until
 
 pytestmark = systems.shell
 ENDS_AT_ONCE = APP + "\nimport shutil; shutil.rmtree(sys.prefix)"
+EXPORTS = f"""import os, shutil, sys
+os.mkdir(sys.argv[2]); sys.argv[1:] = [shutil.copy(*sys.argv[1:])]
+{APP}
+shutil.rmtree(os.path.dirname(path))"""
 
 
 @pytest.fixture
@@ -79,12 +84,29 @@ shutil.rmtree(folder)"""
     assert cache.counter("builds") == 1
 
 
+def test_an_environment_that_is_deleted_bit_by_bit(cache, heavy, tmp_path):
+    cli("daemon", "start")
+    code = APP + "\nimport os; os.unlink(o.__path__[0])"
+    summary(whole(tmp_path / "first"), "-c", code, heavy)
+    until(
+        lambda: (
+            "ortcache: building"
+            not in summary(whole(tmp_path / os.urandom(4).hex()), "-c", code, heavy)
+        )
+    )
+    assert cache.counter("builds") == 1
+
+
+def test_a_job_that_exports_its_model_and_keeps_only_the_cache(cache, heavy, tmp_path):
+    for number in range(3):
+        job = (sys.executable, "-c", EXPORTS, heavy, tmp_path / f"export{number}")
+        said = cli("run", "--wait", "--", *job).stdout
+        cache.stop()
+    assert (said, cli_json("status")["counters"]["builds"]) == ("hit\n", 1)
+
+
 def export_and_load(cache, source, folder):
-    code = f"""import os, shutil, sys
-os.mkdir(sys.argv[2]); sys.argv[1:] = [shutil.copy(*sys.argv[1:])]
-{APP}
-shutil.rmtree(os.path.dirname(path))"""
-    said = summary(sys.executable, "-c", code, source, folder)
+    said = summary(sys.executable, "-c", EXPORTS, source, folder)
     await_quiet(cache)
     until(lambda: not cache.status()["models"])
     return said
@@ -93,9 +115,9 @@ shutil.rmtree(os.path.dirname(path))"""
 def test_a_model_in_a_new_folder_at_each_start(cache, heavy, tmp_path):
     cli("daemon", "start")
     said = [export_and_load(cache, heavy, tmp_path / f"export{n}") for n in range(4)]
-    assert "an earlier start deleted such a file" in said[1] or "ortcache: hit" in said[1]
+    assert ("ortcache: pending" in said[0], "the app has deleted it" in said[0]) == (True, True)
     assert ("ortcache: hit" in said[3], cache.counter("builds")) == (True, 1)
-    assert "deleted" in cli("ls").stdout
+    assert cli("ls").stdout.count("deleted") == 1
     cache.stop()
     assert cli_json("status")["models"] == []
 
@@ -114,7 +136,7 @@ def test_content_that_never_repeats_causes_no_wait(cache, heavy, tmp_path):
     cli("daemon", "start")
     for seed in range(4):
         said = export_and_load(cache, save(slow(seed), heavy), tmp_path / f"export{seed}")
-        assert "ortcache: building" in said
+        assert "ortcache: pending" in said
 
 
 def test_a_job_is_told_to_wait(cache, heavy):
