@@ -239,8 +239,13 @@ class Warmer:
 
     def _warm_model(self, model: Model, watched: dict[str, Target], *, is_scan: bool) -> None:
         path, view = model.path, self._view
-        asks = (view.index.asks.get(one) for one in view.subscriptions(path) if one not in watched)
-        bodies = [ask.body for ask in asks if ask and not self._missing(ask.body)]
+        bodies = []
+        for ask_id, one in view.subscriptions(path).items():
+            if ask_id in watched or not (ask := view.index.asks.get(ask_id)):
+                continue
+            # Planning for a deleted interpreter would replace an artifact or a reason by an error.
+            if not self._missing(ask.body) or not (one.refusal or self._is_settled(model, one)):
+                bodies.append(ask.body)
         requested = self._targets_of(path, bodies) or {}
         for ask_id, target in (watched | requested).items():
             artifact = self._warm_target(model, target, is_watched=ask_id in watched)

@@ -59,6 +59,14 @@ def test_a_whole_environment(cache, heavy, tmp_path, names):
     assert (cache.state(heavy), cli_json("ls")["current"]) == ("ready", True)
 
 
+def test_a_pinned_model_that_changes_after_its_interpreter_is_gone(cache, heavy, tmp_path):
+    python = whole(tmp_path / "env")
+    cli("build", heavy, "--python", python), cli("pin", heavy)
+    shutil.rmtree(tmp_path / "env")
+    save(slow(1), heavy)
+    until(lambda: cache.state(heavy) == "failed")
+
+
 def test_a_library_that_is_unpacked_for_each_run(cache, heavy, tmp_path):
     code = """import ctypes as c, shutil, sys
 folder, model = sys.argv[1:]
