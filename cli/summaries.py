@@ -55,7 +55,7 @@ def show(sessions: list[Line], *, only_misses: bool) -> None:
         )
         if hint and hint not in hints and _is_miss(line):
             hints.add(hint)
-            remark((f"{'hint':<9}", "cyan"), hint)
+            _show_hint(hint)
     if len(quick) > 1:
         _show_quick(quick)
 
@@ -74,10 +74,7 @@ def explain_no_session(program: str, *, python_only: bool) -> None:
     elif problem := elf_check.obstacle(program):
         cause = f"; {program} is out of reach: {problem}; {elf_check.EMBED}"
     remark("no session was seen", cause)
-    remark(
-        (f"{'hint':<9}", "cyan"),
-        _OVERWRITTEN,
-    )
+    _show_hint(_OVERWRITTEN)
 
 
 def warn_of_builds(lines: list[Line], *, is_container: bool, was_cut_off: bool) -> None:
@@ -92,7 +89,7 @@ def warn_of_builds(lines: list[Line], *, is_container: bool, was_cut_off: bool) 
         )
     else:
         text = f"builds go on in the background; in a job whose container ends now, {_USE_WAIT}"
-    remark((f"{'hint':<9}", "cyan"), text)
+    _show_hint(text)
 
 
 def refuse(sessions: list[Line]) -> None:
@@ -168,6 +165,10 @@ def _detail(line: Line) -> str:
         detail = _DELETED
     problem = line.get("unbundled")
     return f"{problem}; {detail}" if problem and problem not in detail else detail
+
+
+def _show_hint(text: str) -> None:
+    remark((f"{'hint':<9}", "cyan"), text)
 
 
 def _show_quick(lines: list[Line]) -> None:

@@ -128,6 +128,9 @@ class Scheduler:
 
     def model_read(self, model: Model, changes: list[str]) -> None:
         """Store a model's row, and cancel the builds that only its earlier content needed."""
+        if model.size is None:  # deleted before the read, which warming handles like any deletion
+            self.timers.add(model.path)
+            return
         with self.state.lock:
             self.state.model_read(model, changes)
             if model.trusted and not model.problem:

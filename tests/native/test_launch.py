@@ -11,7 +11,7 @@ import pytest
 from ortcache._common import paths
 from tests.support.graphs import save, slow
 from tests.support.harness import ORTCACHE, ROOT, cli, freeze, run, until
-from tests.support.native import compile_c, library
+from tests.support.native import compile_c, library, sessions_in
 
 
 @pytest.fixture
@@ -135,9 +135,9 @@ def test_a_frozen_daemon_is_used_again_as_soon_as_it_answers(cache, app, path):
         stack.callback(daemon.resume)
         assert running.stdout.readline() and running.stdout.readline()
         daemon.resume()
-        lines = running.communicate(".")[1].splitlines()
-    assert ["did not answer" in line for line in lines] == [True, True, False]
-    assert lines[2].split()[1] == "hit"
+        sessions = sessions_in(running.communicate(".")[1])
+    assert ["did not answer" in said for _, said in sessions] == [True, True, False]
+    assert sessions[2][0] == "hit"
 
 
 def test_an_unusable_folder_is_reported_and_starts_nothing(app, starter, path, tmp_path):

@@ -165,9 +165,10 @@ def test_options_are_in_the_key_or_applied_or_pass_through(app, cache, path, tmp
     app(*shaping)
     assert (app.states(*shaping), cache.counter("builds")) == (["hit"] * 4, 4)
     exported = "exported=OrtSessionOptionsAppendExecutionProvider_CPU"
-    free = ("entry=session.prepack.enable_parallel=0", "profile=trace", "provider=Absent", exported)
+    free = ("entry=session.prepack.enable_parallel=0", "provider=Absent", exported)
     assert app.states(*free, session) == ["hit"]
-    assert len(list(tmp_path.glob("trace*.json"))) == 2
+    cli("run", "--require-hit", "--", *app.command("profile=ours", session), cwd=tmp_path)
+    assert len(list(tmp_path.glob("ours*.json"))) == 1
     for steps, cause in (
         (["save=saved.onnx", "clone"], "SetOptimizedModelFilePath"),
         (["entry=of.a.later.release=1"], "of.a.later.release"),
@@ -354,9 +355,9 @@ def test_a_daemon_that_misbehaves(app, cache, path):
     for connection in connections:
         connection.close()
     assert done.stdout == run(*command).stdout
-    lines = [line for line in done.stderr.splitlines() if line.startswith("ortcache: ")]
-    assert [line.split()[1] for line in lines] == ["bypassed"] * (len(replies) + 1)
-    assert ["did not answer" in line for line in lines[-3:]] == [False, True, True]
+    sessions = native.sessions_in(done.stderr)
+    assert [state for state, _ in sessions] == ["bypassed"] * (len(replies) + 1)
+    assert ["did not answer" in said for _, said in sessions[-3:]] == [False, True, True]
 
 
 def test_bytes_are_one_copy_for_c_and_python(app, cache, path, monkeypatch):

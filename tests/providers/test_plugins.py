@@ -69,8 +69,11 @@ def test_a_plugin_that_cannot_load_what_it_saves_is_found_out_once(cache, path):
 def test_a_plugin_that_ort_does_not_start_by_name_spoils_nothing(cache, path):
     qnn = provider("qnn")
     qnn.hit(path)
-    (found,) = qnn.run({"path": path}, by_name=True)
-    assert (found["state"], "did not start" in found["reason"]) == ("failed", True)
+    (found,) = qnn.run({"path": path, "wait": True}, by_name=True)
+    assert (found["state"], "did not start" in cache.history(path)) == ("hit", True)
+    # ORT has fallen back to the CPU, so that is the session that was cached.
+    graph = onnx.load(found["artifact"], load_external_data=False).graph
+    assert "EPContext" not in [node.op_type for node in graph.node]
     qnn.hit(path, wait=None)
 
 

@@ -109,10 +109,17 @@ def served(*command, flags=(), **run_options):
     plain = run(*command, **run_options)
     done = cli("run", "--summary", "--wait", *flags, "--", *command, **run_options)
     lines = done.stderr.splitlines()
-    ours = [line.removeprefix("ortcache: ") for line in lines if line.startswith("ortcache: ")]
+    ours = [line for line in lines if line.startswith("ortcache: ")]
     assert plain.stdout and done.stdout == plain.stdout
     assert len(lines) - len(ours) == len(plain.stderr.splitlines()), done.stderr
-    return [tuple(line.split(None, 1)) for line in ours]
+    return sessions_in(done.stderr)
+
+
+def sessions_in(summary):
+    """Return each session's state, paired with the rest of its line. Hints are left out."""
+    ours = [line for line in summary.splitlines() if line.startswith("ortcache: ")]
+    pairs = [tuple(line.split(None, 2)[1:]) for line in ours]
+    return [pair for pair in pairs if pair[0] != "hint"]
 
 
 def states(*command, **run_options):
