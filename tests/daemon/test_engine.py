@@ -15,9 +15,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from ortcache.daemon import failures, policy, ready_records, report
 from ortcache.daemon.answers import Hit, Miss
-from ortcache.daemon.builds import Build
+from ortcache.daemon.builds import Build, BuildQueue, Priority
 from ortcache.daemon.collector import GRACE_SECONDS
 from ortcache.daemon.engine import Lookup, Wait
+from ortcache.store.records import Model
 from ortcache.workers.process import WorkerError
 from tests.support.world import ARTIFACT_BYTES, COPIES, World
 
@@ -367,6 +368,31 @@ def test_eviction_between_the_warmers_look_and_its_decision(world, monkeypatch):
     world.warmer.warm("/watched/a")
     assert (world.running, world.compiles) == ({}, 1)
     assert state_of(world) == ("evicted", policy.EVICTED.text)
+
+
+def test_a_model_that_is_deleted_just_before_its_read_leaves_no_row(world):
+    world.warmer.warm("/watched/a")
+    del world.files["/watched/a"]
+    assert world.settle()
+    assert report.status(world.view, max_bytes=0)["models"] == []
+
+
+def test_a_queued_waiter_takes_the_next_free_slot():
+    queue = BuildQueue()
+
+    def add(key, priority):
+        build = Build(doing="", key=key, plan=None, ask_id="", cause=None)
+        queue.add_source(build, Model(key, files=(), trusted=True), priority)
+
+    def start():
+        return queue.take(slots=2, may_start=lambda _: True)
+
+    add("first", Priority.BACKGROUND), add("second", Priority.BACKGROUND)
+    first = start()
+    add("asked", Priority.REQUESTED), add("waited", Priority.WAITED), add("late", Priority.WAITED)
+    assert (first.key, start().key, start()) == ("first", "waited", None)
+    queue.remove(first)
+    assert start().key == "late"
 
 
 def test_a_probe_during_an_upgrade_does_not_overrule_the_app(world):

@@ -38,9 +38,9 @@ def test_a_waiter_passes_the_background_and_runs_at_normal_priority(cache, model
         gate.open()
     until(lambda: cache.counter("builds") == 6)
     built = [line for line in cli("daemon", "logs").stdout.splitlines() if "built:" in line]
-    assert all(str(models) in line for line in built[-1:])
-    order = [str(asked) in line for line in built].index(True)
-    assert sum(str(models) in line for line in built[:order]) <= 1
+    # The builds that callers wait for run beside the others, and so may end at any time.
+    unwaited = [line for line in built if str(waited) not in line and str(late) not in line]
+    assert [str(asked) in line for line in unwaited] == [False, True, False, False]
 
 
 def test_a_build_of_content_that_is_gone_is_cancelled(cache, models, path, gate):
