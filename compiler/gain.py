@@ -66,6 +66,16 @@ def measure(key: str, load: Callable[[str], Cost]) -> Measurement:
     return found
 
 
+def plain_seconds(found: Measurement) -> float:
+    """The time of a plain load, from which each hit's saving is counted.
+
+    A clear gain is measured only once, and the plain load comes first, when the worker's memory is
+    new and the artifact is still being sealed. That can double its time. The load of the source
+    does the same work on more threads, so its CPU time is a second sample.
+    """
+    return min(found.plain.seconds, found.source.cpu_seconds)
+
+
 def figures(found: Measurement) -> str:
     """For `explain`, and for the reason of a miss."""
     costs = {"the artifact": found.artifact, "the source with the same options": found.source}

@@ -384,7 +384,7 @@ class Pipeline:
                 meter = Meter(self._sessions, tester, trial.kind, graph=self._graph)
                 self.measurement = found = meter.measure(manifest.key, source, self.scratch)
                 if found.has_costs:
-                    manifest = replace(manifest, plain_seconds=found.plain.seconds)
+                    manifest = replace(manifest, plain_seconds=gain.plain_seconds(found))
                     cost = found.artifact
             self.announce("sealing")
             if sealing:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ortcache._common.facts import describe_change
 from ortcache._common.signature import Signature
+from ortcache.compiler import gain
 from ortcache.compiler.targets import Target
 from ortcache.daemon import failures, policy
 from ortcache.daemon.answers import Hit
@@ -468,7 +469,7 @@ class State:
         use.path, use.source_size = source.path, source.size or 0
         use.size, use.plain, use.load = artifact.size, artifact.plain_seconds, load_seconds
         if (found := self._index.measurements.get(artifact.key)) and found.has_costs:
-            use.plain = found.plain.seconds
+            use.plain = gain.plain_seconds(found)
         self._index.uses.put(use)
 
     @event

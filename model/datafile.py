@@ -47,7 +47,7 @@ from ortcache.model.traversal import graphs, tensors
 MIN_MAPPED_BYTES = 1024
 # Mapping a tensor below this size takes longer than copying it. But artifacts do not share their
 # graphs, so each fine-tune stores the inline tensors again. They may be this share of the weights.
-SMALL_BYTES, INLINE_SHARE = 64 << 10, 0.005
+SMALL_BYTES, INLINE_SHARE = 64 << 10, 0.002
 # So few mappings do not matter.
 FEW_TENSORS = 16
 # If more small tensors than this are left, and the average tensor is small too, they all go inline.

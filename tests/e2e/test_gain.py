@@ -79,6 +79,12 @@ def test_a_busy_machine_does_not_turn_time_saved_into_a_loss(cache, path, measur
     assert cache.status()["seconds_saved"] == saved
 
 
+def test_one_slow_plain_load_does_not_inflate_the_time_saved(cache, path, measures):
+    measures(plain=3, source=1, artifact=0.1)
+    cli("build", path)
+    assert cli_json("ls")["plain_seconds"] == 1
+
+
 def waiting_for_a_core(function):
     return lambda *arguments, **more: (time.sleep(0.4), function(*arguments, **more))
 
