@@ -68,7 +68,7 @@ WAYS = ("ours", "xxh3", "sha256", "onnx")
 def worker_start() -> float:
     def start_and_answer() -> None:
         worker.append(file_worker(dict(os.environ), urgent=True))
-        worker[0].call({"task": "check", "folder": "/", "files": {}}, 10)
+        worker[0].call({"task": "check", "files": {}}, 10)
 
     worker = []
     seconds = timed(start_and_answer)
