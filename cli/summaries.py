@@ -40,19 +40,15 @@ def show(sessions: list[Line], *, only_misses: bool) -> None:
     from ortcache._common import remedies
 
     shown = list(filter(_is_miss, sessions)) if only_misses else sessions
-    quick = [
-        one for one in shown if remedies.TOO_QUICK in (one["reason"] or "") and not _is_miss(one)
-    ]
+    quick = list(filter(_is_quick, shown))
     hints = set()
     for line in shown:
-        if len(quick) > 1 and line in quick:
+        if len(quick) > 1 and _is_quick(line):
             continue
         remark(badge(_state(line)), _name(line), (f"  {_detail(line)}", "dim"))
-        hint = (
-            None
-            if line["state"] == "building"
-            else remedies.for_miss(line["state"], line["reason"])
-        )
+        if line["state"] == "building":  # ``warn_of_builds`` has the hint for those
+            continue
+        hint = remedies.for_miss(line["state"], line["reason"])
         if hint and hint not in hints and _is_miss(line):
             hints.add(hint)
             _show_hint(hint)
@@ -111,13 +107,14 @@ def was_daemon_cut_off() -> bool:
     try:
         root = paths.cache_dir()
         journal = f"{root}/{paths.JOURNAL}"
-        if not (os.path.exists(paths.socket_path(root)) or os.path.exists(journal)):
+        has_socket = os.path.exists(paths.socket_path(root))
+        if not (has_socket or os.path.exists(journal)):
             return False
         from ortcache._resolvers import launch
 
         if launch.lock_holder(root) is not None or paths.is_locked(root):
             return False
-        if os.path.exists(paths.socket_path(root)):
+        if has_socket:
             return True
         with open(journal, "rb") as file:
             return b'"ask"' in file.read()
@@ -132,6 +129,13 @@ def _is_miss(line: Line) -> bool:
     if line["state"] == "hit":
         return bool(line["miss"])  # it has waited for the build
     return bool(line.get("unbundled")) or not remedies.is_skipped(line["reason"])
+
+
+def _is_quick(line: Line) -> bool:
+    """Whether the model was skipped because it loads too quickly to be worth a build."""
+    from ortcache._common import remedies
+
+    return remedies.TOO_QUICK in (line["reason"] or "") and not _is_miss(line)
 
 
 def _state(line: Line) -> str:

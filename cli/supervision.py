@@ -39,7 +39,8 @@ def run(
     env = handover.environment(native=not python_only)
     # The daemon and its builds end with the first process of a container.
     is_container = os.getpid() == 1
-    if not (summary or wait or require_hit or is_container):
+    needs_report = summary or wait or require_hit
+    if not (needs_report or is_container):
         handover.become(command, env)
     was_cut_off = summary and summaries.was_daemon_cut_off()
     # Without a daemon or a bundle, a model that was only touched or copied would miss.
@@ -53,7 +54,7 @@ def run(
         try:
             report, name = stack.enter_context(_report_file())
         except OSError:
-            if summary or wait or require_hit:
+            if needs_report:
                 raise
             handover.become(command, env)
         # An outer `run` may have a report file too, and sessions write to all of them.

@@ -194,8 +194,7 @@ class SessionCall:
         try:
             self._load(loader, answer, started)
         except RuntimeError as error:
-            # ORT has its own classes for a model's errors, so a plain RuntimeError is a provider's.
-            if type(error) is RuntimeError and self._request.fallback:
+            if _is_provider_error(error) and self._request.fallback:
                 self._request.fallback.note_error()
             raise
 
@@ -246,11 +245,8 @@ class SessionCall:
         except Exception as error:
             loader.discard()
             reraise_app_exception(error)
-            if (
-                type(error) is RuntimeError
-                and (fallback := self._request.fallback)
-                and fallback.unstarted
-            ):
+            fallback = self._request.fallback
+            if _is_provider_error(error) and fallback and fallback.unstarted:
                 return offer.reject(None)  # the provider that did not start now raises
             self.answer = offer.reject(one_line(error))
             if offer.fails_as_source:
@@ -290,6 +286,11 @@ def _are_mappings_scarce() -> bool:
         before, is_scarce = thread_time(), _host.share_of_mappings() > MAX_MAPPINGS_SHARE
         _mappings = (is_scarce, monotonic() + (thread_time() - before) * MAPPINGS_PAUSE_FACTOR)
     return _mappings[0]
+
+
+def _is_provider_error(error: BaseException) -> bool:
+    """ORT has its own classes for a model's errors, so a plain RuntimeError is a provider's."""
+    return type(error) is RuntimeError
 
 
 def _seconds_since(started: float) -> float:

@@ -186,7 +186,6 @@ class Sessions:
                 about_it = [line for line in lines if short_name(name).lower() in line.lower()]
                 # ORT logs the cause as an error, and then a general warning.
                 if about_it:
-                    message += (
-                        f": {one_line(next((x for x in about_it if '[E:' in x), about_it[-1]))}"
-                    )
+                    cause = next((line for line in about_it if "[E:" in line), about_it[-1])
+                    message += f": {one_line(cause)}"
                 raise WorkerError(message, "provider")

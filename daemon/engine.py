@@ -7,6 +7,7 @@ in any order. It gathers facts and starts work; ``policy``, ``benefit`` and ``wa
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from ortcache._common import protocol
@@ -283,7 +284,7 @@ class Engine:
     def _subscribe(self, lookup: Lookup, model: Model, target: Target) -> Subscription:
         self.tracker.unread.discard(model.path)
         implicit_size = self._implicit_size(lookup, target, model)
-        is_retry = implicit_size and model.size in self._view.vanished_sizes()
+        is_retry = implicit_size and model.size in set(self._view.vanished_sizes())
         # A `pull` is not a request yet. If it finds nothing, the model must not be built later.
         subscription = self.state.subscribe(
             model.path, model, target, is_request=lookup.may_compile, implicit_size=implicit_size
@@ -454,16 +455,14 @@ class Engine:
 
     def _needs_measuring(self, path: str, model: Model | None, target: Target) -> bool:
         view = self._view
+        lost_sizes = (lost.size for lost in view.memory.lost_builds)
         return benefit.needs_measuring(
             target.plan,
             target.ask.id,
             view.subscriptions(path),
             size=model.size if model else self.tracker.size(path),
             min_saving=self.min_saving,
-            vanished_sizes=[
-                *view.vanished_sizes(),
-                *(lost.size for lost in view.memory.lost_builds),
-            ],
+            vanished_sizes=chain(view.vanished_sizes(), lost_sizes),
         )
 
     def _would_need_build(self, model: Model, target: Target) -> bool:

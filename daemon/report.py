@@ -195,10 +195,11 @@ def listing(view: StateView) -> list[dict[str, Any]]:
                 exists = bool(view.models.get(demand.path))
                 found[demand.path, artifact.key] = (artifact, exists, subscription.plan)
     # Of the deleted models that share an artifact, one is listed, and only if no other needs it.
-    shown = {
-        key: (path, key) for (path, key), row in sorted(found.items(), key=lambda item: item[1][1])
-    }
-    found = {name: row for name, row in found.items() if row[1] or shown[name[1]] == name}
+    needed = {key for (_, key), (_, exists, _) in found.items() if exists}
+    last_path = {key: path for path, key in found}
+    for (path, key), (_, exists, _) in list(found.items()):
+        if not exists and (key in needed or path != last_path[key]):
+            del found[path, key]
     wanted = {key for _, key in found}
     for artifact in (one for one in stored if one.key not in wanted):
         found[view.use(artifact).path, artifact.key] = (artifact, False, "")

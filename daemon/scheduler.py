@@ -278,8 +278,8 @@ class Scheduler:
 
     def interpreter_failed(self, model: Model, subscription: Subscription) -> None:
         """An app that is deleting its environment may start again before that is known for sure."""
-        view, (_, seen) = self._view, model.files[0]
-        if seen and view.is_unserved(subscription) and not view.artifact(subscription.keys):
+        _, seen = model.files[0]
+        if seen and self._view.is_unbuilt(subscription):
             reason = "the app's interpreter stopped working before it could build"
             self.state.build_lost(benefit.LostBuild.of_interpreter(subscription, seen, reason))
 

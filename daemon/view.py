@@ -4,7 +4,7 @@ Nothing here takes a lock or does I/O. Rows are replaced whole, so a reader neve
 change. The commands use the same queries on the stored index while no daemon runs.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -129,15 +129,19 @@ class StateView:
                         found[key] = "asked" if subscription.asked else "watched"
         return found
 
-    def vanished_sizes(self) -> list[int]:
+    def vanished_sizes(self) -> Iterator[int]:
         """The sizes of the slow models that were deleted before they could be hashed."""
-        return [size for path, size in self.memory.slow_sizes.items() if not self.models.get(path)]
+        return (size for path, size in self.memory.slow_sizes.items() if not self.models.get(path))
 
     def is_unserved(self, subscription: Subscription) -> bool:
         """Whether an app has requested it, and has had neither the artifact nor a refusal."""
         if not subscription.asked or subscription.is_evicted or self.declined(subscription):
             return False
         return not (subscription.keys and self.use_of_keys(subscription.keys).loads)
+
+    def is_unbuilt(self, subscription: Subscription) -> bool:
+        """Whether an app has requested an artifact that has yet to be built."""
+        return self.is_unserved(subscription) and not self.artifact(subscription.keys)
 
     def known_paths(self) -> set[str]:
         sources = {self.use(artifact).path for artifact in self.artifacts} - {""}

@@ -191,7 +191,7 @@ class Warmer:
             if not missing or (is_latest and self._is_settled(model, one)):
                 continue
             is_recent = self._view.now() - one.asked < MISSING_SECONDS
-            is_unbuilt = self._view.is_unserved(one) and not self._view.artifact(one.keys)
+            is_unbuilt = self._view.is_unbuilt(one)
             if is_latest and is_recent and is_unbuilt and (seen := self.disk.signature(path)):
                 reason = f"{missing} was deleted before it could build"
                 lost = benefit.LostBuild.of_interpreter(one, seen, reason)

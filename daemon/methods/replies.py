@@ -97,12 +97,9 @@ class Replies:
             "miss": lookup.missed,
         }
         if lookup.missed:
-            reply["waited"] = "the app waited for the " + (
-                "download" if lookup.was_downloaded else "build"
-            )
-            reply["waited"] += (
-                f", since at an earlier start {lookup.lost.reason}" if lookup.lost else ""
-            )
+            work = "download" if lookup.was_downloaded else "build"
+            why = f", since at an earlier start {lookup.lost.reason}" if lookup.lost else ""
+            reply["waited"] = f"the app waited for the {work}{why}"
         if kind.loads_source:
             # ORT reads the source itself, so the client checks these again after its load.
             names = artifacts.listing(self._store.artifacts / artifact.folder)
