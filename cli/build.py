@@ -216,7 +216,10 @@ def _call_for_each_model(
 
 
 def _hint(reply: LookupReply) -> str | None:
-    """The general remedies are for apps, and would name the command that has just failed."""
+    """Return what to do about this particular failure, if that is known.
+
+    There is no fallback to the general advice for a miss, which is to run `ortcache build`.
+    """
     return reply.get("hint") or remedies.for_reason(reply["reason"])
 
 

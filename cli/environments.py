@@ -48,7 +48,7 @@ def python_of(prefix: str) -> str | None:
 
 
 def find(path: str) -> Environment:
-    """Describe the environment with this folder or interpreter, by asking that interpreter."""
+    """Run the Python at this path, or in this folder, to find its prefix and site-packages."""
     if not (python := path if os.path.isfile(path) else python_of(path)):
         what = "has no Python" if os.path.exists(path) else "does not exist"
         raise OrtcacheError(f"{path} {what}", _HINT)
@@ -124,7 +124,7 @@ def _hook(variables: dict[str, str]) -> str:
 
 
 def _write(file: str, text: str, mode: int) -> None:
-    """Replace it in one step, since the environment's apps may be starting."""
+    """Replace the file atomically, since an app in the environment may be starting."""
     partial = Path(f"{file}.partial")
     try:
         partial.write_text(text, "ascii")

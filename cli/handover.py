@@ -56,7 +56,7 @@ def restored_variables() -> dict[str, str | None]:
 
 
 def _others_libraries() -> dict[str, str]:
-    """The loader's variables, without what `env` or an outer `run` of any installation added."""
+    """LD_PRELOAD and LD_AUDIT, without the libraries that any `env` or `run` has added."""
     ours = {"LD_AUDIT": _AUDIT_MODULE, "LD_PRELOAD": preload.NAME}
     return {name: _without(os.environ[name], ours[name]) for name in ours if name in os.environ}
 

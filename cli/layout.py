@@ -1,4 +1,4 @@
-"""Fitting a line to the terminal's width, so that the terminal never breaks it within a word."""
+"""Wraps lines of output between words, and shortens long paths, to fit the terminal's width."""
 
 from __future__ import annotations
 

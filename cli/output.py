@@ -132,7 +132,7 @@ def watched_as(root: dict[str, Any]) -> str:
 
 
 def _under(pythons: set[str]) -> str:
-    """An empty name stands for the daemon's own interpreter."""
+    """Say which interpreters build a watched folder. The daemon's own is "", and is not named."""
     if len(pythons) > 1:
         return f" in {len(pythons)} environments"
     return "".join(f" under {short_path(python)}" for python in pythons if python)

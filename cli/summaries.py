@@ -31,7 +31,7 @@ _USE_WAIT = "use `ortcache run --wait`"
 
 
 def is_all_served(sessions: list[Line]) -> bool:
-    """For --require-hit."""
+    """Whether --require-hit is met: there was a session, and none missed."""
     return bool(sessions) and not any(map(_is_miss, sessions))
 
 

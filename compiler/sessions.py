@@ -140,7 +140,10 @@ class Sessions:
         return {**options, "provider_options": chosen}
 
     def _check_option_files(self) -> None:
-        """A library is loaded from its own place, where it finds the libraries that it needs."""
+        """Raise if a file that an option names differs from the one that was hashed for the key.
+
+        A custom-operator library is not copied, since it finds its dependencies by its location.
+        """
         ask = self.plan.ask
         for path, digest in ask.digests.items():
             used = path if path in ask.custom_ops else str(self._copy_of(path))

@@ -277,7 +277,10 @@ class Scheduler:
                 self._cancel_if_unneeded(build)
 
     def interpreter_failed(self, model: Model, subscription: Subscription) -> None:
-        """An app that is deleting its environment may start again before that is known for sure."""
+        """Note that the build is lost, so that the app's next session waits for it.
+
+        The app is probably deleting its environment, and may start again before all of it is gone.
+        """
         _, seen = model.files[0]
         if seen and self._view.is_unbuilt(subscription):
             reason = "the app's interpreter stopped working before it could build"

@@ -95,7 +95,7 @@ class State:
             self._memory.open_loans.setdefault(loan.folder, OpenLoan())
 
     def _recall_deleted_model(self, demand: Demand) -> None:
-        """Its subscriptions outlive it for a day, so a new daemon knows what the last has lost."""
+        """Restore a deleted model's lost builds from its subscriptions, which stay for a day."""
         for one in demand.wants.values():
             if one.implicit_size and self.view.is_unserved(one):
                 self.load_was_slow(demand.path, one.implicit_size)
@@ -224,7 +224,7 @@ class State:
 
     @event
     def interpreter_lost(self, path: str, ask_id: str, lost: LostBuild) -> None:
-        """The subscription stays for a while, so that `status` and `explain` give the reason."""
+        """The app's interpreter was deleted before the build. Keep that reason for `explain`."""
         self.build_lost(lost)
         old = self.view.subscriptions(path).get(ask_id)
         reason = f"{lost.reason}, so the next session waits for the build"

@@ -135,7 +135,7 @@ class Warmer:
             self.state.drop_unreferenced(remember, lost_probes=lost)
 
     def deleted(self, paths: Iterable[str] | None = None) -> set[str]:
-        """By default, check all files that are known, or that an artifact was built from."""
+        """Return the paths that no longer exist. The default is to check every known model."""
         if paths is None:
             paths = {*self._view.models.rows, *(use.path for use in self._view.index.uses)}
         return {path for path in paths if path and not self.tracker.exists(path)}
@@ -201,7 +201,7 @@ class Warmer:
         return dropped
 
     def _is_settled(self, model: Model | None, subscription: Subscription) -> bool:
-        """Whether it needs no build for the model's present content, or has one running."""
+        """Whether the build for the model's present content is done, declined or running."""
         keys, view = subscription.keys, self._view
         if not (model and is_key_of(keys, subscription.plan, model)):
             return False
@@ -304,5 +304,5 @@ class Warmer:
         return found
 
     def _missing(self, body: AskJson) -> str | None:
-        """The first file that this configuration's builds need, and that is gone."""
+        """Return the request's interpreter, packages or custom-op library, if one was deleted."""
         return next((name for name in needed_files(body) if not self.tracker.exists(name)), None)

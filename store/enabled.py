@@ -38,7 +38,7 @@ def file_for(root: str, prefix: str) -> str:
 
 
 def read(root: str) -> list[Environment]:
-    """Return those that are listed in this cache folder. A damaged entry is left out."""
+    """Return the environments listed in this cache folder. A damaged entry is left out."""
     found = []
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(os.path.join(root, FOLDER))):

@@ -44,7 +44,7 @@ def may_copy_bytes() -> bool:
 
 
 def log() -> Any:
-    """The module ``log`` if ORTCACHE_LOG is set, and otherwise None."""
+    """Import and return the client's logging module, or None if ORTCACHE_LOG is not set."""
     if not os.environ.get(paths.LOG):
         return None
     try:

@@ -40,7 +40,7 @@ def without_secrets(text: str, values: Iterable[tuple[str, str]]) -> str:
 
 
 def write(text: str) -> None:
-    """Append a line in one write, so that processes need no lock. A log that fails is skipped."""
+    """Append a line with a single write, so processes need no lock. Write errors are ignored."""
     text = without_secrets(text, [*options, *os.environ.items()])
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     now, file = time.time(), os.environ.get("ORTCACHE_LOG", "-")

@@ -1,4 +1,7 @@
-"""The digests of the files that a request's options name, which stand for them in its facts."""
+"""Hashes the files that session options name, such as custom-operator libraries.
+
+The cache key has these digests in place of the paths, so that a changed file causes a new build.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _known: dict[str, tuple[object, str]] = {}
 
 
 def of_ask(ask: Mapping[str, Any]) -> dict[str, str]:
-    """By path, for each regular file. A provider's own libraries are facts of the toolchain."""
+    """Return each file's digest by path. A provider's own libraries are keyed elsewhere."""
     files = filter(os.path.isfile, protocol.option_files(ask))
     custom_ops = ask.get("custom_ops", ())
     return {
@@ -31,7 +34,7 @@ def of_ask(ask: Mapping[str, Any]) -> dict[str, str]:
 
 
 def of_file(path: str) -> str:
-    """Raises OSError."""
+    """Return the digest of the file's content. Raises OSError if it cannot be read."""
     seen, (known_at, digest) = signature(path), _known.get(path, (None, ""))
     if seen and seen == known_at:
         return digest

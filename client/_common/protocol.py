@@ -115,7 +115,7 @@ def names_input_file(option: str) -> bool:
 
 
 def with_absolute_files(options: Mapping[str, str]) -> dict[str, str]:
-    """A provider's options as the daemon needs them, since that runs in another folder."""
+    """Make the file paths in provider options absolute, as the daemon runs in another folder."""
     found = dict(options)
     for name, value in options.items():
         # The system searches for a library elsewhere than in the working folder.

@@ -127,7 +127,7 @@ _BY_STATE = {
 
 
 def for_miss(state: str, reason: str | None) -> str | None:
-    """None for a hit. A reason without a row gets the general remedy of its state."""
+    """Return this reason's remedy, or else the general one for the state. A hit has none."""
     return (for_reason(reason) or _BY_STATE[state]) if state in _BY_STATE else None
 
 

@@ -105,7 +105,7 @@ def _provider(name: str, given: dict[str, str]) -> Provider:
 
 @cached
 def _python(executable: str) -> str:
-    """The argument only keys the cached result, since an app may change ``sys.executable``."""
+    """The interpreter to build with. It is cached by ``executable``, which an app may change."""
     return paths.lasting_python(_runtime()["folder"])
 
 

@@ -101,7 +101,7 @@ def _is_disabled():
 
 def _log(text):
     # type: (str) -> None
-    """For the one error that the client cannot log itself."""
+    """Write to ORTCACHE_LOG without the client, for when the client cannot be imported."""
     try:
         if os.environ.get("ORTCACHE_LOG"):
             import importlib.util

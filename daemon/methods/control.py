@@ -107,7 +107,7 @@ class ControlMethods:
         }
 
     def _forget_deleted(self, caller: Caller) -> None:
-        """No event reports the deletion of a model outside the watched folders."""
+        """Drop the deleted models outside the watched folders, for which no file event arrives."""
         view, doing = self._view, "looking for deleted models"
         known = {*view.models.rows, *view.memory.skipped, *self.tracker.unread}
         unwatched = [
@@ -174,7 +174,7 @@ class ControlMethods:
         return {"watched": watched, "builders": builders}
 
     def _builders(self, bodies: list[AskJson], caller: Caller) -> list[Reply]:
-        """Say what builds each configuration. Raises if a required one cannot, or none can."""
+        """Return each request's interpreter. Raises if a required one, or all, cannot build."""
         found, errors = [], []
         tasks = [self.scheduler.plan(body, urgent=True) for body in bodies]
         for body, task in zip(bodies, tasks, strict=True):

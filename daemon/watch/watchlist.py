@@ -87,7 +87,7 @@ class WatchList:
     def add(
         self, folders: list[str], bodies: list[AskJson], include: list[str], exclude: list[str]
     ) -> None:
-        """Add these configurations to the folders. New include or exclude globs replace the old."""
+        """Watch the folders, and build for these requests. Given globs replace the stored ones."""
         given = {name: some for name, some in zip(GLOBS, (include, exclude), strict=True) if some}
         for folder in folders:
             if not os.path.isdir(folder):
