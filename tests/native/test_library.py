@@ -165,7 +165,7 @@ def test_options_are_in_the_key_or_applied_or_pass_through(app, cache, path, tmp
     app(*shaping)
     assert (app.states(*shaping), cache.counter("builds")) == (["hit"] * 4, 4)
     exported = "exported=OrtSessionOptionsAppendExecutionProvider_CPU"
-    free = ("entry=session.prepack.enable_parallel=0", "provider=Absent", exported)
+    free = ("entry=session.prepack.enable_parallel=0", "profile=trace", "provider=Absent", exported)
     assert app.states(*free, session) == ["hit"]
     cli("run", "--require-hit", "--", *app.command("profile=ours", session), cwd=tmp_path)
     assert len(list(tmp_path.glob("ours*.json"))) == 1
