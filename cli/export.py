@@ -40,8 +40,8 @@ class _TimedDigests(content.Digests):
 
     cpu_seconds = 0.0
 
-    def of(self, paths: Iterable[str]) -> dict[str, list[str]]:
-        before, found = time.process_time(), super().of(paths)
+    def of(self, sources: Iterable["content.Source"]) -> dict["content.Source", list[str]]:
+        before, found = time.process_time(), super().of(sources)
         self.cpu_seconds += time.process_time() - before
         return found
 

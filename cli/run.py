@@ -100,6 +100,13 @@ def env(
     cflags: Annotated[
         bool, typer.Option("--cflags", help="Print the compiler's flags for embedding instead.")
     ] = False,
+    native_dir: Annotated[
+        bool,
+        typer.Option(
+            "--native-dir",
+            help="Print the folder of the C library, for CMake, pkg-config or an image, instead.",
+        ),
+    ] = False,
     shell: Annotated[
         str, typer.Option("--shell", metavar="NAME", help="sh, powershell, cmd or fish.")
     ] = host.SHELL,
@@ -113,19 +120,14 @@ def env(
     Example: eval "$(ortcache env)", or in fish: ortcache env --shell fish | source
     """
     shell = checked(lambda written: choice(written, shells.SETTERS), shell, "--shell")
-    if cflags and unset:
-        raise typer.BadParameter("it cannot be combined with --cflags", param_hint="--unset")
+    if cflags + native_dir + unset > 1:
+        raise typer.BadParameter("--cflags, --native-dir and --unset cannot be combined")
+    if native_dir:
+        print(json.dumps(_native_folder()) if as_json else _native_folder())
+        return
     if cflags:
-        if not host.HAS_NATIVE_LIBRARY:
-            raise OrtcacheError("the C library is for Linux only", elf_check.PROTOCOL)
-        if not os.path.exists(f"{paths.NATIVE}/libortcache.so"):
-            raise OrtcacheError("the C library was not built", "install again with a C compiler")
-        flags = [
-            f"-I{paths.NATIVE}",
-            f"-L{paths.NATIVE}",
-            f"-Wl,-rpath,{paths.NATIVE}",
-            "-lortcache",
-        ]
+        folder = _native_folder()
+        flags = [f"-I{folder}", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lortcache"]
         print(json.dumps(flags) if as_json else " ".join(map(shells.sh_word, flags)))
         return
     variables = handover.restored_variables() if unset else handover.variables()
@@ -134,3 +136,11 @@ def env(
         return
     script = "".join(shells.command(shell, name, value) + "\n" for name, value in variables.items())
     sys.stdout.buffer.write(host.for_pipe(script, sys.stdout))
+
+
+def _native_folder() -> str:
+    if not host.HAS_NATIVE_LIBRARY:
+        raise OrtcacheError("the C library is for Linux only", elf_check.PROTOCOL)
+    if not os.path.exists(f"{paths.NATIVE}/libortcache.so"):
+        raise OrtcacheError("the C library was not built", "install again with a C compiler")
+    return paths.NATIVE

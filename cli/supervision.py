@@ -136,4 +136,5 @@ def _note_unbuilt(lines: list[Line]) -> None:
         from ortcache.store.paths import StorePaths
 
         with contextlib.suppress(OrtcacheError):
-            unbuilt_requests.note(StorePaths(), [(line["path"], line["ask"]) for line in lines])
+            asked = [(line["path"] or line.get("size"), line["ask"]) for line in lines]
+            unbuilt_requests.note(StorePaths(), asked)

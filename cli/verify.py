@@ -23,7 +23,9 @@ def verify(
     ] = None,
     python: Annotated[
         str | None,
-        typer.Option("--python", metavar="EXE", help="The interpreter that is to use the bundle."),
+        typer.Option(
+            "--python", metavar="EXE", help="The interpreter or libonnxruntime that is to use it."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -33,8 +35,8 @@ def verify(
     entries this machine would hit. Example: ortcache verify /bundle --python app/.venv
     """
     if folder is not None:
-        interpreter = arguments.interpreter(python) if python else sys.executable
-        _verify_bundle(arguments.path(folder), interpreter, as_json)
+        request = arguments.ask(providers=None, options=None, recipe=None, python=python)
+        _verify_bundle(arguments.path(folder), request, as_json)
     elif python:
         raise typer.BadParameter("it is for a bundle, and none is named", param_hint="--python")
     else:
@@ -55,13 +57,13 @@ def _verify_store(as_json: bool) -> None:
     raise typer.Exit(bool(lost))
 
 
-def _verify_bundle(folder: str, python: str, as_json: bool) -> None:
+def _verify_bundle(folder: str, request: dict[str, Any], as_json: bool) -> None:
     try:
         if not (names := bundle_format.entry_names(folder)):
             raise bundle_format.Unfit("it has no entry")
     except bundle_format.Unfit as error:
         raise OrtcacheError(f"{folder}: {error}", "`ortcache export` writes a bundle") from error
-    rows = _examine_entries(folder, names, python)
+    rows = _examine_entries(folder, names, request)
     rows.sort(key=lambda row: (row["name"], row["serves"]))
     damaged = sum(row["state"] == "damaged" for row in rows)
     if as_json:
@@ -74,21 +76,29 @@ def _verify_bundle(folder: str, python: str, as_json: bool) -> None:
     say(
         f"checked {len(rows):,} {'entry' if len(rows) == 1 else 'entries'}: ",
         (f"{damaged:,} damaged, which `ortcache export` repairs", "red") if damaged else _INTACT,
-        f"; {python} would hit {hits:,} here",
+        f"; {_user_of(request)} would hit {hits:,} here",
     )
     raise typer.Exit(bool(damaged))
 
 
-def _examine_entries(folder: str, names: list[str], python: str) -> list[dict[str, Any]]:
-    """Say of each entry whether it is damaged, or else whether ``python`` would hit or miss it."""
+def _user_of(request: dict[str, Any]) -> str:
+    return str(request.get("library") or request.get("python") or sys.executable)
+
+
+def _examine_entries(
+    folder: str, names: list[str], request: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Say of each entry whether it is damaged, or else whether the request would hit or miss it."""
     from ortcache.compiler.portable import Machine
     from ortcache.store import bundles
 
     try:
-        machine = Machine(python)
+        machine = Machine(request)
     except OrtcacheError as error:
         hint = "name the app's own interpreter with --python"
-        raise OrtcacheError(f"{python} has no working onnxruntime: {error}", hint) from error
+        raise OrtcacheError(
+            f"{_user_of(request)} has no working onnxruntime: {error}", hint
+        ) from error
     rows, digests = [], content.Digests()
     with progress("verifying") as report:
         for number, name in enumerate(names, 1):

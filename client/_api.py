@@ -168,11 +168,13 @@ def _reported(request: Request, answer: Offer | Miss) -> Lookup:
         log.write(f"{answer.state} {request.path or 'a model'}: {detail}")
     if files := reports.summary_files():
         # With the ask, `run --wait` can wait for the build, and `export` can repeat the request.
-        needs_ask = answer.state == "building" or answer.is_too_quick or answer.bundle
+        is_unbuilt = answer.is_too_quick or answer.bundle or not request.path
+        needs_ask = answer.state == "building" or is_unbuilt
         line: SummaryLine = {
             "session": request.is_session,
             "path": request.path or None,
-            "ask": request.ask if needs_ask else None,
+            "size": len(request.model_bytes) if request.model_bytes else None,
+            "ask": getattr(request, "ask", None) if needs_ask else None,
             "state": answer.state,
             "reason": reason,
             "saved": answer.seconds_saved,

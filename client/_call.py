@@ -1,7 +1,8 @@
 """The one path from an app's arguments to a session.
 
-1. Which file is the model? Its path, or the copy of the bytes that were passed (``copies``).
-2. Who has an answer? The first answer counts, from these in order:
+1. Which model and which options? The model is a path, or the bytes that were passed.
+2. Who has an answer? The first answer counts, from these in order. All but the first need a file,
+   which for bytes is their copy in the store (``copies``).
    - a bundle, if ORTCACHE_BUNDLE names any (``bundles``);
    - the daemon, if it runs (``daemon``);
    - ready records, which let a CPU session hit without waiting for a daemon (``records``);
@@ -120,7 +121,7 @@ def _set_model(request: Request, model: object) -> None:
             raise OrtcacheError(PATH_LEADS_NOWHERE)
         if path.lower().endswith(".ort"):
             raise OrtcacheError(ORT_FILE)
-    elif not (isinstance(model, bytes) and environment.may_copy_bytes()):
+    elif not isinstance(model, bytes):
         raise OrtcacheError(BYTES_NOT_ALLOWED)
     elif len(model) < 8 or model[4:8] == b"ORTM":
         raise OrtcacheError(ORT_BYTES)
@@ -130,10 +131,9 @@ def _set_model(request: Request, model: object) -> None:
 
 def _ask_resolvers(request: Request) -> Offer | Miss:
     try:
-        if not request.path and (miss := _find_copy(request)):
-            return miss
         for name, resolver in (
             ("a bundle", _from_bundles),
+            ("the copies of bytes", _find_copy),
             ("a running daemon", daemon.from_running_daemon),
             ("the ready records", _from_records),
         ):
@@ -154,13 +154,17 @@ def bypass(request: Request, reason: str) -> Miss:
 
 
 def _find_copy(request: Request) -> Miss | None:
+    if request.path:
+        return None
+    if not environment.may_copy_bytes():
+        raise OrtcacheError(BYTES_NOT_ALLOWED)
     from ortcache._resolvers import copies
 
     return copies.set_path(request)
 
 
 def _from_bundles(request: Request) -> Offer | None:
-    if request.copy or not os.environ.get(paths.BUNDLE):
+    if not os.environ.get(paths.BUNDLE):
         return None
     from ortcache._resolvers import bundles
 

@@ -46,10 +46,11 @@ class Devices:
     def completed(self, ask: Ask, runtime: Runtime, workers: WorkerGroup) -> Ask:
         """Add the details of the request's plugins that the caller did not give.
 
-        A command can only name a plugin, which is then looked for among the interpreter's packages.
+        A command can only name a plugin, which is then looked for among the interpreter's packages,
+        or those of the wheel that a native library is part of.
         """
         site = os.path.dirname(runtime.folder)
-        is_command = not (ask.runtime or ask.site or ask.library)
+        is_command = not (ask.runtime or ask.site) and (ask.strict or not ask.library)
         packages = []
         if is_command:
             ask = _with_dll_folders(ask, site)

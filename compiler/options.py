@@ -49,6 +49,11 @@ LOAD_VARIABLES = (
 )
 # onnxruntime-genai sets this to where it has found the library.
 PATH_VARIABLES = ("ORT_LIB_PATH",)
+# These tell Rust's `ort` crate where to find the library, or how to link it. ORT reads none.
+RUST_VARIABLES = (
+    *("ORT_DYLIB_PATH", "ORT_LIB_LOCATION", "ORT_LIB_PROFILE", "ORT_PREFER_DYNAMIC_LINK"),
+    *("ORT_STRATEGY", "ORT_SKIP_DOWNLOAD", "ORT_OFFLINE", "ORT_CXX_STDLIB", "ORT_CUDA_VERSION"),
+)
 # These choose a GPU. The key has that GPU's model instead, if the driver can report it.
 DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -73,8 +78,6 @@ def check(ask: Ask) -> None:
     for library in ask.custom_ops:
         if library not in ask.digests:
             raise Bypass(f"the custom-operator library {library} is gone")
-        if ask.library:
-            raise Bypass("custom-operator libraries are cached only for Python apps")
     for name in ask.session_options:
         if name not in KEY_ATTRIBUTES and name not in LOAD_ATTRIBUTES:
             raise Bypass(f"the session option {name} cannot be honoured by a cached session")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ortcache._common import bundle_format, environment, facts, toolchain_facts
+from ortcache._common import bundle_format, facts, toolchain_facts
 from ortcache.compiler import ask as asks
 from ortcache.compiler import toolchain
 from ortcache.compiler.ask import Ask, Provider, Runtime
@@ -56,11 +56,12 @@ def _recipe(plan: Plan, settings: Settings) -> Json:
 
 
 class Machine:
-    """An interpreter on this machine with the current variables, which `verify` compares with."""
+    """An interpreter or native library on this machine, which `verify` compares entries with."""
 
-    def __init__(self, python: str) -> None:
+    def __init__(self, request: Json) -> None:
+        """``request`` is that of a command, and has its variables."""
         self._workers, self._devices = WorkerGroup(Pool(), urgent=True), Devices()
-        self._ask = Ask(python, environment.current())
+        self._ask = asks.completed(asks.parse(request), Settings())
         found = self._workers.probe(asks.interpreter(self._ask))
         self._runtime = msgspec.convert(found["runtime"], Runtime)
 

@@ -23,9 +23,11 @@ from ortcache.config.names import BUILT_IN, short_name
 VERSION_VARIABLES = tuple(
     f"{VARIABLE}{prefix}VERSION=" for prefix in environment.PREFIXES if prefix.endswith("_")
 )
+_RUST_VARIABLES = tuple(f"{VARIABLE}{name}=" for name in options.RUST_VARIABLES)
 # Release 0.2.0 had these in its keys.
 FREED_LATER = (
     *VERSION_VARIABLES,
+    *_RUST_VARIABLES,
     *(
         "CUDA.enable_cuda_graph",
         "Tensorrt.trt_cuda_graph_enable",
@@ -39,6 +41,7 @@ _ALWAYS_FREE = (
     *(f"config.{name}={value}" for name, value in options.IDLE_ENTRIES.items()),
     *(VARIABLE + prefix for prefix in (*options.LOAD_VARIABLES, *options.PATH_VARIABLES)),
     *VERSION_VARIABLES,
+    *_RUST_VARIABLES,
     *(f"absent.{short_name(name)}=" for name in BUILT_IN),
     *(f"{short_name(name)}." for name in CPU_PROVIDERS),
     # The daemon bypasses a seeded request if the model draws random numbers.

@@ -89,7 +89,8 @@ class Sessions:
             "disabled_optimizers": ask.disabled_optimizers,
             "plugins": msgspec.to_builtins(plugins),
             "accelerated": plan.description.accelerated,
-            "imports": plan.description.imports,
+            # The daemon's own packages are not a native app's.
+            "imports": () if ask.library else plan.description.imports,
         }
         try:
             opened = self._run_retrying_if_locked(worker, job)

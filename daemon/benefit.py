@@ -134,8 +134,8 @@ def miss_for(measurement: Measurement) -> Miss:
 def deserves_ready_record(
     plan: Plan, subscription: Subscription, *, saving: float, min_saving: float
 ) -> bool:
-    """Only Python's CPU sessions can get one: no file signature shows that a driver changed."""
-    if plan.description.accelerated or plan.ask.recipe or plan.runtime.library:
+    """Only CPU sessions can get one: no file signature shows that a driver changed."""
+    if plan.description.accelerated or plan.ask.recipe:
         return False
     return bool(subscription.asked) or saving >= min_saving
 

@@ -7,6 +7,80 @@
 
 // clang-format off
 
+/* client/_common/__init__.py */
+#define ORTCACHE_VERSION "0.3.0"
+
+/* client/_common/bundle_format.py */
+#define BUNDLE_FORMAT 1
+#define BUNDLE_MARKER "ortcache-bundle.json"
+#define BUNDLE_ENTRIES "entries"
+#define ENTRY_NAME_DIGITS 32
+#define REASON_BUNDLE_SLOWER "checking the model and loading its entry takes longer than a plain load"
+
+/* client/_common/bundle_index.py */
+#define BUNDLE_INDEX "index"
+#define CLUE_DIGITS 12
+#define PROBED_BYTES 4194304
+#define PROBES 256
+#define PROBE_BYTES 64
+#define INDEX_SLOWER "slower"
+
+/* client/_common/content.py */
+#define PIECE_BYTES 33554432
+#define SAMPLES 8
+#define SAMPLE_BYTES 4096
+#define SAMPLE_DIGITS 16
+#define MAX_HASHING_THREADS 4
+#define THREAD_BYTES 1048576
+
+/* client/_common/facts.py */
+#define TOOLCHAIN_PREFIX "toolchain."
+#define VARIABLE_PREFIX "variable."
+#define DEFAULT_LEVEL "99"
+#define FACTS_SHOWN 3
+
+/* client/_common/toolchain_facts.py */
+#define CORE_LIBRARY_PREFIXES \
+    "onnxruntime_pybind11_state", \
+    "libonnxruntime.", \
+    "onnxruntime.dll"
+#define MAX_SDK_LIBRARIES 100
+#define LIBRARY_SAMPLE_BYTES 4096
+
+/* client/_common/log.py */
+#define SECRET_WORDS \
+    "key", \
+    "token", \
+    "secret", \
+    "passw", \
+    "credential", \
+    "auth", \
+    "licence", \
+    "license", \
+    "signature"
+
+/* client/_host/linux.py */
+#define LIBRARY_FOLDERS \
+    "/usr/lib/*-linux-gnu", \
+    "/usr/lib64", \
+    "/usr/local/cuda/lib64", \
+    "/opt/rocm/lib"
+
+/* client/_host/linux_procfs.py */
+#define CPU_FLAG_PREFIXES \
+    "sse", \
+    "ssse", \
+    "avx", \
+    "amx", \
+    "fma", \
+    "f16c", \
+    "asimd", \
+    "sve", \
+    "sme", \
+    "i8mm", \
+    "bf16", \
+    "fphp"
+
 /* client/_common/environment.py */
 #define YES_WORDS \
     "1", \
@@ -60,13 +134,31 @@
     "journal-v1", \
     "start.log", \
     "warned-v1"
-#define NO_STORE_HINT "set ORTCACHE_DIR to a writable folder of this user's"
+#define NO_STORE_HINT "set ORTCACHE_DIR to a writable folder of this user's, or ORTCACHE_BUNDLE to a bundle from `ortcache export`"
+#define BUNDLE_VARIABLE "ORTCACHE_BUNDLE"
+#define RECORDS_FOLDER "ready-v1"
+#define RECORD_FORMAT 2
 
 /* client/_common/protocol.py */
 #define PROTOCOL_VERSION 1
 #define SILENCE_SECONDS 2
 #define DEFAULT_MIN_SAVING 0.05
 #define SAVED_SHARE 0.7
+#define FILE_OPTION_ENDINGS \
+    "file", \
+    "path", \
+    "config", \
+    "xclbin"
+#define OUTPUT_OPTION_WORDS \
+    "backend", \
+    "cache", \
+    "context", \
+    "dump", \
+    "log", \
+    "out", \
+    "profil", \
+    "save", \
+    "trace"
 #define MISS_UNMEASURED "unmeasured"
 #define REASON_OTHER_FILE "the daemon does not see the same file as the app at %s"
 #define REASON_TOO_QUICK "it loads in %s ms, so an artifact would save less than build.min_saving (0.05 s)"
@@ -79,6 +171,13 @@
 #define REASON_FEW_MAPPINGS "the process is near its limit of memory mappings, of which an artifact takes many"
 #define MAX_MAPPINGS_SHARE 0.75
 #define MAPPINGS_PAUSE_FACTOR 10
+
+/* client/_ort/describing.py */
+#define REASON_LIBRARY_CHANGED "%s has changed since this process loaded it"
+
+/* client/_resolvers/bundles.py */
+#define HASHED_BYTES 8388608
+#define REASON_BYTES_WITH_DATA "its entry is for a model with data files, which bytes cannot have"
 
 /* client/_resolvers/connection.py */
 #define REASON_SILENT "the daemon did not answer within 2 s"
@@ -95,6 +194,10 @@
 /* client/_resolvers/daemon.py */
 #define MAX_JOURNAL_BYTES 1048576
 #define REASON_CHANGED "the model or the provider's folder changed meanwhile"
+#define REASON_COMPILED_AGAIN "the provider compiled the model again despite its cache"
+
+/* client/_resolvers/loans.py */
+#define REASON_LOAN_NOT_HELD "the folder that was lent to its provider could not be locked"
 
 /* client/_resolvers/launch.py */
 #define START_SECONDS 90

@@ -1,6 +1,7 @@
-/* Helpers for files, time and environment variables. See files.h. */
+/* Helpers for files, names, time and environment variables. See files.h. */
 #include "files.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@
 
 /* This is enough for the longest path and a sentence about it. */
 enum { END_BYTES = 8192 };
+enum { BLOCK_BYTES = 4096 };
 
 static int ascii_lower(char letter) {
     return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
@@ -45,6 +47,32 @@ void add_signature(struct text *text, const char *path) {
         text_add(text, "null");
 }
 
+static bool has_signature(const char *path, json signature) {
+    scoped_text ours = {0};
+    scoped_text theirs = {0};
+    add_signature(&ours, path);
+    for (const char *at = signature.at; at != signature.end; at++)
+        if (*at != ' ') text_append(&theirs, at, 1);
+    return !ours.failed && strcmp(text_of(&ours), text_of(&theirs)) == 0;
+}
+
+bool has_changed_file(json files, struct text *path) {
+    for (json pair; json_next(&files, NULL, &pair);) {
+        json name = {0}, signature = {0};
+        bool is_pair = json_next(&pair, NULL, &name) && json_next(&pair, NULL, &signature);
+        scoped_string file = is_pair ? json_string(name) : NULL;
+        if (file && has_signature(file, signature)) continue;
+        if (file && path) text_add(path, "%s", file);
+        return true;
+    }
+    return false;
+}
+
+bool is_regular_file(const char *path) {
+    struct stat found;
+    return stat(path, &found) == 0 && S_ISREG(found.st_mode);
+}
+
 const char *variable(const char *name) {
     const char *value = secure_getenv(name);
     return value && *value ? value : NULL;
@@ -63,6 +91,31 @@ int open_in(const char *folder, const char *name, int flags) {
     int fd = open(text_of(&path), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600);
     text_free(&path);
     return above_standard_streams(fd);
+}
+
+int open_to_read(const char *path) {
+    struct stat found;
+    if (stat(path, &found) != 0) return -1;
+    /* Opening a FIFO or a device can have effects of its own. */
+    if (S_ISREG(found.st_mode))
+        return above_standard_streams(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    errno = S_ISDIR(found.st_mode) ? EISDIR : EINVAL;
+    return -1;
+}
+
+bool read_start(const char *path, size_t limit, struct text *text) {
+    int fd = open_to_read(path);
+    if (fd < 0) return false;
+    char block[BLOCK_BYTES];
+    ssize_t count = 0;
+    while (limit && (count = read(fd, block, limit < sizeof block ? limit : sizeof block)) > 0) {
+        text_append(text, block, (size_t)count);
+        limit -= (size_t)count;
+    }
+    int error = count < 0 ? errno : ENOMEM;
+    close(fd);
+    errno = error;
+    return count >= 0 && !text->failed;
 }
 
 bool read_end(const char *folder, const char *name, struct text *text) {
@@ -135,4 +188,36 @@ bool has_extension(const char *path, const char *extension) {
 
 bool starts_with(const char *string, const char *prefix) {
     return strncmp(string, prefix, strlen(prefix)) == 0;
+}
+
+bool ends_with(const char *string, const char *suffix) {
+    size_t length = strlen(string), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcmp(string + length - suffix_length, suffix) == 0;
+}
+
+bool contains_any(const char *string, const char *const *words, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (strstr(string, words[i])) return true;
+    return false;
+}
+
+void add_lower_case(struct text *text, const char *string) {
+    for (; *string; string++) text_append(text, &(char){(char)ascii_lower(*string)}, 1);
+}
+
+const char *base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+void add_folder_of(struct text *text, const char *path) {
+    size_t length = (size_t)(base_name(path) - path);
+    text_append(text, path, length > 1 ? length - 1 : length);
+}
+
+void add_in_working_folder(struct text *text, const char *path) {
+    scoped_string folder = path[0] == '/' ? NULL : getcwd(NULL, 0);
+    if (path[0] != '/' && !folder) text->failed = true;
+    if (folder) text_add(text, "%s%s", folder, folder[1] ? "/" : "");
+    text_add(text, "%s", path);
 }

@@ -1,9 +1,11 @@
-/* Holds, crash markers and hidden metadata for sessions that were hits. See holds.h.
+/* Holds, crash markers and hidden metadata for the sessions that the cache has a part in. See
+ * holds.h.
  *
  * The static functions expect the library's mutex to be held, unless they take it themselves.
  */
 #include "holds.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -32,8 +34,9 @@ struct hold {
     /* The owner is an OrtSession, or an OrtModelMetadata that came from one. Metadata can outlive
      * its session, and locks no byte. */
     word owner;
-    bool is_metadata, has_run;
-    off_t byte;
+    bool is_metadata, awaits_first_run;
+    off_t bytes[MAX_HELD_FOLDERS];
+    size_t byte_count;
     /* The path of the current crash marker, which is empty if there is none, and how it starts. */
     struct text marker, marker_prefix;
     /* Metadata keys with this prefix are hidden from the app. */
@@ -84,9 +87,11 @@ static bool set_lock(off_t byte, short kind) {
 /* Locks the bytes of all artifacts in use and of this process. The app drops them all if it closes
  * the file, so they are locked again each time. */
 static bool lock_all_bytes(void) {
+    bool is_locked = set_lock((off_t)own_token(), F_RDLCK);
     for (const struct hold *hold = holds; hold; hold = hold->next)
-        if (!hold->is_metadata) set_lock(hold->byte, F_RDLCK);
-    return set_lock((off_t)own_token(), F_RDLCK);
+        for (size_t i = 0; i < hold->byte_count; i++)
+            is_locked &= set_lock(hold->bytes[i], F_RDLCK);
+    return is_locked;
 }
 
 static void open_holds_file(const char *file) {
@@ -104,7 +109,7 @@ static void open_holds_file(const char *file) {
 
 /* The token is locked first, because a marker whose token is not locked means a crash. */
 static void create_marker(struct hold *hold) {
-    if (is_exiting || hold->marker.size || !lock_all_bytes()) return;
+    if (is_exiting || !hold->marker_prefix.size || hold->marker.size || !lock_all_bytes()) return;
     text_add(&hold->marker, "%s.%u.%u", text_of(&hold->marker_prefix), own_token(), marker_count++);
     if (mkdir(text_of(&hold->marker), 0700)) {
         log_errno("no crash marker can be made");
@@ -123,51 +128,85 @@ static struct hold *find_hold(word owner, bool is_metadata) {
     return hold;
 }
 
-/* Frees the hold, and unlocks its byte unless another session uses the same artifact. */
+static bool is_held(off_t byte) {
+    for (const struct hold *hold = holds; hold; hold = hold->next)
+        for (size_t i = 0; i < hold->byte_count; i++)
+            if (hold->bytes[i] == byte) return true;
+    return false;
+}
+
+/* Frees the hold, and unlocks its bytes unless another session uses the same folders. */
 static void release_hold(struct hold *hold) {
     if (!hold) return;
-    bool is_shared = false;
-    for (struct hold **at = &holds; *at;) {
-        if (*at == hold) {
-            *at = hold->next;
-        } else {
-            if (!(*at)->is_metadata && (*at)->byte == hold->byte) is_shared = true;
-            at = &(*at)->next;
-        }
-    }
-    if (!hold->is_metadata && !is_shared) set_lock(hold->byte, F_UNLCK);
-    if (!hold->has_run) sessions_not_yet_run--;
+    struct hold **at = &holds;
+    while (*at != hold) at = &(*at)->next;
+    *at = hold->next;
+    for (size_t i = 0; i < hold->byte_count; i++)
+        if (!is_held(hold->bytes[i])) set_lock(hold->bytes[i], F_UNLCK);
+    if (hold->awaits_first_run) sessions_not_yet_run--;
     remove_marker(hold);
     text_free(&hold->marker_prefix);
     text_free(&hold->hidden_prefix);
     free(hold);
 }
 
-struct hold *hold_begin(const struct answer *hit) {
+static off_t byte_of(const char *folder) {
+    size_t length = strlen(folder);
+    if (length < BYTE_DIGITS) return 0;
+    return (off_t)(strtoull(folder + length - BYTE_DIGITS, NULL, 16) % FIRST_PROCESS_BYTE);
+}
+
+struct hold *hold_begin(const struct hold_request *wanted, bool *is_locked) {
     struct hold *hold = calloc(1, sizeof *hold);
     if (!hold) return NULL;
-    size_t length = strlen(hit->folder);
-    if (length >= BYTE_DIGITS)
-        hold->byte =
-            (off_t)(strtoull(hit->folder + length - BYTE_DIGITS, NULL, 16) % FIRST_PROCESS_BYTE);
-    text_add(&hold->marker_prefix, "%s/%s", hit->marks, hit->key);
-    if (hit->added_metadata) text_add(&hold->hidden_prefix, "%s", hit->added_metadata);
+    for (size_t i = 0; wanted->holds_file && i < MAX_HELD_FOLDERS; i++)
+        if (wanted->folders[i]) hold->bytes[hold->byte_count++] = byte_of(wanted->folders[i]);
+    if (wanted->marks) text_add(&hold->marker_prefix, "%s/%s", wanted->marks, wanted->key);
+    if (wanted->added_metadata) text_add(&hold->hidden_prefix, "%s", wanted->added_metadata);
+    hold->awaits_first_run = wanted->marks != NULL;
     lock();
     hold->next = holds;
     holds = hold;
-    sessions_not_yet_run++;
-    open_holds_file(hit->holds);
+    if (hold->awaits_first_run) sessions_not_yet_run++;
+    if (hold->byte_count) open_holds_file(wanted->holds_file);
+    *is_locked = hold->byte_count && lock_all_bytes();
     create_marker(hold);
     unlock();
     return hold;
 }
 
 void hold_loaded(struct hold *hold, word session) {
+    if (!hold) return;
     lock();
     remove_marker(hold);
     hold->owner = session;
-    if (!session) release_hold(hold);
+    if (!session || !(hold->byte_count || hold->hidden_prefix.size)) release_hold(hold);
     unlock();
+}
+
+/* This uses the holds' own descriptor, since closing another would drop this process's locks. */
+static bool is_alive(const char *holds_path, unsigned long long other_token) {
+    struct flock range = {
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)other_token, .l_len = 1};
+    lock();
+    open_holds_file(holds_path);
+    bool is_locked =
+        other_token == token ||
+        (is_fd_valid() && fcntl(holds_fd, F_GETLK, &range) == 0 && range.l_type != F_UNLCK);
+    unlock();
+    return is_locked;
+}
+
+bool holds_show_crash(const struct answer *hit) {
+    DIR *markers = opendir(hit->marks);
+    if (!markers) return true;
+    size_t length = strlen(hit->key);
+    bool has_crashed = false;
+    for (const struct dirent *marker; !has_crashed && (marker = readdir(markers));)
+        has_crashed = starts_with(marker->d_name, hit->key) && marker->d_name[length] == '.' &&
+                      !is_alive(hit->holds, strtoull(marker->d_name + length + 1, NULL, 10));
+    closedir(markers);
+    return has_crashed;
 }
 
 /* A crash marker exists during each run, until one has succeeded. */
@@ -175,7 +214,7 @@ static word run_session(const struct runtime *runtime, int position, const word 
     if (!sessions_not_yet_run) return ort_call(runtime, position, arguments);
     lock();
     struct hold *hold = find_hold(arguments[0], false);
-    bool is_first = hold && !hold->has_run;
+    bool is_first = hold && hold->awaits_first_run;
     if (is_first) create_marker(hold);
     unlock();
     word status = ort_call(runtime, position, arguments);
@@ -183,8 +222,8 @@ static word run_session(const struct runtime *runtime, int position, const word 
     lock();
     hold = find_hold(arguments[0], false);
     if (hold) remove_marker(hold);
-    if (hold && !status && !hold->has_run) {
-        hold->has_run = true;
+    if (hold && !status && hold->awaits_first_run) {
+        hold->awaits_first_run = false;
         sessions_not_yet_run--;
     }
     unlock();
@@ -196,8 +235,7 @@ static void track_metadata(word session, word metadata) {
     const struct hold *hold = find_hold(session, false);
     struct hold *copy = hold && hold->hidden_prefix.size ? calloc(1, sizeof *copy) : NULL;
     if (copy) {
-        *copy =
-            (struct hold){.next = holds, .owner = metadata, .is_metadata = true, .has_run = true};
+        *copy = (struct hold){.next = holds, .owner = metadata, .is_metadata = true};
         text_add(&copy->hidden_prefix, "%s", text_of(&hold->hidden_prefix));
         holds = copy;
     }
@@ -230,15 +268,23 @@ static void hide_keys(const struct runtime *runtime, const word *arguments) {
     text_free(&prefix);
 }
 
+/* The hold outlasts the call, since a provider may write to its folder as the session ends. But it
+ * loses its owner first, whose address another thread may get at once. */
+static word release_owner(const struct runtime *runtime, int position, const word *arguments) {
+    lock();
+    struct hold *hold = find_hold(arguments[0], position == ReleaseModelMetadata);
+    if (hold) hold->owner = 0;
+    unlock();
+    word status = ort_call(runtime, position, arguments);
+    hold_loaded(hold, 0);
+    return status;
+}
+
 word holds_call(const struct runtime *runtime, int position, const word *arguments) {
     if (position == Run || position == RunWithBinding)
         return run_session(runtime, position, arguments);
-    if (position == ReleaseSession || position == ReleaseModelMetadata) {
-        lock();
-        release_hold(find_hold(arguments[0], position == ReleaseModelMetadata));
-        unlock();
-        return ort_call(runtime, position, arguments);
-    }
+    if (position == ReleaseSession || position == ReleaseModelMetadata)
+        return release_owner(runtime, position, arguments);
     word status = ort_call(runtime, position, arguments);
     if (!status && position == SessionGetModelMetadata)
         track_metadata(arguments[0], *(word *)arguments[1]);

@@ -23,14 +23,11 @@
 #include "options.h"
 #include "ortcache.h"
 
-#define APPEND_PROVIDER "OrtSessionOptionsAppendExecutionProvider"
 /* A library exports between two and about ten of these functions. */
 enum { HOOKS = 64 };
 
-typedef word (*function)(word, word, word, word, word, word);
-
 static struct hook {
-    function real;
+    exported_function real;
     const char *name;
     const elf_symbol *symbol;
 } hooks[HOOKS];
@@ -50,12 +47,12 @@ static bool is_api_base(word address) {
 }
 
 static word call(const struct hook *hook, word a, word b, word c, word d, word e, word f) {
-    word result = hook->real(a, b, c, d, e, f);
-    if (strcmp(hook->name, ENTRY_POINT) == 0)
-        return is_api_base(result) ? (word)ortcache_wrap((const struct OrtApiBase *)result)
-                                   : result;
-    if (!result) options_touched(a, hook->name);
-    return result;
+    if (strcmp(hook->name, ENTRY_POINT) != 0) {
+        const word arguments[] = {a, b, c, d, e, f};
+        return options_append(NULL, &(struct append_call){0, hook->real, hook->name, arguments});
+    }
+    word base = hook->real(a, b, c, d, e, f);
+    return is_api_base(base) ? (word)ortcache_wrap((const struct OrtApiBase *)base) : base;
 }
 
 // clang-format off
@@ -69,7 +66,7 @@ static word call(const struct hook *hook, word a, word b, word c, word d, word e
     }
 #define LIST(n, m) hook_##n##m,
 EACH_HOOK(DEFINE)
-static const function hook_functions[HOOKS] = {EACH_HOOK(LIST)};
+static const exported_function hook_functions[HOOKS] = {EACH_HOOK(LIST)};
 // clang-format on
 
 static word address_of(const struct hook *hook) {
@@ -138,7 +135,7 @@ static bool redirect(const struct object *library, elf_symbol *symbol, const cha
     struct hook *hook = hooks;
     while (hook < hooks + HOOKS && is_in_use(hook)) hook++;
     if (hook == hooks + HOOKS) return false;
-    *hook = (struct hook){(function)(library->base + symbol->st_value), name, symbol};
+    *hook = (struct hook){(exported_function)(library->base + symbol->st_value), name, symbol};
     return overwrite(library, &symbol->st_value, address_of(hook) - library->base) &&
            dl_iterate_phdr(rebind_object, hook) == 0;
 }

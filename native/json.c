@@ -5,6 +5,7 @@
  */
 #include "json.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -86,17 +87,39 @@ json json_get(json object, const char *name) {
     return absent;
 }
 
-bool json_same(json one, json other) {
-    return one.at && other.at && one.end - one.at == other.end - other.at &&
-           memcmp(one.at, other.at, (size_t)(one.end - one.at)) == 0;
+json json_first(json list) {
+    json first;
+    return json_next(&list, NULL, &first) ? first : absent;
 }
 
 bool json_is(json value, const char *written) {
-    return json_same(value, (json){written, written + strlen(written)});
+    size_t length = strlen(written);
+    return value.at && (size_t)(value.end - value.at) == length &&
+           memcmp(value.at, written, length) == 0;
+}
+
+bool json_is_string(json value, const char *string) {
+    char *decoded = json_string(value);
+    bool is_same = decoded && strcmp(decoded, string) == 0;
+    free(decoded);
+    return is_same;
 }
 
 bool json_is_set(json value) {
     return value.at && !json_is(value, "null");
+}
+
+bool json_is_number(json value) {
+    return value.at && is_one_of(*value.at, "-0123456789");
+}
+
+unsigned long long json_count(json value) {
+    unsigned long long count = 0;
+    for (const char *at = value.at; at != value.end; at++)
+        if (!is_one_of(*at, "0123456789") || __builtin_mul_overflow(count, 10, &count) ||
+            __builtin_add_overflow(count, *at - '0', &count))
+            return ULLONG_MAX;
+    return value.at ? count : ULLONG_MAX;
 }
 
 /* strtod is not used, because it expects the decimal point of the app's locale. */

@@ -1,4 +1,4 @@
-/* Records the calls on session options, and derives the options for loading a hit. See options.h.
+/* Records the calls on session options. See options.h.
  *
  * A call is either described, as a member of the protocol's `ask`, or opaque. The daemon bypasses a
  * request that has an opaque call. client/_ort/options.py and client/_ort/describing.py do the same
@@ -9,34 +9,32 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "constants.h"
+#include "custom_ops.h"
+#include "devices.h"
+#include "facts.h"
+#include "files.h"
 #include "lock.h"
 
-#define SUFFIX "ExecutionProvider"
-#define EXPORTED_CPU "OrtSessionOptionsAppendExecutionProvider_CPU"
+#define UNSEEN_CALL "a call on options that ortcache did not see"
 
-/* The parts of a record. All before APPENDED_AS are members of the `ask`, as JSON without the outer
- * brackets. If a key is repeated, the last value counts, as it does for ORT. APPENDED_AS is the
- * provider's name as the app gave it. */
-enum table { ATTRIBUTES, ENTRIES, DIMENSIONS, DENOTATIONS, PROVIDERS, OPAQUE, APPENDED_AS, TABLES };
-enum {
-    MAX_PROVIDER_OPTIONS = 256,
-    /* The memory flags lie within this many bytes from the start of an OrtSessionOptions. */
-    FLAGS_WITHIN_BYTES = 256,
-    /* From this minor release on, ORT plans the reuse of buffers quickly. */
-    FIRST_QUICK_PLANNER = 32,
-};
+/* These parts of a record are members of the `ask`, as JSON without the outer brackets. If a key is
+ * repeated, the last value counts, as it does for ORT. */
+enum table { ATTRIBUTES, ENTRIES, DIMENSIONS, DENOTATIONS, CUSTOM_OPS, OPAQUE, TABLES };
+/* The other values of a record's `policy` are those of OrtExecutionProviderDevicePolicy. */
+enum { NO_POLICY = -1, POLICY_BY_DELEGATE = -2 };
 
 struct record {
     struct record *next;
     const struct runtime *runtime;
     word options;
     struct text tables[TABLES];
-    /* A hit needs other provider options, and ORT cannot remove a provider. So this clone of the
-     * options gets every call except the one that appends it. */
-    word without_provider;
-    /* The position of the function that appended a provider other than the CPU, or 0. */
-    int appended_by;
-    bool has_cpu;
+    struct provider_list list;
+    /* How ORT is to choose providers if the app adds none. */
+    int policy;
+    /* A custom-operator library is being registered. Its own calls on the options are not recorded,
+     * because it makes the same ones in a worker. */
+    bool is_registering;
 };
 
 static struct record *records;
@@ -48,20 +46,26 @@ static struct record **find_record(word options) {
     return at;
 }
 
+/* Returns the record to which a call on these options is to be added, or NULL. */
+static struct record *recording(word options) {
+    struct record *record = *find_record(options);
+    return record && !record->is_registering ? record : NULL;
+}
+
 static void drop_record(word options) {
     lock();
     struct record **at = find_record(options), *record = *at;
     if (record) *at = record->next;
     unlock();
     if (!record) return;
-    if (record->without_provider)
-        ORT(record->runtime, ReleaseSessionOptions, record->without_provider);
+    if (record->list.options_without)
+        ORT(record->runtime, ReleaseSessionOptions, record->list.options_without);
+    for (size_t i = 0; i < record->list.count; i++) provider_free(&record->list.providers[i]);
     for (int table = 0; table < TABLES; table++) text_free(&record->tables[table]);
     free(record);
 }
 
-/* Returns a clone of the options, or new options if they are 0. Returns 0 on failure. */
-static word clone_of(const struct runtime *runtime, word options) {
+word options_clone(const struct runtime *runtime, word options) {
     word clone = 0;
     word status = options ? ORT(runtime, CloneSessionOptions, options, (word)&clone)
                           : ORT(runtime, CreateSessionOptions, (word)&clone);
@@ -72,6 +76,12 @@ static void note_opaque(struct record *record, const char *call) {
     if (!record->tables[OPAQUE].size) text_add(&record->tables[OPAQUE], "%q", call);
 }
 
+static struct provider_list copy_of_list(const struct provider_list *list) {
+    struct provider_list copy = *list;
+    for (size_t i = 0; i < list->count; i++) copy.providers[i] = provider_copy(&list->providers[i]);
+    return copy;
+}
+
 /* Starts a record for new options, which are a clone of `original` unless that is 0. If memory runs
  * out there is no record, and the options then bypass the cache. */
 static void start_record(const struct runtime *runtime, word options, word original) {
@@ -80,20 +90,18 @@ static void start_record(const struct runtime *runtime, word options, word origi
     if (!record) return;
     lock();
     const struct record *source = original ? *find_record(original) : NULL;
+    *record = (struct record){
+        .next = records, .runtime = runtime, .options = options, .policy = NO_POLICY};
     if (source) {
-        *record = *source;
-        for (int table = 0; table < TABLES; table++) {
-            record->tables[table] = (struct text){.failed = source->tables[table].failed};
-            text_add(&record->tables[table], "%s", text_of(&source->tables[table]));
-        }
-        if (source->without_provider)
-            record->without_provider = clone_of(runtime, source->without_provider);
+        for (int table = 0; table < TABLES; table++)
+            record->tables[table] = text_copy(&source->tables[table]);
+        record->policy = source->policy;
+        record->list = copy_of_list(&source->list);
+        if (source->list.options_without)
+            record->list.options_without = options_clone(runtime, source->list.options_without);
     } else if (original) {
-        note_opaque(record, "a call on options that ortcache did not see");
+        note_opaque(record, UNSEEN_CALL);
     }
-    record->runtime = runtime;
-    record->options = options;
-    record->next = records;
     records = record;
     unlock();
 }
@@ -132,32 +140,6 @@ static void note_dimension(struct record *record, enum table table, const word *
     text_free(&with_this_size);
 }
 
-/* `keys_values_count` are the three arguments that give the provider's options. */
-static void note_provider(struct record *record, int position, const char *name,
-                          const word *keys_values_count) {
-    const char *const *keys = (const char *const *)keys_values_count[0];
-    const char *const *values = (const char *const *)keys_values_count[1];
-    size_t count = keys_values_count[2];
-    if (!record->appended_by && (strcmp(name, "CPU") == 0 || strcmp(name, "CPU" SUFFIX) == 0)) {
-        record->has_cpu = true;
-        return;
-    }
-    if (record->appended_by || record->has_cpu) note_opaque(record, "a second provider");
-    if (record->appended_by) return;
-    record->appended_by = position;
-    text_add(&record->tables[APPENDED_AS], "%s", name);
-    struct text full = {0}, *text = &record->tables[PROVIDERS];
-    text_add(&full, "%s%s", strcmp(name, "WebGPU") == 0 ? "WebGpu" : name,
-             strstr(name, SUFFIX) ? "" : SUFFIX);
-    text_add(text, "{\"name\":%q,\"options\":{", text_of(&full));
-    text_free(&full);
-    for (size_t i = 0; i < count; i++) {
-        text_separate(text);
-        text_add(text, "%q:%q", keys[i], values[i]);
-    }
-    text_add(text, "}}");
-}
-
 /* Records one successful call. The calls that are left out matter only to a running session, and a
  * clone of the options keeps their effect. */
 static void note(struct record *record, int position, const word *arguments) {
@@ -192,185 +174,184 @@ static void note(struct record *record, int position, const word *arguments) {
     case AddFreeDimensionOverrideByName:
         note_dimension(record, DIMENSIONS, arguments);
         break;
-    case SessionOptionsAppendExecutionProvider:
-        note_provider(record, position, (const char *)arguments[1], arguments + 2);
+    case SessionOptionsSetEpSelectionPolicy:
+        record->policy = (int)arguments[1];
         break;
-    case SessionOptionsAppendExecutionProvider_OpenVINO_V2:
-        note_provider(record, position, "OpenVINO", arguments + 1);
+    case SessionOptionsSetEpSelectionPolicyDelegate:
+        record->policy = POLICY_BY_DELEGATE;
         break;
     default:
         break;
     }
 }
 
-/* Makes a call that changes options, records it, and repeats it on the clone without a provider. */
-static word change(const struct runtime *runtime, int position, const word *arguments) {
-    bool appends = position == SessionOptionsAppendExecutionProvider ||
-                   position == SessionOptionsAppendExecutionProvider_OpenVINO_V2;
-    word before = appends && arguments[0] ? clone_of(runtime, arguments[0]) : 0, clone = 0;
-    word status = ort_call(runtime, position, arguments);
+/* Records a call that has succeeded, and repeats it on the clone without providers. */
+static void note_and_repeat(const struct runtime *runtime, int position, const word *arguments) {
+    word clone = 0;
     lock();
-    struct record *record = status ? NULL : *find_record(arguments[0]);
+    struct record *record = recording(arguments[0]);
     if (record) {
         note(record, position, arguments);
         if (record->runtime != runtime) note_opaque(record, "a call through another onnxruntime");
-        if (!record->tables[OPAQUE].size && !appends) clone = record->without_provider;
-        if (appends && !record->without_provider) {
-            record->without_provider = before;
-            before = 0;
-        }
+        if (!record->tables[OPAQUE].size) clone = record->list.options_without;
     }
     unlock();
-    if (before) ORT(runtime, ReleaseSessionOptions, before);
     if (clone && !ort_succeeded(runtime, ORT(runtime, position, clone, arguments[1], arguments[2])))
         options_touched(arguments[0], "a call that could not be repeated");
+}
+
+static word register_library(const struct runtime *runtime, int position, const word *arguments) {
+    scoped_text path = {0};
+    bool has_path = custom_ops_note((const char *)arguments[1], &path);
+    lock();
+    struct record *record = recording(arguments[0]);
+    if (record) record->is_registering = true;
+    unlock();
+    word status = ort_call(runtime, position, arguments);
+    if (!record) return status;
+    lock();
+    record->is_registering = false;
+    if (status) {
+        /* A library that could be loaded may have changed the options before it failed. */
+        if (is_regular_file(text_of(&path)))
+            note_opaque(record, "a library that failed to register");
+    } else if (!has_path) {
+        note_opaque(record, "RegisterCustomOpsLibrary with a bare name");
+    } else {
+        text_separate(&record->tables[CUSTOM_OPS]);
+        text_add(&record->tables[CUSTOM_OPS], "%q", text_of(&path));
+    }
+    unlock();
+    /* Only this one of the two functions lets the clone own its handle of the library. */
+    if (!status) note_and_repeat(runtime, RegisterCustomOpsLibrary_V2, arguments);
     return status;
 }
 
 word options_call(const struct runtime *runtime, int position, const word *arguments) {
-    if (position == ReleaseSessionOptions) {
-        drop_record(arguments[0]);
-        return ort_call(runtime, position, arguments);
-    }
-    if (position != CreateSessionOptions && position != CloneSessionOptions)
-        return change(runtime, position, arguments);
+    if (position == RegisterCustomOpsLibrary || position == RegisterCustomOpsLibrary_V2)
+        return register_library(runtime, position, arguments);
+    if (position == ReleaseSessionOptions) drop_record(arguments[0]);
     word status = ort_call(runtime, position, arguments);
-    if (status) return status;
+    if (status || position == ReleaseSessionOptions) return status;
     if (position == CloneSessionOptions)
         start_record(runtime, *(word *)arguments[1], arguments[0]);
-    else
+    else if (position == CreateSessionOptions)
         start_record(runtime, *(word *)arguments[0], 0);
+    else
+        note_and_repeat(runtime, position, arguments);
+    return 0;
+}
+
+/* Returns NULL, or else why a provider cannot be described in this place of the list. */
+static const char *check_place(const struct provider_list *list, const struct provider *provider) {
+    if (list->count == MAX_PROVIDERS) return "a list of that many providers";
+    for (const struct provider *one = list->providers; one < list->providers + list->count; one++) {
+        if (strcmp(text_of(&one->name), text_of(&provider->name)) == 0)
+            return "a provider that is added twice";
+        if (strcmp(text_of(&one->name), CPU_PROVIDER) == 0 && is_accelerator(provider))
+            return "a provider after the CPU";
+    }
+    return NULL;
+}
+
+word options_append(const struct runtime *runtime, const struct append_call *call) {
+    const word *given = call->arguments;
+    lock();
+    /* The app must not use the options in another thread meanwhile, so the record stays. */
+    struct record *record = recording(given[0]);
+    unlock();
+    if (record && !runtime) runtime = record->runtime;
+    if (record && !record->list.count) {
+        if (record->list.options_without)
+            ORT(record->runtime, ReleaseSessionOptions, record->list.options_without);
+        record->list.options_without = options_clone(record->runtime, given[0]);
+    }
+    word status = call->exported
+                      ? call->exported(given[0], given[1], given[2], given[3], given[4], given[5])
+                      : ort_call(runtime, call->position, given);
+    if (status || !record) return status;
+    struct provider provider = {0};
+    const char *opaque = record->runtime == runtime ? provider_describe(runtime, call, &provider)
+                                                    : "a call through another onnxruntime";
+    lock();
+    if (!opaque) opaque = check_place(&record->list, &provider);
+    if (opaque)
+        note_opaque(record, opaque);
+    else
+        record->list.providers[record->list.count++] = provider;
+    unlock();
+    if (opaque) provider_free(&provider);
     return 0;
 }
 
 void options_touched(word options, const char *call) {
     lock();
-    struct record *record = *find_record(options);
-    /* ORT adds the CPU provider anyway. */
-    if (record && !record->appended_by && strcmp(call, EXPORTED_CPU) == 0)
-        record->has_cpu = true;
-    else if (record)
-        note_opaque(record, call);
+    struct record *record = recording(options);
+    if (record) note_opaque(record, call);
     unlock();
 }
 
-bool options_describe(const struct runtime *runtime, word options, struct text *ask) {
+void options_providers(word options, struct provider_list *list) {
+    lock();
+    const struct record *record = options ? *find_record(options) : NULL;
+    if (record) *list = copy_of_list(&record->list);
+    unlock();
+}
+
+/* Sets `problem` if one of the libraries in a record's table CUSTOM_OPS has changed. */
+static void check_custom_ops(const struct text *table, struct text *problem) {
+    scoped_text list = {0};
+    text_add(&list, "[%s]", text_of(table));
+    for (json rest = text_as_json(&list), one; json_next(&rest, NULL, &one);) {
+        scoped_string path = json_string(one);
+        if (path && custom_ops_changed(path)) text_set(problem, REASON_LIBRARY_CHANGED, path);
+    }
+}
+
+/* Adds the providers, and returns whether there is an accelerator among them. */
+static bool describe_providers(struct provider_list *list, struct text *ask) {
+    bool has_accelerator = false;
+    for (size_t i = 0; i < list->count; i++) {
+        if (i == 0) text_add(ask, ",\"providers\":[");
+        provider_write(&list->providers[i], ask);
+        has_accelerator |= is_accelerator(&list->providers[i]);
+        provider_free(&list->providers[i]);
+    }
+    if (list->count) text_add(ask, "]");
+    return has_accelerator;
+}
+
+bool options_describe(const struct runtime *runtime, word env, word options, struct text *ask,
+                      struct text *problem) {
     static const char *const formats[] = {
         [ATTRIBUTES] = ",\"session_options\":{%s}", [ENTRIES] = ",\"config_entries\":{%s}",
         [DIMENSIONS] = ",\"dimensions\":{%s}",      [DENOTATIONS] = ",\"denotations\":{%s}",
-        [PROVIDERS] = ",\"providers\":[%s]",        [OPAQUE] = ",\"opaque\":[%s]",
+        [CUSTOM_OPS] = ",\"custom_ops\":[%s]",      [OPAQUE] = ",\"opaque\":[%s]",
     };
     if (!options) return false;
+    /* This works on a copy, so that no file is touched under the lock. */
+    struct record copy = {.policy = NO_POLICY};
     lock();
     const struct record *record = *find_record(options);
-    bool is_known = record && record->runtime == runtime;
-    for (int table = 0; is_known && table < APPENDED_AS; table++) {
-        if (record->tables[table].failed) ask->failed = true;
-        if (record->tables[table].size)
-            text_add(ask, formats[table], text_of(&record->tables[table]));
+    if (record && record->runtime == runtime) {
+        for (int table = 0; table < TABLES; table++)
+            copy.tables[table] = text_copy(&record->tables[table]);
+        copy.list = copy_of_list(&record->list);
+        copy.policy = record->policy;
+    } else {
+        note_opaque(&copy, UNSEEN_CALL);
     }
-    bool has_provider = is_known && record->appended_by && !record->tables[OPAQUE].size;
     unlock();
-    if (!is_known)
-        text_add(ask, formats[OPAQUE], "\"a call on options that ortcache did not see\"");
+    /* ORT ignores a policy once a provider has been added. */
+    if (copy.policy != NO_POLICY && !copy.list.count &&
+        (copy.policy < 0 || !policy_chooses_only_cpu(runtime, env, copy.policy)))
+        note_opaque(&copy, "a selection policy that may choose another provider than the CPU");
+    check_custom_ops(&copy.tables[CUSTOM_OPS], problem);
+    bool has_provider = describe_providers(&copy.list, ask) && !copy.tables[OPAQUE].size;
+    for (int table = 0; table < TABLES; table++) {
+        if (copy.tables[table].failed) ask->failed = true;
+        if (copy.tables[table].size) text_add(ask, formats[table], text_of(&copy.tables[table]));
+        text_free(&copy.tables[table]);
+    }
     return has_provider;
-}
-
-/* Up to 1.31 most of a hit can be ORT planning to reuse buffers, and its C API has no switch for
- * that. In those releases the flag lies between two that have one, which shows where it is: turning
- * off its neighbours in a probe changes the bytes 1, 1, 1 to 0, 1, 0. */
-static void skip_reuse_planning(const struct runtime *runtime, word options) {
-    word probe = runtime->release < FIRST_QUICK_PLANNER ? clone_of(runtime, 0) : 0;
-    if (!probe) return;
-    unsigned char before[FLAGS_WITHIN_BYTES];
-    const unsigned char *after = (const unsigned char *)probe;
-    memcpy(before, after, sizeof before);
-    ort_succeeded(runtime, ORT(runtime, DisableMemPattern, probe));
-    ort_succeeded(runtime, ORT(runtime, DisableCpuMemArena, probe));
-    for (size_t at = 0; at + 3 <= sizeof before; at++)
-        if (memcmp(before + at, "\1\1\1", 3) == 0 && memcmp(after + at, "\0\1\0", 3) == 0)
-            ((unsigned char *)options)[at + 1] = 0;
-    ORT(runtime, ReleaseSessionOptions, probe);
-}
-
-/* Applies the attributes that a hit changes. The app's own values are in the clone already. */
-static bool apply_attributes(const struct runtime *runtime, word options, json given) {
-    bool ok = true;
-    for (json name, value; ok && json_next(&given, &name, &value);) {
-        if (json_is(name, "\"graph_optimization_level\"")) {
-            double level = json_number(value);
-            ok = level >= 0 && level < 100 &&
-                 ort_succeeded(
-                     runtime, ORT(runtime, SetSessionGraphOptimizationLevel, options, (word)level));
-        } else if (json_is(name, "\"enable_mem_reuse\"") && json_is(value, "false")) {
-            skip_reuse_planning(runtime, options);
-        }
-    }
-    return ok;
-}
-
-static bool apply_entries(const struct runtime *runtime, word options, json given) {
-    bool ok = true;
-    for (json name, value; ok && json_next(&given, &name, &value);) {
-        char *key = json_string(name), *text = json_string(value);
-        int is_there = 0;
-        /* ORT warns of an entry that is set twice. */
-        ok = key && text &&
-             ort_succeeded(runtime, ORT(runtime, HasSessionConfigEntry, options, (word)key,
-                                        (word)&is_there)) &&
-             (is_there || ort_succeeded(runtime, ORT(runtime, AddSessionConfigEntry, options,
-                                                     (word)key, (word)text)));
-        free(key);
-        free(text);
-    }
-    return ok;
-}
-
-static bool append_provider(const struct runtime *runtime, word options, int position,
-                            const char *name, json all_options) {
-    char *keys[MAX_PROVIDER_OPTIONS], *values[MAX_PROVIDER_OPTIONS];
-    size_t count = 0;
-    json given;
-    bool ok = json_next(&all_options, NULL, &given);
-    for (json key, value; ok && json_next(&given, &key, &value); count++) {
-        keys[count] = json_string(key);
-        values[count] = json_string(value);
-        ok = keys[count] && values[count] && count + 1 < MAX_PROVIDER_OPTIONS;
-    }
-    if (ok && position == SessionOptionsAppendExecutionProvider)
-        ok = ort_succeeded(
-            runtime, ORT(runtime, position, options, (word)name, (word)keys, (word)values, count));
-    else if (ok)
-        ok = ort_succeeded(runtime,
-                           ORT(runtime, position, options, (word)keys, (word)values, count));
-    for (size_t i = 0; i < count; i++) {
-        free(keys[i]);
-        free(values[i]);
-    }
-    return ok;
-}
-
-word options_for_load(const struct runtime *runtime, word options, json load_options) {
-    struct text name = {0};
-    lock();
-    const struct record *record = options ? *find_record(options) : NULL;
-    int position = record ? record->appended_by : 0;
-    word base = position ? record->without_provider : options;
-    if (position) text_add(&name, "%s", text_of(&record->tables[APPENDED_AS]));
-    unlock();
-    json providers = json_get(load_options, "providers"), first = {0};
-    json_next(&providers, NULL, &first);
-    /* If ORT accepted a provider that it does not list as available, the daemon has answered for
-     * the CPU. That answer does not fit these options. */
-    bool is_for_cpu = json_is(first, "\"CPU" SUFFIX "\"");
-    bool fits = position ? !is_for_cpu && base : is_for_cpu;
-    word chosen = fits ? clone_of(runtime, base) : 0;
-    bool ok = chosen &&
-              apply_attributes(runtime, chosen, json_get(load_options, "session_options")) &&
-              apply_entries(runtime, chosen, json_get(load_options, "config_entries")) &&
-              (!position || append_provider(runtime, chosen, position, text_of(&name),
-                                            json_get(load_options, "provider_options")));
-    text_free(&name);
-    if (chosen && !ok) ORT(runtime, ReleaseSessionOptions, chosen);
-    return ok ? chosen : 0;
 }

@@ -31,6 +31,7 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
     X(S, SetSessionGraphOptimizationLevel, 23) \
     X(S, SetIntraOpNumThreads, 24) \
     X(S, SetInterOpNumThreads, 25) \
+    X(S, RegisterCustomOpsLibrary, 29) \
     X(S, AddFreeDimensionOverride, 79) \
     X(S, DisablePerSessionThreads, 120) \
     X(S, AddFreeDimensionOverrideByName, 124) \
@@ -38,36 +39,47 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
     X(S, SessionOptionsSetCustomCreateThreadFn, 196) \
     X(S, SessionOptionsSetCustomThreadCreationOptions, 197) \
     X(S, SessionOptionsSetCustomJoinThreadFn, 198) \
-    X(S, SessionOptionsAppendExecutionProvider, 216) \
+    X(S, RegisterCustomOpsLibrary_V2, 228) \
     X(S, SetUserLoggingFunction, 266) \
     X(S, SetDeterministicCompute, 273) \
-    X(S, SessionOptionsAppendExecutionProvider_OpenVINO_V2, 275)
+    X(S, SessionOptionsSetEpSelectionPolicy, 305) \
+    X(S, SessionOptionsSetEpSelectionPolicyDelegate, 306)
 
-/* These calls on session options cannot be described, so a session with one bypasses the cache. */
-#define OPAQUE_CALLS(X, S) \
-    X(S, SetOptimizedModelFilePath, 11) \
-    X(S, AddCustomOpDomain, 28) \
-    X(S, RegisterCustomOpsLibrary, 29) \
-    X(S, AddInitializer, 150) \
+/* These add a provider. providers.c describes those that ortcache can cache for. */
+#define APPENDING_CALLS(X, S) \
     X(S, SessionOptionsAppendExecutionProvider_CUDA, 152) \
     X(S, SessionOptionsAppendExecutionProvider_ROCM, 153) \
     X(S, SessionOptionsAppendExecutionProvider_OpenVINO, 154) \
     X(S, SessionOptionsAppendExecutionProvider_TensorRT, 159) \
     X(S, SessionOptionsAppendExecutionProvider_TensorRT_V2, 170) \
-    X(S, EnableOrtCustomOps, 175) \
     X(S, SessionOptionsAppendExecutionProvider_CUDA_V2, 204) \
     X(S, SessionOptionsAppendExecutionProvider_MIGraphX, 209) \
-    X(S, AddExternalInitializers, 210) \
+    X(S, SessionOptionsAppendExecutionProvider, 216) \
     X(S, SessionOptionsAppendExecutionProvider_CANN, 220) \
-    X(S, RegisterCustomOpsLibrary_V2, 228) \
-    X(S, RegisterCustomOpsUsingFunction, 229) \
     X(S, SessionOptionsAppendExecutionProvider_Dnnl, 239) \
+    X(S, SessionOptionsAppendExecutionProvider_OpenVINO_V2, 275) \
     X(S, SessionOptionsAppendExecutionProvider_VitisAI, 276) \
+    X(S, SessionOptionsAppendExecutionProvider_V2, 304)
+
+/* These calls on session options cannot be described, so a session with one bypasses the cache. */
+#define OPAQUE_CALLS(X, S) \
+    X(S, SetOptimizedModelFilePath, 11) \
+    X(S, AddCustomOpDomain, 28) \
+    X(S, AddInitializer, 150) \
+    X(S, EnableOrtCustomOps, 175) \
+    X(S, AddExternalInitializers, 210) \
+    X(S, RegisterCustomOpsUsingFunction, 229) \
     X(S, AddExternalInitializersFromFilesInMemory, 279) \
-    X(S, SessionOptionsSetLoadCancellationFlag, 293) \
-    X(S, SessionOptionsAppendExecutionProvider_V2, 304) \
-    X(S, SessionOptionsSetEpSelectionPolicy, 305) \
-    X(S, SessionOptionsSetEpSelectionPolicyDelegate, 306)
+    X(S, SessionOptionsSetLoadCancellationFlag, 293)
+
+/* These are intercepted to learn what is in CUDA's and TensorRT's V2 structs. */
+#define V2_STRUCT_CALLS(X, S) \
+    X(S, CreateTensorRTProviderOptions, 171) \
+    X(S, UpdateTensorRTProviderOptions, 172) \
+    X(S, ReleaseTensorRTProviderOptions, 174) \
+    X(S, CreateCUDAProviderOptions, 205) \
+    X(S, UpdateCUDAProviderOptions, 206) \
+    X(S, ReleaseCUDAProviderOptions, 208)
 
 /* These are intercepted too, to follow the lives of options and sessions. */
 #define OTHER_CALLS(X, S) \
@@ -89,30 +101,52 @@ enum { OLDEST_RELEASE = 20, NEWEST_API = 32 };
 #define USED_CALLS(X, S) \
     X(S, GetErrorMessage, 2) \
     X(S, AllocatorFree, 76) \
+    X(S, GetAllocatorWithDefaultOptions, 78) \
     X(S, ReleaseStatus, 93) \
     X(S, GetAvailableProviders, 125) \
     X(S, ReleaseAvailableProviders, 126) \
     X(S, HasSessionConfigEntry, 237) \
-    X(S, GetBuildInfoString, 254)
+    X(S, GetBuildInfoString, 254) \
+    X(S, GetKeyValuePairs, 298) \
+    X(S, ReleaseKeyValuePairs, 300) \
+    X(S, GetEpDevices, 303) \
+    X(S, HardwareDevice_Type, 307) \
+    X(S, HardwareDevice_VendorId, 308) \
+    X(S, HardwareDevice_Vendor, 309) \
+    X(S, HardwareDevice_DeviceId, 310) \
+    X(S, HardwareDevice_Metadata, 311) \
+    X(S, EpDevice_EpName, 312) \
+    X(S, EpDevice_EpMetadata, 314) \
+    X(S, EpDevice_Device, 316) \
+    X(S, GetSessionOptionsConfigEntries, 379)
 
-#define WRAPPED_CALLS(X, S) DESCRIBED_CALLS(X, S) OPAQUE_CALLS(X, S) OTHER_CALLS(X, S)
+#define WRAPPED_CALLS(X, S) \
+    DESCRIBED_CALLS(X, S) \
+    APPENDING_CALLS(X, S) OPAQUE_CALLS(X, S) V2_STRUCT_CALLS(X, S) OTHER_CALLS(X, S)
 #define AS_POSITION(S, name, position) name = (position),
 enum position {
     WRAPPED_CALLS(AS_POSITION, 0) USED_CALLS(AS_POSITION, 0)
     /* Any entry from here on is assumed to change its first argument, if that is session options.
      */
     FIRST_UNKNOWN = 390,
+    /* These two are known to only read them. */
+    GetMemPatternEnabled = 419,
+    GetSessionExecutionMode = 420,
     TABLE_CAPACITY = 520,
 };
 
 typedef uintptr_t word;
 enum { MAX_ARGUMENTS = 8 };
-typedef void (*entry)(void);
+typedef void (*table_entry)(void);
+
+/* Besides its table, the library exports functions whose names start with this. */
+#define APPEND_PROVIDER "OrtSessionOptionsAppendExecutionProvider"
+typedef word (*exported_function)(word, word, word, word, word, word);
 
 /* One onnxruntime library in this process. `real` is its own table, and `release` its minor
  * version. */
 struct runtime {
-    entry real[TABLE_CAPACITY];
+    table_entry real[TABLE_CAPACITY];
     const char *version;
     int release;
     /* The file that a worker can load, or NULL. */

@@ -4,7 +4,8 @@
  *
  * Sessions that are created through that table come from the cache where they can. Make every call
  * on their options through it too: ortcache cannot see the exported functions
- * OrtSessionOptionsAppendExecutionProvider_*. `ortcache env --cflags` prints the compiler's flags.
+ * OrtSessionOptionsAppendExecutionProvider_*. `ortcache env --native-dir` prints the folder that
+ * has this header, the library, and its files for CMake and pkg-config.
  */
 #ifndef ORTCACHE_H
 #define ORTCACHE_H

@@ -76,17 +76,17 @@ static void normalize(struct text *text, char *path) {
 
 bool add_absolute(struct text *text, const char *path) {
     struct text joined = {0};
-    if (path[0] != '/') {
-        char *working_folder = getcwd(NULL, 0);
-        if (!working_folder) return false;
-        text_add(&joined, "%s%s", working_folder, working_folder[1] ? "/" : "");
-        free(working_folder);
-    }
-    text_add(&joined, "%s", path);
+    add_in_working_folder(&joined, path);
     bool is_joined = joined.data && !joined.failed;
     if (is_joined) normalize(text, joined.data);
     text_free(&joined);
     return is_joined && !text->failed;
+}
+
+bool add_absolute_with_home(struct text *text, const char *path) {
+    scoped_text expanded = {0};
+    add_expanded(&expanded, path);
+    return !expanded.failed && add_absolute(text, text_of(&expanded));
 }
 
 /* Adds the value of a variable, or else the default, with a leading ~ expanded. */

@@ -11,6 +11,9 @@
  */
 bool add_absolute(struct text *text, const char *path);
 
+/* The same after expanding a leading ~. */
+bool add_absolute_with_home(struct text *text, const char *path);
+
 /* These return false if the path depends on a home folder, or a working folder, that is missing. */
 bool add_cache_folder(struct text *text);
 bool add_config_file(struct text *text);

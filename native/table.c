@@ -21,20 +21,27 @@
 enum { SLOTS = 4 };
 
 struct OrtApiBase {
-    const entry *(*GetApi)(uint32_t version);
+    const table_entry *(*GetApi)(uint32_t version);
     const char *(*GetVersionString)(void);
 };
 
 static struct slot {
     struct OrtApiBase ours, theirs;
-    const entry *their_table;
+    const table_entry *their_table;
     struct runtime runtime;
-    entry table[TABLE_CAPACITY];
+    table_entry table[TABLE_CAPACITY];
 } slots[SLOTS];
 static atomic_int slots_used;
 
 static word dispatch(const struct runtime *runtime, int position, const word *arguments) {
+#define AS_CASE(S, name, position) case name:
+#define AS_APPEND(S, name, position) \
+    case name: \
+        return options_append(runtime, &(struct append_call){name, NULL, #name, arguments});
     switch (position) {
+        APPENDING_CALLS(AS_APPEND, 0)
+        V2_STRUCT_CALLS(AS_CASE, 0)
+        return v2_struct_call(runtime, position, arguments);
     case CreateSession:
     case CreateSessionFromArray:
     case CreateSessionWithPrepackedWeightsContainer:
@@ -53,8 +60,9 @@ static word dispatch(const struct runtime *runtime, int position, const word *ar
 }
 
 /* Makes the first argument opaque if it is session options, and returns ORT's own function. */
-__attribute__((noinline)) static entry before_unknown(int slot, int position, word first) {
-    options_touched(first, "a function that is newer than ortcache's list");
+__attribute__((noinline)) static table_entry before_unknown(int slot, int position, word first) {
+    if (position != GetMemPatternEnabled && position != GetSessionExecutionMode)
+        options_touched(first, "a function that is newer than ortcache's list");
     return slots[slot].runtime.real[position];
 }
 
@@ -68,8 +76,8 @@ static void pass_through(const char *format, long long number) {
     text_free(&reason);
 }
 
-static const entry *table_for(const struct slot *slot, uint32_t version) {
-    const entry *theirs = slot->theirs.GetApi(version);
+static const table_entry *table_for(const struct slot *slot, uint32_t version) {
+    const table_entry *theirs = slot->theirs.GetApi(version);
     if (!theirs) return NULL;
     if (version <= NEWEST_API && theirs == slot->their_table) return slot->table;
     pass_through("the app uses version %d of the C API, which ortcache does not know", version);
@@ -102,20 +110,20 @@ static const entry *table_for(const struct slot *slot, uint32_t version) {
 #define DEFINE_SLOT(S) \
     WRAPPED_CALLS(DEFINE_KNOWN, S) \
     UNKNOWN_CALLS(DEFINE_UNKNOWN, S) \
-    static const entry *get_api_##S(uint32_t version) { return table_for(&slots[S], version); }
+    static const table_entry *get_api_##S(uint32_t version) { return table_for(&slots[S], version); }
 EACH_SLOT(DEFINE_SLOT)
 
-#define LIST_KNOWN(S, name, position) [position] = (entry)name##_##S,
-#define LIST_UNKNOWN(S, position) [position] = (entry)unknown_##S##_##position,
+#define LIST_KNOWN(S, name, position) [position] = (table_entry)name##_##S,
+#define LIST_UNKNOWN(S, position) [position] = (table_entry)unknown_##S##_##position,
 #define LIST_SLOT(S) {WRAPPED_CALLS(LIST_KNOWN, S) UNKNOWN_CALLS(LIST_UNKNOWN, S)},
 #define LIST_GET_API(S) get_api_##S,
-static const entry ours[SLOTS][TABLE_CAPACITY] = {EACH_SLOT(LIST_SLOT)};
-static const entry *(*const get_apis[SLOTS])(uint32_t) = {EACH_SLOT(LIST_GET_API)};
+static const table_entry ours[SLOTS][TABLE_CAPACITY] = {EACH_SLOT(LIST_SLOT)};
+static const table_entry *(*const get_apis[SLOTS])(uint32_t) = {EACH_SLOT(LIST_GET_API)};
 // clang-format on
 
 /* A table does not say how long it is, so this counts the entries up to the end of its segment.
  * What lies beyond the table's end is copied too, and never called. */
-static size_t readable_entries(const entry *table) {
+static size_t readable_entries(const table_entry *table) {
     struct object object;
     if (!object_at((word)table, &object)) return 0;
     const elf_segment *segment = object_segment(&object, PT_LOAD, (word)table);
@@ -135,7 +143,7 @@ static char *library_of(const struct OrtApiBase *base) {
 
 /* Whether the table is derived from one of ours. A library that wraps onnxruntime, such as a
  * tracer, exports OrtGetApiBase too, and the calls that it forwards reach the cache already. */
-static bool forwards_to_us(const entry *table) {
+static bool forwards_to_us(const table_entry *table) {
     for (int slot = 0; slot < slots_used; slot++)
         for (int position = 0; position < GetBuildInfoString; position++)
             if (ours[slot][position] && table[position] == ours[slot][position]) return true;
@@ -145,7 +153,7 @@ static bool forwards_to_us(const entry *table) {
 /* Returns our base for this library, if it has one already. It needs no lock, since a slot is
  * complete before `slots_used` counts it. The functions are compared too, because a library that
  * was unloaded may have left its addresses to another. */
-static const struct OrtApiBase *wrapped(const struct OrtApiBase *base, const entry *table) {
+static const struct OrtApiBase *wrapped(const struct OrtApiBase *base, const table_entry *table) {
     for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
         if (slot->theirs.GetApi == base->GetApi && slot->their_table == table &&
             memcmp(slot->runtime.real, table, GetBuildInfoString * sizeof *table) == 0)
@@ -160,7 +168,7 @@ EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
     if (!base || is_ours || !is_64_bit) return base;
     const char *version = base->GetVersionString();
     long release = starts_with(version, "1.") ? strtol(version + 2, NULL, 10) : 0;
-    const entry *table = release >= OLDEST_RELEASE ? base->GetApi(OLDEST_RELEASE) : NULL;
+    const table_entry *table = release >= OLDEST_RELEASE ? base->GetApi(OLDEST_RELEASE) : NULL;
     const struct OrtApiBase *found = table ? wrapped(base, table) : NULL;
     if (found) return found;
     if (table && forwards_to_us(table)) return base;

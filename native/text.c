@@ -79,6 +79,14 @@ void text_add(struct text *text, const char *format, ...) {
     va_end(values);
 }
 
+void text_set(struct text *text, const char *format, ...) {
+    text_cut(text, 0);
+    va_list values;
+    va_start(values, format);
+    text_add_list(text, format, values);
+    va_end(values);
+}
+
 void text_add_list(struct text *text, const char *format, va_list values) {
     for (const char *at = format; *at; at++) {
         if (*at != '%') {
@@ -106,6 +114,17 @@ void text_add_list(struct text *text, const char *format, va_list values) {
     }
 }
 
+void text_add_json(struct text *text, json value) {
+    if (value.at)
+        text_append(text, value.at, (size_t)(value.end - value.at));
+    else
+        text_add(text, "null");
+}
+
+json text_as_json(const struct text *text) {
+    return json_parse(text_of(text), text->failed ? 0 : text->size);
+}
+
 void text_separate(struct text *text) {
     if (text->size && !strchr("{[", text->data[text->size - 1])) text_append(text, ",", 1);
 }
@@ -114,7 +133,17 @@ const char *text_of(const struct text *text) {
     return text->data && !text->failed ? text->data : "";
 }
 
+struct text text_copy(const struct text *text) {
+    struct text copy = {.failed = text->failed};
+    if (text->size) text_append(&copy, text->data, text->size);
+    return copy;
+}
+
 void text_free(struct text *text) {
     free(text->data);
     *text = (struct text){0};
+}
+
+void string_free(char **string) {
+    free(*string);
 }

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "json.h"
+
 struct text {
     char *data;
     size_t size, capacity;
@@ -20,11 +22,24 @@ void text_cut(struct text *text, size_t size);
  * unsigned long long, and %t a double as seconds. Unlike printf, it does not depend on the app's
  * locale. */
 void text_add(struct text *text, const char *format, ...);
+/* The same, in the place of what the text had. */
+void text_set(struct text *text, const char *format, ...);
 void text_add_list(struct text *text, const char *format, va_list values);
+
+/* Appends a value as it is written, or null if it is absent. */
+void text_add_json(struct text *text, json value);
+/* The result points into the text. */
+json text_as_json(const struct text *text);
 
 /* Appends a comma, unless the text is empty or has just opened an object or a list. */
 void text_separate(struct text *text);
 
 /* Returns the content, or an empty string if memory has run out. */
 const char *text_of(const struct text *text);
+struct text text_copy(const struct text *text);
 void text_free(struct text *text);
+void string_free(char **string);
+
+/* A variable of one of these types is freed when it goes out of scope, and must be initialized. */
+#define scoped_text __attribute__((cleanup(text_free))) struct text
+#define scoped_string __attribute__((cleanup(string_free))) char *

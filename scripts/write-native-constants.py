@@ -9,9 +9,21 @@ import json
 import sys
 from pathlib import Path
 
-from ortcache import _call
-from ortcache._common import environment, paths, protocol
-from ortcache._resolvers import connection, copies, daemon, launch, records
+from ortcache import _call, _common
+from ortcache._common import (
+    bundle_format,
+    bundle_index,
+    content,
+    environment,
+    facts,
+    log,
+    paths,
+    protocol,
+    toolchain_facts,
+)
+from ortcache._host import linux, linux_procfs
+from ortcache._ort import describing
+from ortcache._resolvers import bundles, connection, copies, daemon, launch, loans, records
 
 HEADER = Path(__file__).parents[1] / "native/constants.h"
 OPENING = """\
@@ -27,6 +39,44 @@ OPENING = """\
 
 # For each Python module, the C names of its values. A tuple becomes the items of an array.
 CONSTANTS = {
+    _common: {"ORTCACHE_VERSION": _common.VERSION},
+    bundle_format: {
+        "BUNDLE_FORMAT": bundle_format.FORMAT,
+        "BUNDLE_MARKER": bundle_format.MARKER,
+        "BUNDLE_ENTRIES": bundle_format.ENTRIES,
+        "ENTRY_NAME_DIGITS": bundle_format.NAME_DIGITS,
+        "REASON_BUNDLE_SLOWER": bundle_format.SLOWER,
+    },
+    bundle_index: {
+        "BUNDLE_INDEX": bundle_index.FOLDER,
+        "CLUE_DIGITS": bundle_index._DIGITS,
+        "PROBED_BYTES": bundle_index._PROBED_BYTES,
+        "PROBES": bundle_index._PROBES,
+        "PROBE_BYTES": bundle_index._PROBE_BYTES,
+        "INDEX_SLOWER": bundle_index._SLOWER,
+    },
+    content: {
+        "PIECE_BYTES": content.PIECE_BYTES,
+        "SAMPLES": content.SAMPLES,
+        "SAMPLE_BYTES": content.SAMPLE_BYTES,
+        "SAMPLE_DIGITS": content.SAMPLE_DIGITS,
+        "MAX_HASHING_THREADS": content.MAX_THREADS,
+        "THREAD_BYTES": content._THREAD_BYTES,
+    },
+    facts: {
+        "TOOLCHAIN_PREFIX": facts.TOOLCHAIN,
+        "VARIABLE_PREFIX": facts.VARIABLE,
+        "DEFAULT_LEVEL": str(facts.ENABLE_ALL),
+        "FACTS_SHOWN": facts.SHOWN,
+    },
+    toolchain_facts: {
+        "CORE_LIBRARY_PREFIXES": toolchain_facts._CORE,
+        "MAX_SDK_LIBRARIES": toolchain_facts._MAX_SDK_LIBRARIES,
+        "LIBRARY_SAMPLE_BYTES": toolchain_facts._SAMPLE_BYTES,
+    },
+    log: {"SECRET_WORDS": log.SECRET_WORDS},
+    linux: {"LIBRARY_FOLDERS": linux.LIBRARY_FOLDERS},
+    linux_procfs: {"CPU_FLAG_PREFIXES": linux_procfs._X86 + linux_procfs._ARM},
     environment: {
         "YES_WORDS": environment.YES,
         "NO_WORDS": environment.NO,
@@ -44,14 +94,18 @@ CONSTANTS = {
         "MACHINE_FILE": paths.MACHINE,
         "START_LOG": paths.START_LOG,
         "NAMES_BEFORE_A_DAEMON": paths.BEFORE_A_DAEMON,
-        # The rest of the hint suggests a bundle, which native apps cannot use.
-        "NO_STORE_HINT": paths.NO_STORE_HINT.partition(f", or {paths.BUNDLE}")[0],
+        "NO_STORE_HINT": paths.NO_STORE_HINT,
+        "BUNDLE_VARIABLE": paths.BUNDLE,
+        "RECORDS_FOLDER": paths.READY,
+        "RECORD_FORMAT": paths.RECORD_FORMAT,
     },
     protocol: {
         "PROTOCOL_VERSION": protocol.PROTOCOL,
         "SILENCE_SECONDS": round(protocol.SILENCE_SECONDS),
         "DEFAULT_MIN_SAVING": protocol.DEFAULT_MIN_SAVING,
         "SAVED_SHARE": protocol.SAVED_SHARE,
+        "FILE_OPTION_ENDINGS": protocol.FILE_ENDINGS,
+        "OUTPUT_OPTION_WORDS": protocol.OUTPUT_WORDS,
         "MISS_UNMEASURED": protocol.UNMEASURED,
         "REASON_OTHER_FILE": protocol.other_file("%s"),
         "REASON_TOO_QUICK": protocol.too_quick(123.456, protocol.DEFAULT_MIN_SAVING).replace(
@@ -67,6 +121,11 @@ CONSTANTS = {
         "MAX_MAPPINGS_SHARE": _call.MAX_MAPPINGS_SHARE,
         "MAPPINGS_PAUSE_FACTOR": _call.MAPPINGS_PAUSE_FACTOR,
     },
+    describing: {"REASON_LIBRARY_CHANGED": describing.LIBRARY_CHANGED},
+    bundles: {
+        "HASHED_BYTES": bundles.HASHED_BYTES,
+        "REASON_BYTES_WITH_DATA": bundles.BYTES_WITH_DATA,
+    },
     connection: {"REASON_SILENT": connection._SILENT},
     copies: {
         "COPY_SAMPLES": copies.SAMPLES,
@@ -77,7 +136,12 @@ CONSTANTS = {
         "REASON_OVER_FILE_LIMIT": copies.OVER_FILE_LIMIT,
         "REASON_NOT_WRITTEN": copies.NOT_WRITTEN,
     },
-    daemon: {"MAX_JOURNAL_BYTES": daemon.MAX_JOURNAL_BYTES, "REASON_CHANGED": daemon.CHANGED},
+    daemon: {
+        "MAX_JOURNAL_BYTES": daemon.MAX_JOURNAL_BYTES,
+        "REASON_CHANGED": daemon.CHANGED,
+        "REASON_COMPILED_AGAIN": daemon.COMPILED_AGAIN,
+    },
+    loans: {"REASON_LOAN_NOT_HELD": loans._NOT_HELD},
     launch: {
         "START_SECONDS": round(launch.NATIVE_START_SECONDS),
         "RETRY_SECONDS": round(launch._AGAIN_SECONDS),

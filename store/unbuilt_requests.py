@@ -1,7 +1,8 @@
 """Unbuilt requests: the configurations in which apps loaded models that the index does not know.
 
 A model has no row if it was too quick to be worth building, or if a bundle served it. `export` must
-cover it anyway, so `run --wait` leaves a small file here for each such request.
+cover it anyway, so `run --wait` leaves a small file here for each such request. A model that was
+passed as bytes has no path, and is noted by its size.
 """
 
 import contextlib
@@ -13,16 +14,19 @@ from typing import Any
 
 from ortcache import host
 from ortcache._common import paths
+from ortcache._common.signature import SIZE
 from ortcache.store.paths import StorePaths, write_atomically
 
 MAX_NOTES = 256
 
 
-def note(store: StorePaths, asked: list[tuple[str, dict[str, Any]]]) -> None:
+def note(store: StorePaths, asked: list[tuple[str | int | None, dict[str, Any]]]) -> None:
+    """Each request comes with its model's path or size."""
     with contextlib.suppress(OSError):
-        for path, ask in [one for one in asked if os.path.isfile(one[0])][-MAX_NOTES:]:
+        models = ((_name_of(model), ask) for model, ask in asked)
+        for name, ask in [one for one in models if one[0]][-MAX_NOTES:]:
             store.unbuilt_requests.mkdir(exist_ok=True)
-            text = json.dumps([host.real_path(path), ask], sort_keys=True)
+            text = json.dumps([name, ask], sort_keys=True)
             write_atomically(
                 store.unbuilt_requests / paths.name_for(text), text.encode(), durable=False
             )
@@ -34,8 +38,8 @@ def note(store: StorePaths, asked: list[tuple[str, dict[str, Any]]]) -> None:
 
 
 def asks(store: StorePaths, path: str, since: float) -> list[dict[str, Any]]:
-    real = host.real_path(path)
-    return [ask for _, model, ask in _notes(store, since) if model == real]
+    names = (host.real_path(path), (seen := host.signature(path)) and _name_of(seen[SIZE]))
+    return [ask for _, model, ask in _notes(store, since) if model in names]
 
 
 def forget(store: StorePaths, paths: Container[str] | None) -> None:
@@ -43,6 +47,12 @@ def forget(store: StorePaths, paths: Container[str] | None) -> None:
     for file, path, _ in _notes(store, 0):
         if paths is None or path in paths:
             file.unlink(missing_ok=True)
+
+
+def _name_of(model: str | int | None) -> str | None:
+    if isinstance(model, int):
+        return f"{model} bytes"
+    return host.real_path(model) if model and os.path.isfile(model) else None
 
 
 def _notes(store: StorePaths, since: float) -> Iterator[tuple[Path, str, dict[str, Any]]]:

@@ -4,6 +4,7 @@ A native app has only ``libonnxruntime``, and its artifacts must be built by tha
 """
 
 import ctypes
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,20 @@ POSITIONS = {
     "SessionOptionsAppendExecutionProvider": 216, "CastTypeInfoToOptionalTypeInfo": 250,
     "GetOptionalContainedTypeInfo": 251, "GetBuildInfoString": 254,
     "SetDeterministicCompute": 273, "SessionOptionsAppendExecutionProvider_OpenVINO_V2": 275,
+    "SessionOptionsAppendExecutionProvider_TensorRT_V2": 170, "CreateTensorRTProviderOptions": 171,
+    "UpdateTensorRTProviderOptions": 172, "ReleaseTensorRTProviderOptions": 174,
+    "SessionOptionsAppendExecutionProvider_CUDA_V2": 204, "CreateCUDAProviderOptions": 205,
+    "UpdateCUDAProviderOptions": 206, "ReleaseCUDAProviderOptions": 208,
+    "RegisterCustomOpsLibrary_V2": 228, "SessionOptionsAppendExecutionProvider_VitisAI": 276,
+}  # fmt: skip
+# The functions for plugins, which came with this version of the API.
+PLUGIN_API_VERSION = 22
+PLUGIN_POSITIONS = {
+    "GetKeyValuePairs": 298, "RegisterExecutionProviderLibrary": 301, "GetEpDevices": 303,
+    "SessionOptionsAppendExecutionProvider_V2": 304, "HardwareDevice_Type": 307,
+    "HardwareDevice_VendorId": 308, "HardwareDevice_Vendor": 309, "HardwareDevice_DeviceId": 310,
+    "HardwareDevice_Metadata": 311, "EpDevice_EpName": 312, "EpDevice_EpMetadata": 314,
+    "EpDevice_EpOptions": 315, "EpDevice_Device": 316,
 }  # fmt: skip
 _WORD = ctypes.c_void_p
 _LOG_WARNINGS = 2
@@ -86,7 +101,10 @@ class Api:
         self.version: str = ctypes.CFUNCTYPE(ctypes.c_char_p)(get_version)().decode()
         if not (table := ctypes.CFUNCTYPE(_WORD, ctypes.c_uint32)(get_api)(API_VERSION)):
             raise OSError(f"{library} is onnxruntime {self.version}, which is too old")
-        self._table = read(table, max(POSITIONS.values()) + 1)
+        self.has_plugins = int(self.version.split(".")[1]) >= PLUGIN_API_VERSION
+        positions = POSITIONS | (PLUGIN_POSITIONS if self.has_plugins else {})
+        entries = read(table, max(positions.values()) + 1)
+        self._functions = {name: entries[position] for name, position in positions.items()}
         self.env = self.get("CreateEnv", _LOG_WARNINGS, b"ortcache")
         self.call("DisableTelemetryEvents", self.env)
         self.allocator = self.get("GetAllocatorWithDefaultOptions")
@@ -96,7 +114,7 @@ class Api:
 
         Each argument is passed as one machine word: an integer, bytes, an array or a reference.
         """
-        function = ctypes.CFUNCTYPE(_WORD, *[_WORD] * len(arguments))(self._table[POSITIONS[name]])
+        function = ctypes.CFUNCTYPE(_WORD, *[_WORD] * len(arguments))(self._functions[name])
         return function(*arguments)
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -123,3 +141,15 @@ class Api:
         array = ctypes.c_uint64()
         count = self.get(name, *arguments, ctypes.byref(array))
         return read(array.value, count)
+
+    def text(self, name: str, *arguments: Any) -> str:
+        """Call a function that returns a string which ORT goes on owning."""
+        return os.fsdecode(ctypes.string_at(self.raw(name, *arguments)))
+
+    def table(self, name: str, *arguments: Any) -> dict[str, str]:
+        """Call a function that returns an OrtKeyValuePairs which ORT goes on owning."""
+        keys, values, count = (ctypes.c_uint64() for _ in range(3))
+        if pairs := self.raw(name, *arguments):
+            self.raw("GetKeyValuePairs", pairs, *map(ctypes.byref, (keys, values, count)))
+        columns = (read(array.value, count.value, ctypes.c_char_p) for array in (keys, values))
+        return {os.fsdecode(key): os.fsdecode(value) for key, value in zip(*columns, strict=True)}

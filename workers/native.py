@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ortcache.workers import native_providers
 from ortcache.workers.c_api import Api, located, strings, words
 
 # The values of ONNXType, and the names of ONNXTensorElementDataType in the order of their values.
@@ -29,8 +30,7 @@ _ELEMENTS = (
 _NUMPY = {"float": "float32", "double": "float64", "string": "object"}
 _DTYPES = {n: np.dtype(_NUMPY.get(name, name)) for n, name in enumerate(_ELEMENTS[:14]) if n}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
-_SUFFIX = "ExecutionProvider"
-_CPU = "CPU" + _SUFFIX
+_CPU = "CPUExecutionProvider"
 # How many bytes of OrtSessionOptions are searched for the memory flags.
 _FLAGS_WITHIN = 256
 
@@ -38,13 +38,15 @@ _FLAGS_WITHIN = 256
 def module(api: Api) -> SimpleNamespace:
     """Return the object that takes the place of the ``onnxruntime`` module."""
     providers = [ctypes.string_at(name).decode() for name in api.get_array("GetAvailableProviders")]
-    build = ctypes.string_at(api.raw("GetBuildInfoString")).decode()
+    build = api.text("GetBuildInfoString")
     runtime = {"version": api.version, "build": build, "providers": providers}
     return SimpleNamespace(
         runtime=runtime | located(api.library),
         SessionOptions=partial(SessionOptions, api),
         InferenceSession=partial(InferenceSession, api),
         RunOptions=partial(RunOptions, api),
+        get_ep_devices=partial(native_providers.devices, api),
+        register_execution_provider_library=partial(native_providers.register_library, api),
     )
 
 
@@ -88,6 +90,20 @@ class SessionOptions(_Owned):
     enable_mem_reuse = True
     enable_cpu_mem_arena = True
 
+    def __init__(self, api: Api) -> None:
+        super().__init__(api)
+        # The providers' names, options and devices. They are added last, as in Python.
+        self.providers: list[tuple[str, dict[str, str], list[Any]]] = []
+
+    def register_custom_ops_library(self, library: str) -> None:
+        self.api.call("RegisterCustomOpsLibrary_V2", self.handle, os.fsencode(library))
+
+    def add_provider_for_devices(self, devices: list[Any], options: dict[str, str]) -> None:
+        self.providers.append((devices[0].ep_name, options, devices))
+
+    def add_provider(self, name: str, options: dict[str, str]) -> None:
+        self.providers.append((name, options, []))
+
     def add_session_config_entry(self, name: str, value: str) -> None:
         self.api.call("AddSessionConfigEntry", self.handle, os.fsencode(name), os.fsencode(value))
 
@@ -97,7 +113,7 @@ class SessionOptions(_Owned):
     def add_free_dimension_override_by_denotation(self, name: str, size: int) -> None:
         self.api.call("AddFreeDimensionOverride", self.handle, os.fsencode(name), size)
 
-    def apply(self, providers: list[tuple[str, dict[str, str]]]) -> int:
+    def apply(self) -> int:
         """Pass the attributes and the providers to ORT, and return the handle of the options."""
         api, handle = self.api, self.handle
         api.call("SetSessionGraphOptimizationLevel", handle, self.graph_optimization_level)
@@ -110,29 +126,16 @@ class SessionOptions(_Owned):
             api.call("DisableCpuMemArena", handle)
         if not self.enable_mem_reuse:
             self._skip_reuse_planning()
-        for name, options in providers:
+        for name, options, devices in self.providers:
             if name != _CPU:
-                self._append_provider(name, options)
+                native_providers.append(api, handle, name, options, devices)
         return handle
-
-    def _append_provider(self, name: str, options: dict[str, str]) -> None:
-        keys = strings([os.fsencode(key) for key in options])
-        values = strings([os.fsencode(value) for value in options.values()])
-        short_name = name.removesuffix(_SUFFIX).replace("WebGpu", "WebGPU").encode()
-        append = "SessionOptionsAppendExecutionProvider"
-        try:
-            if short_name == b"OpenVINO":
-                self.api.call(f"{append}_OpenVINO_V2", self.handle, keys, values, len(options))
-            else:
-                self.api.call(append, self.handle, short_name, keys, values, len(options))
-        except RuntimeError as error:
-            raise OSError(f"{name} did not start: {error}") from error
 
     def _skip_reuse_planning(self) -> None:
         """Clear ``enable_mem_reuse``, for which the C API has no function.
 
         The flag lies between two that do have one, so changing those in a spare object shows its
-        offset. ``native/options.c`` does the same when an app loads the artifact.
+        offset. ``native/load_options.c`` does the same when an app loads the artifact.
         """
         probe = SessionOptions(self.api)
         before = ctypes.string_at(probe.handle, _FLAGS_WITHIN)
@@ -149,9 +152,11 @@ class InferenceSession(_Owned):
 
     def __init__(self, api: Api, path: Any, options: SessionOptions, providers: Any, **_: Any):
         self.handle = 0
-        super().__init__(api, api.env, os.fsencode(path), options.apply(providers))
+        for name, provider_options in providers or ():
+            options.add_provider(name, provider_options)
+        super().__init__(api, api.env, os.fsencode(path), options.apply())
         # The C API fails if a provider does not start, so every requested provider is in use.
-        self._providers = list(dict.fromkeys([*(name for name, _ in providers), _CPU]))
+        self._providers = list(dict.fromkeys([*(name for name, *_ in options.providers), _CPU]))
 
     def get_providers(self) -> list[str]:
         return self._providers

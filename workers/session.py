@@ -85,7 +85,10 @@ def import_runtime(host: Any) -> tuple[Any, list[int] | None]:
         # Load the library before numpy, which would otherwise load the system's C++ runtime in
         # place of the one that this library needs.
         api = importlib.import_module("ortcache.workers.c_api").Api(library)
-        return importlib.import_module("ortcache.workers.native").module(api), stamp
+        ort = importlib.import_module("ortcache.workers.native").module(api)
+        if ort.runtime["package"]:  # the packages of plugins lie beside that wheel
+            sys.path.append(os.path.dirname(ort.runtime["folder"]))
+        return ort, stamp
     sys.path += sites.values()
     specs = {
         name: importlib.machinery.PathFinder.find_spec(name, [site]) for name, site in sites.items()
@@ -129,6 +132,8 @@ def create_session(ort: Any, job: dict[str, Any], chosen: dict[str, list[Any]]) 
     for name, provider_options in providers:
         if name in chosen:
             options.add_provider_for_devices(chosen[name], provider_options)
+        elif chosen and name != "CPUExecutionProvider":  # only a native app can mix the two ways
+            options.add_provider(name, provider_options)
     return ort.InferenceSession(
         BytesPath(job["model"]),
         options,

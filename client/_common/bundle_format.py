@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MARKER, ENTRIES = "ortcache-bundle.json", "entries"
+NAME_DIGITS = 32
 # How near an entry came to serving. Of all that did not serve, the nearest gives the reason.
 ABSENT, UNREADABLE, OTHER_CONTENT, OTHER_OPTIONS, OTHER_TOOLCHAIN, DAMAGED = range(6)
 SLOWER = "checking the model and loading its entry takes longer than a plain load"
@@ -47,7 +48,7 @@ def folders() -> list[str]:
 
 def entry_name(size: int, text: bytes) -> str:
     """An entry is named by the size of its model and by its own digest."""
-    return f"{size}-{content.sha256(text).hexdigest()[:32]}.json"
+    return f"{size}-{content.sha256(text).hexdigest()[:NAME_DIGITS]}.json"
 
 
 def check_marker(folder: str) -> None:

@@ -17,7 +17,9 @@ from ortcache._common.embedding import reraise_app_exception
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
+
+    from ortcache._common.content import Source
 
 FOLDER = "index"
 # Every clue has this many hexadecimal digits.
@@ -69,7 +71,10 @@ def entry_name(of_line: str) -> str:
 
 
 def narrow(
-    lines: list[str], model: str, data_of: Callable[[str], list[str]], digests: content.Digests
+    lines: list[str],
+    model: Source,
+    data_of: Callable[[str], Sequence[Source]],
+    digests: content.Digests,
 ) -> Iterator[list[str]]:
     """Yield the names of the entries that may be this model's: perhaps a guess, and then all.
 
@@ -77,7 +82,7 @@ def narrow(
     of the data files that the entry with this name lists.
     """
 
-    def data() -> list[str]:
+    def data() -> Sequence[Source]:
         return data_of(entry_name(lines[0]))  # by then, all lines are of one model file
 
     found, has_guessed = "", False
@@ -87,7 +92,7 @@ def narrow(
         if is_hash and all(_SLOWER in one for one in lines):
             lines = lines[:1]  # None of them would be served, and one is enough to say why.
             break
-        if is_hash and not has_guessed:
+        if is_hash and not has_guessed and isinstance(model, str):
             # The entry that was exported by this name can load while the model is being hashed.
             has_guessed, name = True, _clue([os.path.basename(model)])
             named = [one for one in lines if one.startswith(name, _CLUES_END)]
@@ -104,15 +109,15 @@ def _are_of_one_content(lines: list[str]) -> bool:
 
 
 def _clues(
-    model: str, data: Callable[[], list[str]], digests: content.Digests
+    model: Source, data: Callable[[], Sequence[Source]], digests: content.Digests
 ) -> list[tuple[Callable[[], str], bool]]:
     """The function that computes each clue, and whether that hashes whole files."""
 
-    def probed(paths: list[str]) -> str:
-        large = (path for path in paths if os.path.getsize(path) > _PROBED_BYTES)
+    def probed(paths: Sequence[Source]) -> str:
+        large = (path for path in paths if content.size_of(path) > _PROBED_BYTES)
         return _clue([content.sample(path, _PROBES, _PROBE_BYTES) for path in large])
 
-    def hashed(paths: list[str]) -> str:
+    def hashed(paths: Sequence[Source]) -> str:
         found = digests.of(paths)
         return _clue([piece for path in paths for piece in found[path]])
 

@@ -1,4 +1,4 @@
-"""The SHA-256 of files, piece by piece, in threads that go on while a session is being loaded.
+"""The SHA-256 of models, piece by piece, in threads that go on while a session is being loaded.
 
 Before 1.32 ORT keeps the GIL for the whole load, so a thread gets no further than the one call that
 it is in. There each thread's first piece is mapped, and hashed in one call. A mapping of a file
@@ -17,16 +17,18 @@ from ortcache._common.signature import SIZE, signature
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import Any
+    from typing import Any, TypeAlias
 
     from ortcache._common.signature import Signature
 
-    # A file, the signature that it must keep, and an offset.
-    Piece = tuple[str, Signature, int]
+    # A file's path, or a model that was passed as bytes.
+    Source: TypeAlias = "str | InMemory"
+    # A source, the signature that it must keep, and an offset.
+    Piece = tuple[Source, Signature, int]
 
-# Both are part of the bundle's format.
+# These are part of the bundle's format.
 PIECE_BYTES = 32 << 20
-SAMPLES, SAMPLE_BYTES = 8, 4096
+SAMPLES, SAMPLE_BYTES, SAMPLE_DIGITS = 8, 4096, 16
 MAX_THREADS = 4
 # Less than this is hashed in the time that a thread takes to start.
 _THREAD_BYTES = 1 << 20
@@ -34,8 +36,15 @@ _BLOCK_BYTES = 512 << 10
 
 
 class Changed(OrtcacheError):
-    def __init__(self, path: str) -> None:
-        super().__init__(f"{path} changed while it was read")
+    def __init__(self, source: Source) -> None:
+        super().__init__(f"{source} changed while it was read")
+
+
+class InMemory:
+    """A model that was passed as bytes. Those would be hashed whole as the key of a dictionary."""
+
+    def __init__(self, model: bytes) -> None:
+        self.view = memoryview(model)
 
 
 def sha256(data: Any = b"") -> Any:
@@ -44,14 +53,26 @@ def sha256(data: Any = b"") -> Any:
     return hashlib.sha256(data)
 
 
-def sample(path: str, count: int = SAMPLES, length: int = SAMPLE_BYTES) -> str:
+def signature_of(source: Source) -> Signature | None:
+    return signature(source) if isinstance(source, str) else (0, 0, len(source.view), 0, 0)
+
+
+def size_of(source: Source) -> int:
+    return os.path.getsize(source) if isinstance(source, str) else len(source.view)
+
+
+def sample(source: Source, count: int = SAMPLES, length: int = SAMPLE_BYTES) -> str:
     """Tells most files of one size apart at once. It proves nothing."""
-    fd = _host.open_to_read(path)
+
+    def digest(size: int, read: Callable[[int], Any]) -> str:
+        offsets = (max(0, size - length) * number // (count - 1) for number in range(count))
+        return str(sha256(b"".join(map(read, offsets))).hexdigest()[:SAMPLE_DIGITS])
+
+    if isinstance(source, InMemory):
+        return digest(len(source.view), lambda offset: source.view[offset : offset + length])
+    fd = _host.open_to_read(source)
     try:
-        last = max(0, os.fstat(fd).st_size - length)
-        offsets = (last * number // (count - 1) for number in range(count))
-        parts = (_host.read_at(fd, length, offset) for offset in offsets)
-        return str(sha256(b"".join(parts)).hexdigest()[:16])
+        return digest(os.fstat(fd).st_size, lambda offset: _host.read_at(fd, length, offset))
     finally:
         _host.stop_reading(fd)
 
@@ -60,24 +81,24 @@ class Digests:
     """Each file is read once, for as long as its signature stays."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, Signature] = {}
+        self._seen: dict[Source, Signature] = {}
         self._todo: list[Piece] = []
         self._done: dict[Piece, str | Exception] = {}
         self._working: list[Any] = []
 
-    def begin(self, paths: Iterable[str], holds_gil: bool = False) -> None:
+    def begin(self, sources: Iterable[Source], holds_gil: bool = False) -> None:
         """Start hashing these files in threads.
 
         With ``holds_gil``, the caller is about to keep the GIL for long. This then returns only
         when each thread has got to a call in which it needs the GIL no more.
         """
-        for path in paths:
-            if not (seen := signature(path)):
-                os.stat(path)  # for its error
-                raise Changed(path)
-            if seen != self._seen.get(path):
-                self._seen[path] = seen
-                self._todo += _pieces(path, seen)
+        for source in sources:
+            if not (seen := signature_of(source)):
+                size_of(source)  # for its error
+                raise Changed(source)
+            if seen != self._seen.get(source):
+                self._seen[source] = seen
+                self._todo += _pieces(source, seen)
         self._todo.sort(key=_length)
         large = sum(_length(piece) >= _THREAD_BYTES for piece in self._todo)
         cores = _host.usable_cores()
@@ -87,10 +108,10 @@ class Digests:
             for _ in range(min(large, MAX_THREADS, 2 * cores if holds_gil else cores)):
                 self._start_thread(holds_gil)
 
-    def of(self, paths: Iterable[str]) -> dict[str, list[str]]:
+    def of(self, sources: Iterable[Source]) -> dict[Source, list[str]]:
         """Wait for the digest of each piece of these files. Raises Changed or OSError."""
-        paths = list(paths)
-        self.begin(path for path in paths if path not in self._seen)
+        sources = list(sources)
+        self.begin(source for source in sources if source not in self._seen)
         try:
             while piece := self._take():
                 self._done[piece] = _digest(piece)
@@ -99,21 +120,21 @@ class Digests:
         except BaseException:
             self.cancel()
             raise
-        return {path: self._finished(path) for path in paths}
+        return {source: self._finished(source) for source in sources}
 
     def cancel(self) -> None:
         """The threads end with their present pieces."""
         self._todo.clear()
         self._seen.clear()
 
-    def _finished(self, path: str) -> list[str]:
-        seen, found = self._seen[path], []
-        for piece in _pieces(path, seen):
+    def _finished(self, source: Source) -> list[str]:
+        seen, found = self._seen[source], []
+        for piece in _pieces(source, seen):
             if isinstance(digest := self._done[piece], Exception):
                 raise digest
             found.append(digest)
-        if signature(path) != seen:
-            raise Changed(path)
+        if signature_of(source) != seen:
+            raise Changed(source)
         return found
 
     def _take(self) -> Piece | None:
@@ -152,8 +173,8 @@ class Digests:
             begun.acquire()
 
 
-def _pieces(path: str, seen: Signature) -> list[Piece]:
-    return [(path, seen, offset) for offset in range(0, seen[SIZE], PIECE_BYTES)]
+def _pieces(source: Source, seen: Signature) -> list[Piece]:
+    return [(source, seen, offset) for offset in range(0, seen[SIZE], PIECE_BYTES)]
 
 
 def _length(piece: Piece) -> int:
@@ -162,8 +183,12 @@ def _length(piece: Piece) -> int:
 
 def _digest(piece: Piece, in_one_call: Callable[[], None] | None = None) -> str:
     """``in_one_call`` is called when nothing but the hashing is left."""
-    (path, seen, offset), left, digest = piece, _length(piece), sha256()
-    fd = _host.open_to_read(path)
+    (source, seen, offset), left, digest = piece, _length(piece), sha256()
+    if isinstance(source, InMemory):
+        if in_one_call:
+            in_one_call()
+        return str(sha256(source.view[offset : offset + left]).hexdigest())
+    fd = _host.open_to_read(source)
     try:
         mapped = in_one_call and _host.map_safely(fd, offset, left)
         if in_one_call and mapped:
@@ -179,7 +204,7 @@ def _digest(piece: Piece, in_one_call: Callable[[], None] | None = None) -> str:
                 digest.update(block[:count])
                 offset, left = offset + count, left - count
         if left or _host.signature_of(fd) != seen:
-            raise Changed(path)
+            raise Changed(source)
     finally:
         _host.stop_reading(fd)
     return str(digest.hexdigest())

@@ -17,7 +17,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-_SECRET_NAME = r"(?i)key|token|secret|passw|credential|auth|licen[cs]e|signature"
+SECRET_WORDS = (
+    *("key", "token", "secret", "passw", "credential", "auth", "licence", "license", "signature"),
+)
 # The user, the password and the query of a URL.
 _SECRET_IN_URL = r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]+=[^&\s]+"
 # A shorter value would also match ordinary words and numbers.
@@ -29,7 +31,7 @@ options: set[tuple[str, str]] = set()
 
 
 def is_secret(name: str) -> bool:
-    return re.search(_SECRET_NAME, name) is not None
+    return any(word in name.lower() for word in SECRET_WORDS)
 
 
 def without_secrets(text: str, values: Iterable[tuple[str, str]]) -> str:

@@ -191,6 +191,8 @@ class SummaryLine(TypedDict):
 
     session: bool
     path: str | None
+    # Of a model that was passed as bytes.
+    size: int | None
     ask: Ask | None
     state: State
     reason: str | None

@@ -47,9 +47,9 @@ OTHER_FILES_HINT = (
     "give each container its own ORTCACHE_DIR, or mount the same files at the same paths"
 )
 
-_FILE_ENDINGS = ("file", "path", "config", "xclbin")
+FILE_ENDINGS = ("file", "path", "config", "xclbin")
 # An option with one of these in its name is a library, or a place to which the provider writes.
-_OUTPUT_WORDS = ("backend", "cache", "context", "dump", "log", "out", "profil", "save", "trace")
+OUTPUT_WORDS = ("backend", "cache", "context", "dump", "log", "out", "profil", "save", "trace")
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -111,7 +111,7 @@ def option_files(ask: Mapping[str, Any]) -> list[str]:
 def names_input_file(option: str) -> bool:
     """Whether a provider option, by its name, gives a file that the provider reads."""
     name = option.lower()
-    return name.endswith(_FILE_ENDINGS) and not any(word in name for word in _OUTPUT_WORDS)
+    return name.endswith(FILE_ENDINGS) and not any(word in name for word in OUTPUT_WORDS)
 
 
 def with_absolute_files(options: Mapping[str, str]) -> dict[str, str]:

@@ -32,6 +32,8 @@ _KNOWN_ARGUMENTS = (
     "enable_fallback",
 )
 
+LIBRARY_CHANGED = "%s has changed since this process loaded it"
+
 # Set once the app has called ``onnxruntime.set_seed``.
 is_seeded = False
 
@@ -146,7 +148,7 @@ def _add_session_options(ask: Ask, sess_options: Any) -> None:
             _add_size(ask, ask.setdefault("denotations", {}), name, *args)
         elif name == options.REGISTER and args[0] in options.registered:
             if _host.signature(args[0]) != options.registered[args[0]]:
-                raise OrtcacheError(f"{args[0]} has changed since this process loaded it")
+                raise OrtcacheError(LIBRARY_CHANGED % args[0])
             ask.setdefault("custom_ops", []).append(args[0])
         elif name == options.REGISTER:
             ask.setdefault("opaque", []).append(f"{name} with a bare name")

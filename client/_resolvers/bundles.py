@@ -20,7 +20,7 @@ from ortcache._common.bundle_format import (
 )
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import LEVEL, OrtcacheError, one_line, release
-from ortcache._common.signature import SIZE, signature
+from ortcache._common.signature import SIZE
 from ortcache._resolvers import Offer
 
 TYPE_CHECKING = False
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from ortcache._common.content import Source
     from ortcache._common.messages import Ask, LoadOptions
     from ortcache._resolvers import Miss, Request
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 # An entry of this size is hashed whole on each load. Of a larger one, only such a graph is.
 HASHED_BYTES = 8 << 20
+BYTES_WITH_DATA = "its entry is for a model with data files, which bytes cannot have"
 # From this release on, other threads can run while ORT loads a model.
 _RELEASES_THE_GIL = [1, 32]
 
@@ -51,9 +53,11 @@ class Search:
     """Goes through the entries for one request, and notes in it why they do not serve."""
 
     def __init__(self, request: Request, instead: Resolve) -> None:
-        self._request, self._path, self._instead = request, request.path, instead
+        self._request, self._instead = request, instead
+        given = request.model_bytes
+        self._model: Source = content.InMemory(given) if given else request.path
         self._digests = content.Digests()
-        self._samples: dict[str, str] = {}
+        self._samples: dict[Source, str] = {}
         self._nearest = -1.0
         self.offers = self._offers()
 
@@ -93,7 +97,8 @@ class Search:
 
     def _entries(self) -> Iterator[tuple[str, Entry]]:
         """In the order of the bundles; within one, those that were exported by this name first."""
-        if not (os.path.isfile(self._path) and (seen := signature(self._path))):
+        is_readable = not isinstance(self._model, str) or os.path.isfile(self._model)
+        if not (is_readable and (seen := content.signature_of(self._model))):
             return
         for folder in bundle_format.folders():
             self._note(folder, Unfit("it has no entry for a model of this content", ABSENT))
@@ -108,15 +113,15 @@ class Search:
     def _candidates(self, folder: str, size: int) -> Iterator[list[str]]:
         """The names of the entries that the index leads to, and then of those that it lacks."""
 
-        def data_of(name: str) -> list[str]:
+        def data_of(name: str) -> list[Source]:
             return list(self._sources(bundle_format.read_entry(folder, name)))[1:]
 
         bundle_format.check_marker(folder)
         lines = bundle_index.read(folder, size)
         try:
-            for names in bundle_index.narrow(lines, self._path, data_of, self._digests):
+            for names in bundle_index.narrow(lines, self._model, data_of, self._digests):
                 if lines and not names:
-                    self._note(folder, self._differs(self._path))
+                    self._note(folder, self._differs(self._model))
                 yield names
         except (OrtcacheError, OSError) as error:  # an entry or a data file cannot be read
             reraise_app_exception(error)
@@ -131,20 +136,20 @@ class Search:
                 entries.append(bundle_format.read_entry(folder, name))
             except Exception as error:
                 self._note(folder, error)
-        entries.sort(key=lambda entry: entry.get("name") != os.path.basename(self._path))
+        entries.sort(key=lambda entry: entry.get("name") != os.path.basename(self._request.path))
         return [(folder, entry) for entry in entries]
 
     def _matched(self, entry: Entry) -> Ask:
         """Make the quick comparisons, and return the ask as the entry's recipe completes it."""
         for path, file in self._sources(entry).items():
-            if not (seen := signature(path)):
+            if not (seen := content.signature_of(path)):
                 raise Unfit(f"the model's data file {path} is missing", OTHER_CONTENT)
             if seen[SIZE] != file["size"]:
                 raise self._differs(path)
             self._samples[path] = self._samples.get(path) or content.sample(path)
             if self._samples[path] != file["sample"]:
                 raise self._differs(path)
-            if path != self._path and not bundle_format.is_beside(path, self._path):
+            if path != self._model and not bundle_format.is_beside(str(path), str(self._model)):
                 raise Unfit(f"the model's data file {path} leads out of its folder", OTHER_CONTENT)
         ask = _with_recipe(self._request.ask, entry["recipe"])
         if differing := facts.mismatch(entry, ask):
@@ -165,14 +170,16 @@ class Search:
         if graph in hashed:
             bundle_format.check_digests(folder, {graph: hashed[graph]}, content.Digests())
 
-    def _sources(self, entry: Entry) -> dict[str, Any]:
+    def _sources(self, entry: Entry) -> dict[Source, Any]:
         """What the entry says of the model and of each data file, by their paths here."""
         model, *data = entry["source"]
-        folder = os.path.dirname(self._path)
-        return {self._path: model} | {_host.beside(folder, file["location"]): file for file in data}
+        if data and not isinstance(self._model, str):
+            raise Unfit(BYTES_WITH_DATA, OTHER_CONTENT)
+        folder, found = os.path.dirname(self._request.path), {self._model: model}
+        return found | {_host.beside(folder, file["location"]): file for file in data}
 
-    def _differs(self, path: str) -> Unfit:
-        what = "the model" if path == self._path else f"the model's data file {path}"
+    def _differs(self, path: Source) -> Unfit:
+        what = "the model" if path == self._model else f"the model's data file {path}"
         return Unfit(f"the content of {what} differs from what was exported", OTHER_CONTENT)
 
     def _note(self, folder: str, error: Exception) -> None:

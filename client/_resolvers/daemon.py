@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ortcache._resolvers import Answer, Request
 
 CHANGED = "the model or the provider's folder changed meanwhile"
+COMPILED_AGAIN = "the provider compiled the model again despite its cache"
 # Beyond this size no daemon is coming, and only counts are lost.
 MAX_JOURNAL_BYTES = 1 << 20
 # A person takes a longer silence for a hang.
@@ -191,7 +192,7 @@ class Hit(Offer):
 
     def accept(self, seconds: float) -> Offer | Miss:
         if self._has_compiled_again:
-            return self._miss("the provider compiled the model again despite its cache")
+            return self._miss(COMPILED_AGAIN)
         if self._reply.get("release_memory"):
             _host.release_memory()
         if plain_seconds := self._reply["plain_seconds"]:
