@@ -48,7 +48,7 @@ providers: env
 	ORTCACHE_TEST_PROVIDER="$(ARGS)" ORTCACHE_TEST_PYTHON="$(if $(APP),$(abspath $(APP)))" \
 		$(BIN)/pytest tests/providers/test_any.py
 
-C_FILES = native/*.[ch] native/*/*.c tests/native/*.c* examples/*/*.c
+C_FILES = native/*.[ch] native/*/*.c tests/native/*.[ch]* examples/*/*.c
 C_FLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 lint: env

@@ -13,6 +13,7 @@ SUITES = (
         "first",
         "bundles",
         "native",
+        "native_bundles",
         "economy",
         "cold",
     ),

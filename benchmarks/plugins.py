@@ -3,9 +3,10 @@
 import statistics
 from typing import Any
 
-from benchmarks.common import ms, quiet, real_models, row, scratch, script, target
+from benchmarks.common import in_turns, ms, quiet, real_models, row, scratch, script, target
 from benchmarks.loading import compare
-from tests.support.harness import cli
+from tests.support import native
+from tests.support.harness import ROOT, cli, run
 from tests.support.providers import Provider, provider
 
 ROUNDS = 5
@@ -20,6 +21,30 @@ def job_for(chosen: Provider) -> dict[str, Any]:
     elif chosen.name.startswith("WebGpu"):
         job |= {"plugin": "onnxruntime_ep_webgpu"}
     return job
+
+
+def qnn_from_c() -> None:
+    qnn = provider("qnn")
+    for name, path in real_models("MiniLM"):
+        with scratch() as (cache, folder):
+            command = (
+                native.compile_c(folder / "app", "-O2", ROOT / "tests/native/app.c"),
+                *("timed", f"library={native.library('plugins')}", *native.plugin_steps(qnn)),
+                *(f"dimension={dimension}={size}" for dimension, size in FIXED.items()),
+                f"path={path}",
+            )
+            cli("run", "--wait", "--", *command)
+            quiet(cache)
+            found = in_turns(
+                ROUNDS,
+                plain=lambda command=command: float(run(*command).stdout.split()[-1]),
+                hit=lambda command=command: float(
+                    cli("run", "--require-hit", "--", *command).stdout.split()[-1]
+                ),
+            )
+        gain = found["plain"] / found["hit"]
+        row("QNN from C", name, ms(found["plain"]), ms(found["hit"]), "", f"{gain:.1f}", "")
+        target("QNN's speed-up from C", gain, least=8)
 
 
 def main() -> None:
@@ -39,5 +64,6 @@ def main() -> None:
                 gains[label].append(gain := r["plain"]["load"] / r["hit"]["load"])
                 times = (ms(r[way]["load"]) for way in ("plain", "hit", "hand"))
                 row(label, name, *times, f"{gain:.1f}", r["same"])
+    qnn_from_c()
     target("QNN's speed-up", statistics.geometric_mean(gains["QNN"]), least=15)
     target("WebGPU's speed-up", statistics.geometric_mean(gains["WebGPU"]), least=2)

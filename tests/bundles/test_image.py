@@ -12,33 +12,11 @@ import pytest
 
 from tests.support import systems
 from tests.support.graphs import external, layers, save
-from tests.support.harness import ORTCACHE, ROOT, cli, missing, run, tool
+from tests.support.harness import ORTCACHE, ROOT, cli, run, tool
+from tests.support.image import NOBODY, run_in_image
 
 pytestmark = systems.namespaces
 
-NOBODY = 65534
-# Everything is mounted anew below a root of its own, which this user can enter.
-IMAGE = """import os, subprocess, sys
-root, user, count, *rest = sys.argv[1:]
-places, command = rest[: int(count)], rest[int(count) :]
-mount = lambda *words: subprocess.run(["mount", *words], check=True)
-mount("-t", "tmpfs", "-o", "mode=755", "none", root)
-for place in places:
-    source, _, target = place.partition("=")
-    if os.path.islink(source) and not target:
-        os.symlink(os.readlink(source), root + source)
-    elif os.path.exists(source):
-        target = root + (target or source)
-        os.makedirs(target, exist_ok=True) if os.path.isdir(source) else open(target, "x").close()
-        mount("--rbind", source, target)
-        if source not in ("/proc", "/sys", "/dev"):
-            mount("-o", "remount,bind,ro", target)
-mount("-o", "remount,bind,ro", root)
-os.chroot(root)
-os.chdir("/")
-os.setgid(int(user))
-os.setuid(int(user))
-os.execv(command[0], command)"""
 APP = """import json, os, sys, numpy as np, onnxruntime as ort, ortcache
 events = []
 def hear(event, arguments):
@@ -54,17 +32,10 @@ print(json.dumps([ours.ortcache.reason, events]))"""
 
 @pytest.fixture
 def image(tmp_path):
-    if run("unshare", "-m", "true", code=None).returncode:
-        missing("a mount namespace needs root")
-    (root := tmp_path / "root").mkdir()
-
-    def inside(places, *command, user=NOBODY, code=0, **env):
-        system = ("/usr", "/lib", "/lib64", "/bin", "/proc", "/sys", "/dev")
-        places = [*system, *places]
-        variables = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": "1", **env}
-        start = ("unshare", "-m", sys.executable, "-c", IMAGE, root, user, len(places), *places)
-        words = (f"{name}={text}" for name, text in variables.items())
-        return run(*start, "/usr/bin/env", "-i", *words, *command, code=code)
+    def inside(places, *command, **how):
+        system = ("/usr", "/lib", "/lib64", "/bin")
+        variables = {"PYTHONDONTWRITEBYTECODE": "1"}
+        return run_in_image(tmp_path, [*system, *places], *command, **variables, **how)
 
     return inside
 

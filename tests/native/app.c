@@ -1,5 +1,6 @@
 /* An app that does what its arguments say, in order, and prints a line for each session. */
 #include <dlfcn.h>
+#include <malloc.h>
 #include <onnxruntime_c_api.h>
 #include <poll.h>
 #include <pthread.h>
@@ -36,6 +37,10 @@ static int failed(OrtStatus *status) {
 
 #define CHECK(call) \
     if (failed(ort->call)) exit(3)
+
+#define IS(word) (strcmp(name, word) == 0)
+
+#include "provider_steps.h"
 
 static void show(OrtSession *session) {
     OrtAllocator *allocator;
@@ -132,7 +137,7 @@ static void use_mappings(long percent) {
 int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
         char *name = strtok(argv[i], "="), *first = strtok(NULL, "="), *second = strtok(NULL, "");
-#define IS(word) (strcmp(name, word) == 0)
+        provider_step(name, first, second);
         if (IS("api")) version = atoi(first);
         if (IS("timed")) is_timed = 1;
         if (IS("library")) {
@@ -146,6 +151,8 @@ int main(int argc, char **argv) {
         }
         if (IS("mappings")) use_mappings(atoi(first));
         if (IS("null")) release();
+        if (IS("verbose")) CHECK(UpdateEnvWithCustomLogLevel(env, ORT_LOGGING_LEVEL_VERBOSE));
+        if (IS("rename") && rename(first, second)) return 11;
         if (IS("level"))
             CHECK(SetSessionGraphOptimizationLevel(options, (GraphOptimizationLevel)atoi(first)));
         if (IS("cores")) CHECK(SetIntraOpNumThreads(options, atoi(first)));

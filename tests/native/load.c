@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_MODEL_BYTES = 16 << 20 };
+enum { MAX_MODEL_BYTES = 64 << 20 };
 
 int main(int count, char **arguments) {
     void *library = dlopen(LIBRARY, RTLD_NOW);

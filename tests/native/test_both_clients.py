@@ -1,14 +1,11 @@
 """One table of cases for the C client and the Python client, which must give the same outcomes.
 
-Both apps are unchanged programs with the variables of `ortcache env`, and use the same build of
-onnxruntime. A preloaded clock fixes the CPU time that a load seems to take, so no outcome depends
-on the machine's speed. In the table, `{dir}` is the folder in which the apps run.
+In the table, `{dir}` is the folder in which the apps run.
 """
 
 import json
 import os
 import shutil
-import subprocess
 import zlib
 from dataclasses import dataclass, field
 
@@ -18,35 +15,14 @@ from ortcache import _call
 from ortcache._common import paths, protocol
 from ortcache._resolvers import copies, records
 from ortcache.daemon.copies import INVALID
+from tests.native.clients import CLIENTS, QUICK, SLOW
 from tests.support import native
 from tests.support.graphs import external, layers, save, seeded
-from tests.support.harness import PATIENCE, ROOT, Cache, cli, run, tool, until
+from tests.support.harness import ROOT, Cache, cli, run, tool, until
 
-CLIENTS = ("c", "python")
-PYTHON_APP = """import sys, onnxruntime
-onnxruntime.set_default_logger_severity(4)
-for step in sys.argv[1:]:
-    how, _, path = step.partition("=")
-    try:
-        onnxruntime.InferenceSession(path if how == "path" else open(path, "rb").read())
-        print("loaded")
-    except Exception:
-        print("error")"""
 CONVERT = """import sys, onnxruntime
 (options := onnxruntime.SessionOptions()).optimized_model_filepath = sys.argv[2]
 onnxruntime.InferenceSession(sys.argv[1], options)"""
-# Each reading of the thread's CPU time is LOAD_MICROSECONDS later than the one before.
-CLOCK = """#include <stdlib.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *time) {
-    static _Thread_local long long now;
-    if (clock != CLOCK_THREAD_CPUTIME_ID) return syscall(SYS_clock_gettime, clock, time);
-    now += atoll(getenv("LOAD_MICROSECONDS"));
-    *time = (struct timespec){now / 1000000, now % 1000000 * 1000};
-    return 0;
-}"""
 PRINT_PATHS = """#include <stdio.h>
 #include "paths.h"
 int main(void) {
@@ -56,7 +32,6 @@ int main(void) {
     printf("%s\\n%s\\n%s\\n", text_of(&root), text_of(&reason), text_of(&config));
 }"""
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
-QUICK, SLOW = 0.002, 2.0
 
 HIT = ("hit", None)
 STARTING = ("building", records.STARTING)
@@ -141,52 +116,6 @@ WITHOUT_A_DAEMON = [
 ]
 
 
-class Apps:
-    """Runs the same sessions from C or from Python."""
-
-    def __init__(self, folder):
-        load = ROOT / "tests/native/load.c"
-        library = f'-DLIBRARY="{native.library("native-apps")}"'
-        self.commands = {
-            "c": [native.compile_c(folder / "app", load, library)],
-            "python": [tool("native-apps"), "-c", PYTHON_APP],
-        }
-        clock = native.compile_text(folder / "clock.so", CLOCK, *native.SHARED)
-        self.env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("ORTCACHE_", "XDG_"))
-        }
-        self.env |= json.loads(cli("env", "--json", env={paths.BYTES: "1"}).stdout)
-        self.env["LD_PRELOAD"] += f":{clock}"
-
-    def outcomes(self, client, folder, sessions, env, load_seconds=SLOW):
-        """Return the path, state and reason that the client reports for each session."""
-        report = folder / "report"
-        report.write_text("")
-        env = self.env | {"HOME": "{dir}/home", paths.REPORT: str(report)} | env
-        env["LOAD_MICROSECONDS"] = str(round(load_seconds * 1e6))
-        done = subprocess.run(
-            [*self.commands[client], *(one.replace("{dir}", str(folder)) for one in sessions)],
-            env={k: v.replace("{dir}", str(folder)) for k, v in env.items() if v is not None},
-            cwd=folder,
-            capture_output=True,
-            timeout=PATIENCE,
-        )
-        assert done.returncode == 0, done.stderr
-        lines = map(json.loads, report.read_bytes().splitlines())
-        reported = [(line["path"], line["state"], line["reason"]) for line in lines]
-        return done.stdout.decode().split(), reported
-
-    def states(self, client, folder, sessions, env):
-        return [outcome[1:] for outcome in self.outcomes(client, folder, sessions, env)[1]]
-
-
-@pytest.fixture(scope="module")
-def apps(tmp_path_factory):
-    return Apps(tmp_path_factory.mktemp("apps"))
-
-
 @pytest.fixture(scope="module")
 def served(apps, tmp_path_factory):
     """The folder of WITH_A_DAEMON."""
@@ -254,8 +183,6 @@ def test_without_a_daemon(apps, tmp_path, case):
 def test_an_unusable_cache_folder(apps, path, client):
     root = f"{path}/cache"
     reason = f"{paths.unusable(root)}; {paths.NO_STORE_HINT}"
-    if client == "c":
-        reason = reason.partition(f", or {paths.BUNDLE}")[0]  # native apps cannot use a bundle
     sessions = (f"path={path}", f"bytes={path}")
     states = apps.states(client, path.parent, sessions, {"ORTCACHE_DIR": root})
     assert states == [("bypassed", reason)] * 2
@@ -314,7 +241,7 @@ def test_a_daemon_of_release_0_2_judges_the_misses_of_the_c_client(apps, cache, 
 
 def test_every_spelling_leads_to_the_same_folder_and_settings(tmp_path, monkeypatch):
     """These only print their paths, so the table can name real home folders."""
-    sources = (ROOT / f"native/{name}.c" for name in ("files", "paths", "text"))
+    sources = (ROOT / f"native/{name}.c" for name in ("files", "json", "paths", "text"))
     program = native.compile_text(tmp_path / "paths", PRINT_PATHS, *sources, "-fsanitize=undefined")
     (tmp_path / "deep/er").mkdir(parents=True)
     (tmp_path / "link").symlink_to("deep/er")

@@ -1,11 +1,9 @@
 """The C library, built with the address and undefined-behaviour sanitizers, under a C app."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,65 +14,17 @@ import pytest
 from onnx.helper import make_node as node
 
 import ortcache
-from ortcache.cli import preload
 from ortcache.workers import c_api
 from tests.support import costs, native
 from tests.support.apps import session_under
 from tests.support.graphs import dense, layers, model, rand, save, seeded, slow, tensor, value
 from tests.support.harness import ORTCACHE, ROOT, cli, cli_json, inside, run, tool, until
-from tests.support.native import SANITIZED, compile_c, library
-
-
-@pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "popen" in base.name else base) / "sanitized"
-    folder.mkdir(exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "app").exists():
-            shared = ("-shared", "-fPIC", "-fvisibility=hidden")
-            compile_c(folder / "libortcache.so", *shared, *SANITIZED, *native.CORE)
-            # The preloaded library loads the libortcache.so that lies beside it.
-            shutil.copy(preload.library(), folder)
-            (folder / "leaks").write_text("leak:libonnxruntime\nleak:libopenvino\nleak:libtbb\n")
-            # The sanitizers bring in a C++ library, which must be new enough for conda's.
-            newer = f"-Wl,--disable-new-dtags,-rpath,{library().parent}"
-            compile_c(folder / "app", newer, *SANITIZED, ROOT / "tests/native/app.c")
-    return folder
-
-
-@pytest.fixture
-def app(built, cache, tmp_path):
-    """Runs the steps plainly and through the cache, and returns each session's line."""
-    cache.configure("[build]\nmin_saving = 0")
-    leaks = f"LSAN_OPTIONS=suppressions={built}/leaks:print_suppressions=0"
-
-    def command(*steps, ort="onnxruntime-cpp"):
-        script = f'[ -z "$LD_PRELOAD" ] || export LD_PRELOAD={built}/{preload.NAME}; exec "$@"'
-        return (
-            "sh",
-            "-c",
-            script,
-            "sh",
-            "env",
-            leaks,
-            built / "app",
-            f"library={library(ort)}",
-            *steps,
-        )
-
-    def steps(*words, ort="onnxruntime-cpp", **how):
-        return native.served(*command(*words, ort=ort), cwd=tmp_path, **how)
-
-    steps.command = command
-    steps.states = lambda *words, **how: [state for state, _ in steps(*words, **how)]
-    return steps
+from tests.support.native import compile_c, library
 
 
 def test_the_positions_are_those_of_the_header(tmp_path):
     ours = re.findall(r"X\(S, (\w+), (\d+)\)", (ROOT / "native/ort.h").read_text())
-    pairs = [*ours, *c_api.POSITIONS.items()]
+    pairs = [*ours, *(c_api.POSITIONS | c_api.PLUGIN_POSITIONS).items()]
     checks = (
         f'_Static_assert(offsetof(OrtApi, {n}) == {at} * sizeof(void *), "");' for n, at in pairs
     )
@@ -90,6 +40,20 @@ def test_the_positions_are_those_of_the_header(tmp_path):
     }
     assert len(ours) > 60 and len(changing) > 45 and len(members) > first_unknown
     assert {at for at in changing if at < first_unknown} <= {int(at) for _, at in ours}
+
+
+def test_the_structs_are_those_of_the_header(tmp_path):
+    text = (ROOT / "native/provider_structs.h").read_text()
+    checks = ["#include <onnxruntime_c_api.h>", "#include <stddef.h>"]
+    checks.append(structs := "\n".join(re.findall(r"^struct \w+ \{.*?^\};", text, re.S | re.M)))
+    for vendor in ("CUDA", "TensorRT", "MIGraphX"):
+        ours, theirs = f"struct {vendor.lower()}_struct", f"Ort{vendor}ProviderOptions"
+        fields = re.findall(r"(\w+)[,;]", structs.partition(ours)[2].partition("}")[0])
+        same = [f"offsetof({ours}, {name}) == offsetof({theirs}, {name})" for name in fields]
+        same.append(f"sizeof({ours}) == sizeof({theirs})")
+        checks += (f'_Static_assert({one}, "");' for one in same)
+        assert len(fields) > 10
+    native.compile_text(tmp_path / "check.o", "\n".join(checks), "-c")
 
 
 @pytest.mark.parametrize("ort", ["onnxruntime-1.20", "onnxruntime-1.30", "native-apps"])

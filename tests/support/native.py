@@ -14,6 +14,7 @@ from tests.support.harness import ORTCACHE, ROOT, cli, download, missing, progra
 SANITIZED = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # The sources of libortcache.so.
 CORE = sorted(ROOT.glob("native/*.c"))
+RUN = (ORTCACHE, "run", "--")
 SHARED = ("-shared", "-fPIC")
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
@@ -59,6 +60,18 @@ def library(name="onnxruntime-cpp"):
     if name == "onnxruntime-cpp":
         return installed(name, "lib/libonnxruntime.so")
     return installed(name, "lib/**/libonnxruntime.so.*")
+
+
+def plugin_library(provider):
+    """Return the library of the plugin for QNN or WebGPU."""
+    name = provider.removesuffix("ExecutionProvider").lower()
+    return installed("plugins", f"lib/*/site-packages/*/libonnxruntime_providers_{name}.so")
+
+
+def plugin_steps(provider):
+    """Return the arguments with which ``app.c`` registers and adds a ``providers.Provider``."""
+    options = [f"option={name}={value}" for name, value in provider.options.items()]
+    return [*options, f"plugin={provider.name}={plugin_library(provider.name)}"]
 
 
 def headers():
