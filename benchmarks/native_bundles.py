@@ -1,4 +1,4 @@
-"""Native apps that have no daemon: from a bundle, with the check of the model, and from a record."""
+"""Native apps that have no daemon: from a bundle, with the model's check, and from a record."""
 
 import statistics
 from functools import partial

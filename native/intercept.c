@@ -147,10 +147,19 @@ static bool redirect_all(const struct object *library, const char *prefix, bool 
     for (size_t i = 0, count = object_symbol_count(library); i < count; i++) {
         const char *name = names + symbols[i].st_name;
         bool matches = is_whole_name ? strcmp(name, prefix) == 0 : starts_with(name, prefix);
-        if (matches && is_defined_function(&symbols[i]) && !redirect(library, &symbols[i], name))
-            return false;
+        if (!matches || !is_defined_function(&symbols[i])) continue;
+        bool is_redirected = !object_segment(library, PT_LOAD, library->base + symbols[i].st_value);
+        if (!is_redirected && !redirect(library, &symbols[i], name)) return false;
     }
     return true;
+}
+
+void intercept_providers(uintptr_t address) {
+    struct object library;
+    if (!object_at(address, &library)) return;
+    lock();
+    redirect_all(&library, APPEND_PROVIDER, false);
+    unlock();
 }
 
 __attribute__((visibility("default"))) void ortcache_intercept(uintptr_t address) {

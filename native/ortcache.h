@@ -3,9 +3,11 @@
  *     const OrtApi *ort = ortcache_wrap(OrtGetApiBase())->GetApi(ORT_API_VERSION);
  *
  * Sessions that are created through that table come from the cache where they can. Make every call
- * on their options through it too: ortcache cannot see the exported functions
- * OrtSessionOptionsAppendExecutionProvider_*. `ortcache env --native-dir` prints the folder that
- * has this header, the library, and its files for CMake and pkg-config.
+ * on their options through it too. If onnxruntime is linked statically, do not use its exported
+ * functions OrtSessionOptionsAppendExecutionProvider_*, which ortcache then cannot see.
+ *
+ * `ortcache env --native-dir` prints the folder that has this header, the library, and its files
+ * for CMake and pkg-config.
  */
 #ifndef ORTCACHE_H
 #define ORTCACHE_H

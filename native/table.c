@@ -9,6 +9,7 @@
 
 #include "files.h"
 #include "holds.h"
+#include "intercept.h"
 #include "lock.h"
 #include "objects.h"
 #include "options.h"
@@ -179,6 +180,7 @@ EXPORTED const struct OrtApiBase *ortcache_wrap(const struct OrtApiBase *base) {
         return base;
     }
     char *library = library_of(base);
+    intercept_providers((word)base);
     lock();
     found = wrapped(base, table);
     if (!found && slots_used < SLOTS) {

@@ -35,6 +35,8 @@ for needed in project["dependencies"] + project["optional-dependencies"]["remote
     tests/store/test_remote.py::test_a_shared_folder_with_uploads_and_concurrent_pushes
 
 "$scratch/oldest/bin/ortcache" env | grep -q LD_PRELOAD
+native=$("$scratch/oldest/bin/ortcache" env --native-dir)
+ls "$native"/{ortcache.h,ortcache.pc,ortcache-config.cmake,ortcache-config-version.cmake}
 
 # This one has no C compiler.
 "$python" -m venv "$scratch/git"

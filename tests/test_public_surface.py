@@ -18,7 +18,7 @@ COMMANDS = {
     **dict.fromkeys(("unwatch", "hash", "inspect", "diff", "explain", "doctor"), "--json"),
     **dict.fromkeys(("daemon start", "daemon stop", "daemon restart", "daemon uninstall"), ""),
     "run": "--summary --wait --require-hit --python-only",
-    "env": "--cflags --shell --unset --json",
+    "env": "--cflags --native-dir --shell --unset --json",
     **dict.fromkeys(("enable", "disable"), "--json"),
     "watch": WAY + " --include --exclude --dry-run",
     "export": WAY + " --apps",

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
+import ortcache
 from ortcache._common import paths
 from tests.support import native
 from tests.support.graphs import external, layers, save
-from tests.support.harness import ORTCACHE, ROOT, cli, cli_json, run, until
+from tests.support.harness import ORTCACHE, ROOT, cli, cli_json, program, run, until
 from tests.support.native import compile_c, served, states
 
 
@@ -50,18 +51,51 @@ def test_cpp_with_and_without_a_plt(cache, path, tmp_path):
     assert run(ORTCACHE, "doctor", app, code=None).stdout.count("ok       program") == 1
 
 
-def test_embedding_as_the_docs_show(cache, path, tmp_path):
-    (block,) = re.findall(r"```sh\n(cc .*?)```", (ROOT / "docs/native.md").read_text(), re.S)
+@pytest.mark.parametrize("tool", ["cmake", "cc"])
+def test_embedding_as_the_docs_show(cache, path, tmp_path, tool):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/native.md").read_text(), re.S)
+    (block,) = (one for one in blocks if re.search(f"^{tool} ", one, re.M))
+    program("cmake"), program("pkg-config")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     shutil.copy(path, tmp_path / "model.onnx")
     env = {"ORT": str(native.library().parents[1])}
     env["PATH"] = os.pathsep.join([os.path.dirname(ORTCACHE), os.environ["PATH"]])
-    assert run("bash", "-ec", block, cwd=tmp_path, env=env).stdout == "inputs: 1\n"
+    assert run("bash", "-ec", block, cwd=tmp_path, env=env).stdout.endswith("inputs: 1\n")
     # It has started the daemon, and left it word of the miss.
     until(lambda: cli_json("status")["counters"]["builds"])
-    run(tmp_path / "embed", tmp_path / "model.onnx")
+    command = (tmp_path / block.split()[-2], tmp_path / "model.onnx")
+    run(*command)
     assert cache.counter("hits") == 1
-    assert states(tmp_path / "embed", tmp_path / "model.onnx") == ["hit"]
+    assert states(*command) == ["hit"]
+
+
+def test_the_package_files_have_the_version_and_can_be_moved(tmp_path):
+    moved = shutil.copytree(cli_json("env", "--native-dir"), tmp_path / "a b")
+    said = run(program("pkg-config"), "--modversion", "ortcache", env={"PKG_CONFIG_PATH": str(moved)})
+    assert said.stdout.strip() == ortcache.__version__
+    for version, code in ((f"{ortcache.__version__} EXACT", 0), ("0.1", 0), ("99", 1)):
+        (tmp_path / "CMakeLists.txt").write_text(
+            "cmake_minimum_required(VERSION 3.18)\nproject(app NONE)\n"
+            + f"find_package(ortcache {version} REQUIRED)\n" * 2
+        )
+        places = ("-S", tmp_path, "-B", tmp_path / version, f"-DCMAKE_PREFIX_PATH={moved}")
+        run(program("cmake"), *places, code=code)
+
+
+@pytest.mark.parametrize("flags", [["--python-only"], []], ids=["alone", "preloaded"])
+def test_an_embedding_app_may_use_the_exported_functions(cache, path, tmp_path, flags):
+    function = "OrtSessionOptionsAppendExecutionProvider_OpenVINO"
+    create = "    if (!status) status = ort->CreateSession(env"
+    text = (ROOT / "examples/embed/embed.c").read_text()
+    added = f'OrtStatus *{function}(void *, const char *);\nstatus = {function}(options, "CPU");\n'
+    library = native.library("openvino")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(library)
+    linking = (library, f"-Wl,-rpath,{library.parent}:{tmp_path}", *cli_json("env", "--cflags"))
+    for shared in library.parent.glob("*.so*"):
+        (tmp_path / shared.name).symlink_to(shared)
+    app = native.compile_text(tmp_path / "app", text.replace(create, added + create), *linking)
+    assert states(app, path, flags=flags) == ["built"]
+    assert "OpenVINO" in cli("ls").stdout
 
 
 def test_a_command_builds_for_a_library(cache, path):
@@ -91,10 +125,10 @@ def test_what_is_out_of_reach_is_named(cache, tmp_path, flags, text, cause):
 @pytest.mark.parametrize("libc, cause", [("glibc 2.31", "has glibc 2.31"), (None, "musl")])
 def test_a_system_that_is_out_of_reach(cache, libc, cause):
     code = f"import os; os.confstr = lambda _: {libc!r}; from ortcache.cli.main import main; main()"
-    ortcache = (sys.executable, "-c", code)
-    done = run(*ortcache, "run", "--summary", "--", "env")
+    command = (sys.executable, "-c", code)
+    done = run(*command, "run", "--summary", "--", "env")
     assert cause in done.stderr and "LD_PRELOAD" not in done.stdout
-    assert cause in run(*ortcache, "doctor").stdout
+    assert cause in run(*command, "doctor").stdout
 
 
 def test_the_file_name_of_the_library_does_not_matter(cache, path, tmp_path):
