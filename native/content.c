@@ -11,7 +11,7 @@
 #include "files.h"
 
 /* A block of this size stays in the CPU's cache between the read and the hash. */
-enum { BLOCK_BYTES = 256 << 10 };
+enum { BLOCK_BYTES = 128 << 10 };
 
 /* Threads walk the list of contents, so they end before that changes. */
 static void join_threads(struct contents *all) {
@@ -48,36 +48,39 @@ struct content *content_of_bytes(struct contents *all, const unsigned char *byte
     return content;
 }
 
-/* Reads one content, in one thread. */
+/* Reads one content, in one thread. It has a buffer for each of two places. */
 struct reader {
     struct content *content;
     int fd;
-    unsigned char *buffer;
+    unsigned char (*buffers)[BLOCK_BYTES];
 };
 
 static struct reader begin_reading(struct content *content) {
     struct reader reader = {content, -1, NULL};
     if (content->bytes) return reader;
     reader.fd = open_to_read(content->path);
-    if (reader.fd < 0 || !(reader.buffer = malloc(BLOCK_BYTES))) content->error = errno;
+    if (reader.fd < 0 || !(reader.buffers = malloc(2 * sizeof *reader.buffers)))
+        content->error = errno;
     return reader;
 }
 
-/* `count` is at most BLOCK_BYTES. Sets the content's error on failure. */
-static void hash_range(struct reader *reader, struct sha256 *hash, size_t offset, size_t count) {
+/* Returns up to BLOCK_BYTES of the content, or NULL after setting its error. */
+static const unsigned char *read_block(struct reader *reader, size_t buffer, size_t offset,
+                                       size_t count) {
     struct content *content = reader->content;
-    if (content->bytes) sha256_add(hash, content->bytes + offset, count);
-    while (reader->buffer && count && !content->error) {
-        ssize_t got = pread(reader->fd, reader->buffer, count, (off_t)offset);
+    if (content->bytes) return content->bytes + offset;
+    if (!reader->buffers) return NULL;
+    for (size_t done = 0; done < count;) {
+        ssize_t got =
+            pread(reader->fd, reader->buffers[buffer] + done, count - done, (off_t)(offset + done));
         if (got < 0 && errno == EINTR) continue;
         if (got <= 0) {
             content->error = got ? errno : CONTENT_CHANGED;
-            return;
+            return NULL;
         }
-        sha256_add(hash, reader->buffer, (size_t)got);
-        offset += (size_t)got;
-        count -= (size_t)got;
+        done += (size_t)got;
     }
+    return reader->buffers[buffer];
 }
 
 static void check_signature(struct content *content, const struct stat *now) {
@@ -90,7 +93,7 @@ static void check_signature(struct content *content, const struct stat *now) {
 }
 
 static void end_reading(struct reader *reader) {
-    free(reader->buffer);
+    free(reader->buffers);
     if (reader->fd < 0) return;
     struct stat now = {0};
     fstat(reader->fd, &now);
@@ -106,29 +109,43 @@ struct digest content_sample(struct content *content, size_t count, size_t lengt
     struct reader reader = begin_reading(content);
     struct sha256 hash = sha256_begin();
     length = smaller(length, content->size);
-    for (size_t i = 0; i < count; i++)
-        hash_range(&reader, &hash, (content->size - length) * i / (count - 1), length);
+    for (size_t i = 0; i < count; i++) {
+        size_t offset = (content->size - length) * i / (count - 1);
+        const unsigned char *window = read_block(&reader, 0, offset, length);
+        if (window) sha256_add(&hash, window, length);
+    }
     end_reading(&reader);
     return digest_start(sha256_end(&hash), content->error ? 0 : SAMPLE_DIGITS);
 }
 
-static void hash_piece(const struct contents *all, struct content *content, size_t piece) {
+/* Hashes one piece, or two that follow each other. */
+static void hash_pieces(const struct contents *all, struct content *content, size_t first,
+                        size_t count) {
     struct reader reader = begin_reading(content);
-    struct sha256 hash = sha256_begin();
-    size_t at = piece * PIECE_BYTES, end = smaller(at + PIECE_BYTES, content->size);
-    for (; at < end && !content->error && !all->is_cancelled; at += BLOCK_BYTES)
-        hash_range(&reader, &hash, at, smaller(BLOCK_BYTES, end - at));
+    struct sha256 hashes[] = {sha256_begin(), sha256_begin()};
+    size_t start = first * PIECE_BYTES, end = smaller(start + PIECE_BYTES, content->size);
+    for (size_t at = start; at < end && !content->error && !all->is_cancelled; at += BLOCK_BYTES) {
+        const unsigned char *blocks[2] = {0};
+        size_t sizes[2] = {0};
+        for (size_t i = 0, offset = at; i < count && offset < content->size;
+             i++, offset += PIECE_BYTES) {
+            size_t size = smaller(BLOCK_BYTES, content->size - offset);
+            if ((blocks[i] = read_block(&reader, i, offset, size))) sizes[i] = size;
+        }
+        sha256_add_two(hashes, blocks, sizes);
+    }
     end_reading(&reader);
-    content->digests[piece] = sha256_end(&hash);
+    for (size_t i = 0; i < count; i++) content->digests[first + i] = sha256_end(&hashes[i]);
 }
 
 static void *hash_all_pieces(void *contents) {
     struct contents *all = contents;
+    size_t at_once = smaller(sha256_lanes(), 2);
     for (struct content *content = all->first; content; content = content->next) {
         while (content->digests && !content->error && !all->is_cancelled) {
-            size_t piece = content->next_piece++;
-            if (piece >= content->piece_count) break;
-            hash_piece(all, content, piece);
+            size_t first = atomic_fetch_add(&content->next_piece, at_once);
+            if (first >= content->piece_count) break;
+            hash_pieces(all, content, first, smaller(at_once, content->piece_count - first));
         }
     }
     return NULL;
@@ -151,11 +168,11 @@ static size_t usable_cores(void) {
 }
 
 void contents_start(struct contents *all) {
-    size_t large_pieces = 0, cores = usable_cores();
+    size_t large_jobs = 0, cores = usable_cores();
     for (const struct content *content = all->first; content; content = content->next)
         if (content->size >= THREAD_BYTES && content->next_piece < content->piece_count)
-            large_pieces += content->piece_count;
-    size_t wanted = cores > 1 ? smaller(smaller(large_pieces, cores), MAX_HASHING_THREADS) : 0;
+            large_jobs += (content->piece_count - 1) / sha256_lanes() + 1;
+    size_t wanted = cores > 1 ? smaller(smaller(large_jobs, cores), MAX_HASHING_THREADS) : 0;
     /* The app's signal handlers must not run in our threads, which inherit this mask. */
     sigset_t all_signals, before;
     sigfillset(&all_signals);

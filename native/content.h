@@ -1,7 +1,7 @@
 /* Hashes models and other files for comparison with a bundle, as client/_common/content.py does.
  *
  * A file has one SHA-256 for each piece of PIECE_BYTES, so several threads can hash it while ORT
- * loads the artifact. Each thread reads through one small buffer. Nothing is mapped, since a
+ * loads the artifact. Each thread reads through small buffers. Nothing is mapped, since a
  * mapped file that is cut short would end the app with SIGBUS.
  */
 #pragma once

@@ -33,6 +33,10 @@ void sha256_add(struct sha256 *hash, const void *data, size_t size);
 struct digest sha256_end(struct sha256 *hash);
 struct digest sha256_of(const void *data, size_t size);
 
+/* Adds data to each of two hashes. Where sha256_lanes returns 2, that is faster than two calls. */
+void sha256_add_two(struct sha256 *hashes, const unsigned char *const *data, const size_t *sizes);
+size_t sha256_lanes(void);
+
 struct blake2b {
     uint64_t state[8], size;
     size_t digest_bytes, used;

@@ -1,5 +1,5 @@
-/* Redirects onnxruntime's exported functions. Our other libraries call those of these functions that
- * start with ortcache_, which are not part of the public interface. */
+/* Redirects onnxruntime's exported functions. Our other libraries call those of these functions
+ * that start with ortcache_, which are not part of the public interface. */
 #pragma once
 
 #include <stdint.h>

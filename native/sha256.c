@@ -4,6 +4,7 @@
  * They are about five times as fast as plain C.
  */
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "hashes.h"
@@ -20,7 +21,6 @@
 #endif
 
 enum { BLOCK = 64, ROUNDS = 64 };
-typedef void (*compress_function)(uint32_t *state, const unsigned char *data, size_t blocks);
 
 static const uint32_t round_constants[ROUNDS] = {
     0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
@@ -62,43 +62,80 @@ static void compress_plainly(uint32_t *state, const unsigned char *data, size_t 
 }
 
 #if defined(X86_INSTRUCTIONS)
-/* The instructions keep the state as the words (a, b, e, f) and (c, d, g, h). Each step of the
- * inner loop is four rounds, and `w` holds the last 16 words of the message schedule. */
-__attribute__((target("sha,sse4.1"))) static void
-compress_quickly(uint32_t *state, const unsigned char *data, size_t blocks) {
+#define WITH_SHA __attribute__((target("sha,sse4.1")))
+
+/* The instructions keep the state as the words (a, b, e, f) and (c, d, g, h). `w` holds the last 16
+ * words of the message schedule. */
+struct lane {
+    __m128i abef, cdgh, w[4];
+};
+
+WITH_SHA static inline void four_rounds(struct lane *lane, const unsigned char *block, size_t i) {
     const __m128i byte_order = _mm_set_epi8(12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3);
-    __m128i abef = _mm_set_epi32((int)state[0], (int)state[1], (int)state[4], (int)state[5]);
-    __m128i cdgh = _mm_set_epi32((int)state[2], (int)state[3], (int)state[6], (int)state[7]);
-    for (; blocks--; data += BLOCK) {
-        __m128i w[4], abef_before = abef, cdgh_before = cdgh;
-#pragma GCC unroll 16
-        for (size_t i = 0; i < ROUNDS / 4; i++) {
-            if (i < 4) {
-                w[i] = _mm_shuffle_epi8(_mm_loadu_si128((const void *)(data + 16 * i)), byte_order);
-            } else {
-                __m128i sum = _mm_add_epi32(_mm_sha256msg1_epu32(w[i % 4], w[(i + 1) % 4]),
-                                            _mm_alignr_epi8(w[(i + 3) % 4], w[(i + 2) % 4], 4));
-                w[i % 4] = _mm_sha256msg2_epu32(sum, w[(i + 3) % 4]);
-            }
-            __m128i input =
-                _mm_add_epi32(w[i % 4], _mm_loadu_si128((const void *)&round_constants[4 * i]));
-            cdgh = _mm_sha256rnds2_epu32(cdgh, abef, input);
-            abef = _mm_sha256rnds2_epu32(abef, cdgh, _mm_srli_si128(input, 8));
-        }
-        abef = _mm_add_epi32(abef, abef_before);
-        cdgh = _mm_add_epi32(cdgh, cdgh_before);
+    __m128i *w = lane->w;
+    if (i < 4) {
+        w[i] = _mm_shuffle_epi8(_mm_loadu_si128((const void *)(block + 16 * i)), byte_order);
+    } else {
+        __m128i sum = _mm_add_epi32(_mm_sha256msg1_epu32(w[i % 4], w[(i + 1) % 4]),
+                                    _mm_alignr_epi8(w[(i + 3) % 4], w[(i + 2) % 4], 4));
+        w[i % 4] = _mm_sha256msg2_epu32(sum, w[(i + 3) % 4]);
     }
-    uint32_t lanes[8];
-    _mm_storeu_si128((void *)lanes, abef);
-    _mm_storeu_si128((void *)(lanes + 4), cdgh);
-    static const int lane_of_word[] = {3, 2, 7, 6, 1, 0, 5, 4};
-    for (size_t i = 0; i < 8; i++) state[i] = lanes[lane_of_word[i]];
+    __m128i input = _mm_add_epi32(w[i % 4], _mm_loadu_si128((const void *)&round_constants[4 * i]));
+    lane->cdgh = _mm_sha256rnds2_epu32(lane->cdgh, lane->abef, input);
+    lane->abef = _mm_sha256rnds2_epu32(lane->abef, lane->cdgh, _mm_srli_si128(input, 8));
 }
 
-static compress_function best_function(void) {
+WITH_SHA static inline struct lane begin_lane(const uint32_t *state) {
+    return (struct lane){
+        .abef = _mm_set_epi32((int)state[0], (int)state[1], (int)state[4], (int)state[5]),
+        .cdgh = _mm_set_epi32((int)state[2], (int)state[3], (int)state[6], (int)state[7])};
+}
+
+WITH_SHA static inline void end_block(struct lane *lane, const struct lane *before) {
+    lane->abef = _mm_add_epi32(lane->abef, before->abef);
+    lane->cdgh = _mm_add_epi32(lane->cdgh, before->cdgh);
+}
+
+WITH_SHA static inline void end_lane(const struct lane *lane, uint32_t *state) {
+    static const int place_of_word[] = {3, 2, 7, 6, 1, 0, 5, 4};
+    uint32_t words[8];
+    _mm_storeu_si128((void *)words, lane->abef);
+    _mm_storeu_si128((void *)(words + 4), lane->cdgh);
+    for (size_t i = 0; i < 8; i++) state[i] = words[place_of_word[i]];
+}
+
+WITH_SHA static void compress_quickly(uint32_t *state, const unsigned char *data, size_t blocks) {
+    struct lane lane = begin_lane(state);
+    for (; blocks--; data += BLOCK) {
+        struct lane before = lane;
+#pragma GCC unroll 16
+        for (size_t i = 0; i < ROUNDS / 4; i++) four_rounds(&lane, data, i);
+        end_block(&lane, &before);
+    }
+    end_lane(&lane, state);
+}
+
+/* Each round waits for the one before, and the CPU can run another hash's round meanwhile. */
+WITH_SHA static void compress_two(struct sha256 *hashes, const unsigned char *const *data,
+                                  size_t blocks) {
+    struct lane one = begin_lane(hashes[0].state), other = begin_lane(hashes[1].state);
+    for (size_t at = 0; at < blocks * BLOCK; at += BLOCK) {
+        struct lane one_before = one, other_before = other;
+#pragma GCC unroll 16
+        for (size_t i = 0; i < ROUNDS / 4; i++) {
+            four_rounds(&one, data[0] + at, i);
+            four_rounds(&other, data[1] + at, i);
+        }
+        end_block(&one, &one_before);
+        end_block(&other, &other_before);
+    }
+    end_lane(&one, hashes[0].state);
+    end_lane(&other, hashes[1].state);
+}
+
+static bool ask_cpu(void) {
     unsigned a = 0, b = 0, c = 0, d = 0;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_SHA ? compress_quickly
-                                                                  : compress_plainly;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_SHA;
 }
 
 #elif defined(ARM_INSTRUCTIONS)
@@ -124,21 +161,52 @@ compress_quickly(uint32_t *state, const unsigned char *data, size_t blocks) {
     }
 }
 
-static compress_function best_function(void) {
-    return getauxval(AT_HWCAP) & HWCAP_SHA2 ? compress_quickly : compress_plainly;
+static bool ask_cpu(void) {
+    return getauxval(AT_HWCAP) & HWCAP_SHA2;
 }
 
 #else
-static compress_function best_function(void) {
-    return compress_plainly;
+#define compress_quickly compress_plainly
+
+static bool ask_cpu(void) {
+    return false;
 }
 #endif
 
+static bool has_instructions(void) {
+    /* The CPU is asked once, since that is slow in a virtual machine. */
+    enum { UNKNOWN, YES, NO };
+    static atomic_int answer;
+    if (answer == UNKNOWN) answer = ask_cpu() ? YES : NO;
+    return answer == YES;
+}
+
 static void compress(uint32_t *state, const unsigned char *data, size_t blocks) {
-    /* It is chosen once, since asking the CPU is slow in a virtual machine. */
-    static _Atomic compress_function chosen;
-    if (!chosen) chosen = best_function();
-    atomic_load (&chosen)(state, data, blocks);
+    if (has_instructions())
+        compress_quickly(state, data, blocks);
+    else
+        compress_plainly(state, data, blocks);
+}
+
+size_t sha256_lanes(void) {
+#ifdef X86_INSTRUCTIONS
+    if (has_instructions()) return 2;
+#endif
+    return 1;
+}
+
+void sha256_add_two(struct sha256 *hashes, const unsigned char *const *data, const size_t *sizes) {
+    size_t done = 0;
+#ifdef X86_INSTRUCTIONS
+    if (has_instructions() && hashes[0].size % BLOCK == 0 && hashes[1].size % BLOCK == 0) {
+        done = (sizes[0] < sizes[1] ? sizes[0] : sizes[1]) / BLOCK * BLOCK;
+        compress_two(hashes, data, done / BLOCK);
+    }
+#endif
+    for (size_t i = 0; i < 2; i++) {
+        hashes[i].size += done;
+        if (sizes[i] > done) sha256_add(&hashes[i], data[i] + done, sizes[i] - done);
+    }
 }
 
 struct sha256 sha256_begin(void) {

@@ -7,18 +7,22 @@
 #include "files.h"
 #include "hashes.h"
 
-/* Each start of the file is hashed, in two parts. */
+/* Each start of the file is hashed in two parts, and with SHA-256 also the rest of the file. */
 static void print_digests(const char *path) {
     scoped_text data = {0};
     read_start(path, SIZE_MAX, &data);
     for (size_t size = 0; size <= data.size; size++) {
-        struct sha256 sha = sha256_begin();
+        struct sha256 sha[] = {sha256_begin(), sha256_begin()};
         struct blake2b blake = blake2b_begin(16);
-        sha256_add(&sha, data.data, size / 3);
-        sha256_add(&sha, data.data + size / 3, size - size / 3);
-        blake2b_add(&blake, data.data, size / 3);
-        blake2b_add(&blake, data.data + size / 3, size - size / 3);
-        printf("%s %s\n", sha256_end(&sha).hex, blake2b_end(&blake).hex);
+        const unsigned char *start = (const unsigned char *)data.data;
+        size_t cut = size / 3;
+        sha256_add_two(sha, (const unsigned char *[]){start, start + size},
+                       (size_t[]){cut, data.size - size});
+        sha256_add(&sha[0], start + cut, size - cut);
+        blake2b_add(&blake, start, cut);
+        blake2b_add(&blake, start + cut, size - cut);
+        printf("%s %s %s\n", sha256_end(&sha[0]).hex, sha256_end(&sha[1]).hex,
+               blake2b_end(&blake).hex);
     }
 }
 

@@ -71,7 +71,9 @@ def test_embedding_as_the_docs_show(cache, path, tmp_path, tool):
 
 def test_the_package_files_have_the_version_and_can_be_moved(tmp_path):
     moved = shutil.copytree(cli_json("env", "--native-dir"), tmp_path / "a b")
-    said = run(program("pkg-config"), "--modversion", "ortcache", env={"PKG_CONFIG_PATH": str(moved)})
+    said = run(
+        program("pkg-config"), "--modversion", "ortcache", env={"PKG_CONFIG_PATH": str(moved)}
+    )
     assert said.stdout.strip() == ortcache.__version__
     for version, code in ((f"{ortcache.__version__} EXACT", 0), ("0.1", 0), ("99", 1)):
         (tmp_path / "CMakeLists.txt").write_text(

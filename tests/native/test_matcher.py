@@ -1,9 +1,9 @@
 """The C client takes the same facts as the Python client, and so is served by the same entries."""
 
-import hashlib
 import json
 import random
 import sys
+from hashlib import blake2b, sha256
 
 import pytest
 
@@ -160,8 +160,8 @@ def test_the_hashes(built, tmp_path, flags):
     sources = (SOURCE, ROOT / "native/sha256.c", built / "core.a")
     program = native.compile_c(tmp_path / "matcher", *native.SANITIZED, *flags, *sources)
     (tmp_path / "data").write_bytes(data := random.Random(0).randbytes(700))
-    expected = [
-        f"{hashlib.sha256(part).hexdigest()} {hashlib.blake2b(part, digest_size=16).hexdigest()}"
-        for part in (data[:size] for size in range(len(data) + 1))
-    ]
+    expected = []
+    for size in range(len(data) + 1):
+        hashes = (sha256(data[:size]), sha256(data[size:]), blake2b(data[:size], digest_size=16))
+        expected.append(" ".join(one.hexdigest() for one in hashes))
     assert run(program, tmp_path / "data").stdout.splitlines() == expected
