@@ -86,7 +86,7 @@ conformance: tools
 
 fuzz: env
 	ORTCACHE_TEST_LONG=1 $(BIN)/pytest -s tests/model/test_fuzz.py tests/model/test_properties.py tests/daemon/test_engine.py \
-		tests/native/test_reader.py tests/compiler/test_matcher.py
+		tests/native/test_reader.py tests/native/test_matcher.py tests/compiler/test_matcher.py
 
 clean:
 	rm -rf $(VENV) .tools build client/build native/*.so *.egg-info client/*.egg-info

@@ -237,6 +237,6 @@ def interpreter(written: str) -> str:
     if not found:
         raise OrtcacheError(
             f"there is no interpreter {written}",
-            "--python takes a Python program, or a virtual environment",
+            "--python takes a Python program, a virtual environment, or a libonnxruntime",
         )
     return paths.absolute(found)

@@ -75,14 +75,21 @@ def export(
             raise OrtcacheError(f"{path} is part of a bundle", "name the models themselves")
     with bundles.writing(root) as writer:
         for number, path in enumerate(models, 1):
-            reported, digests = set(), _TimedDigests()
-            for request in _requests(path, own_request, include_apps=apps):
-                is_own, before = request is own_request, writer.added_bytes
-                with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
-                    result = _export_with_repair(writer, path, request, digests, report)
+            label = f"[{number}/{len(models)}] {short_path(path)}"
+            requests = _requests(path, own_request, include_apps=apps)
+            reported = set()
+            results = list(_export_each(writer, path, requests, label))
+            # A model with custom operators loads only for an app that registers their library.
+            is_for_apps = not (provider or option or recipe) and any(
+                request.get("custom_ops") and result["state"] == "hit"
+                for request, result in results
+            )
+            for request, result in results:
+                is_own = request is own_request
                 if is_own and result["state"] != "hit":
+                    if is_for_apps:
+                        continue
                     failures += 1
-                result |= {"path": path, "added_bytes": writer.added_bytes - before}
                 # Several requests may lead to the same entry, or fail for the same reason.
                 outcome = str(result.get("entry") or result["reason"])
                 if outcome not in reported:
@@ -103,6 +110,18 @@ def _requests(path: str, own_request: Reply, include_apps: bool) -> Iterator[Rep
     # Only after that export does the daemon know the model's content, and so its copies.
     if include_apps:
         yield from connection.call("ways", {"path": path})["asks"]
+
+
+def _export_each(
+    writer: "Writer", path: str, requests: Iterable[Reply], label: str
+) -> Iterator[tuple[Reply, Reply]]:
+    """Yield each request for this model with the result of its export."""
+    digests = _TimedDigests()
+    for request in requests:
+        before = writer.added_bytes
+        with progress(label) as report:
+            result = _export_with_repair(writer, path, request, digests, report)
+        yield request, result | {"path": path, "added_bytes": writer.added_bytes - before}
 
 
 def _export_with_repair(

@@ -147,7 +147,7 @@ def served_for(entry: dict[str, Any]) -> str:
     text += f" under {entry['toolchain']['toolchain.onnxruntime']}"
     default_level = ("session.graph_optimization_level", "99")
     options = [
-        f"{name.partition('.')[2] or name}={value}"
+        f"{name if name.startswith('custom_ops.') else name.partition('.')[2] or name}={value}"
         for name, value in request.items()
         if (name, value) != default_level and not name.startswith("devices.")
     ]

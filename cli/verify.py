@@ -95,7 +95,7 @@ def _examine_entries(
     try:
         machine = Machine(request)
     except OrtcacheError as error:
-        hint = "name the app's own interpreter with --python"
+        hint = "name the app's own interpreter or libonnxruntime with --python"
         raise OrtcacheError(
             f"{_user_of(request)} has no working onnxruntime: {error}", hint
         ) from error

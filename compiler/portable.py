@@ -74,6 +74,15 @@ class Machine:
         chosen = []
         for provider in ask.providers:
             app_chose_devices = f"devices.{short_name(provider.name)}" in entry["request"]
+            if (
+                app_chose_devices
+                and provider.name not in self._runtime.providers
+                and not provider.library
+            ):
+                return (
+                    f"the plugin {short_name(provider.name)} is not installed as a package here, "
+                    "so only a run of the app can tell"
+                )
             chosen.append(provider if app_chose_devices else replace(provider, devices=()))
         body = msgspec.to_builtins(replace(ask, providers=tuple(chosen), runtime=self._runtime))
         here = facts.published(facts.of_request(body, rules)) | facts.of_toolchain(body, rules)

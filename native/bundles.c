@@ -13,8 +13,9 @@
 #include "log.h"
 #include "paths.h"
 
-/* How near an entry came to serving. Of all that did not serve, the nearest gives the reason. */
-enum nearness { ABSENT, UNREADABLE, OTHER_CONTENT, OTHER_OPTIONS, OTHER_TOOLCHAIN, DAMAGED };
+/* How near an entry came to serving. Of all that did not serve, the nearest gives the reason.
+ * One that is MATCHING is damaged, does not load, or is slower than the model. */
+enum nearness { ABSENT, UNREADABLE, OTHER_CONTENT, OTHER_OPTIONS, OTHER_TOOLCHAIN, MATCHING };
 
 struct search {
     const struct bundle_request *request;
@@ -121,7 +122,7 @@ static bool has_conditions(struct search *search, json entry) {
               text_of(&mismatch.reason));
     text_free(&mismatch.reason);
     if (serves && json_is(json_get(entry, "slower"), "true"))
-        return unfit(search, DAMAGED, REASON_BUNDLE_SLOWER);
+        return unfit(search, MATCHING, REASON_BUNDLE_SLOWER);
     return serves;
 }
 
@@ -130,11 +131,11 @@ static bool has_conditions(struct search *search, json entry) {
 static bool begin_checks(struct search *search, json entry, struct sources sources) {
     scoped_text problem = {0};
     if (!bundle_check_sizes(search->folder, entry, &problem))
-        return unfit(search, DAMAGED, "%s", text_of(&problem));
+        return unfit(search, MATCHING, "%s", text_of(&problem));
     for (size_t i = 0; i < sources.count; i++) content_request(&search->contents, sources.files[i]);
     contents_start(&search->contents);
     return bundle_check_graph(search->folder, entry, &problem) ||
-           unfit(search, DAMAGED, "%s", text_of(&problem));
+           unfit(search, MATCHING, "%s", text_of(&problem));
 }
 
 static bool finish_checks(struct search *search, json entry, struct sources sources) {
@@ -142,7 +143,7 @@ static bool finish_checks(struct search *search, json entry, struct sources sour
     bool is_intact = bundle_check_files(search->folder, entry, &problem);
     contents_wait(&search->contents);
     return has_content(search, entry, sources, true) &&
-           (is_intact || unfit(search, DAMAGED, "%s", text_of(&problem)));
+           (is_intact || unfit(search, MATCHING, "%s", text_of(&problem)));
 }
 
 static bool load_and_check(struct search *search, json entry, struct sources sources) {
@@ -158,11 +159,12 @@ static bool load_and_check(struct search *search, json entry, struct sources sou
     add_load_options(&options, entry, request->ask);
     bool is_loaded = request->load(request->context, text_of(&path), text_as_json(&options),
                                    added_metadata, &error);
-    /* If the model differs too, that is a better reason than an error in the load. */
+    /* This always follows the load, to notice a change during it. If the model differs, that is a
+     * better reason than an error in the load. */
     bool is_valid = finish_checks(search, entry, sources);
     if (is_loaded && !is_valid) request->discard(request->context);
     if (is_valid && !is_loaded)
-        unfit(search, DAMAGED, "its entry did not load: %s", text_of(&error));
+        unfit(search, MATCHING, "its entry did not load: %s", text_of(&error));
     return is_loaded && is_valid;
 }
 
@@ -180,8 +182,9 @@ static bool try_entry(struct search *search, const char *name) {
     return serves;
 }
 
-/* Returns an empty clue if a file cannot be read. `line` is of an entry that lists the data files.
- */
+/* A clue is a column of the bundle's index: a digest of a file's name, samples or whole content.
+ * This returns an empty one if a file cannot be read. `line` is the index line of an entry, which
+ * lists the data files. */
 static struct digest compute_clue(struct search *search, enum clue which, const char *line) {
     if (which == MODEL_PROBE) return clue_of_probes(&search->model, 1);
     if (which == MODEL_HASH) return clue_of_hashes(&search->contents, &search->model, 1);
@@ -232,6 +235,7 @@ static bool try_indexed(struct search *search, struct lines lines) {
         lines = lines_with_clue(lines, which, clue);
         if (!lines.count) return content_differs(search, search->model);
     }
+    /* An empty `tried_name` excludes no line. */
     return try_lines(search, lines, tried_name, false);
 }
 
@@ -246,10 +250,12 @@ static bool try_unindexed(struct search *search, const struct bundle_index *inde
         return errno != ENOENT &&
                unfit(search, UNREADABLE, BUNDLE_ENTRIES " cannot be read: %s", strerror(errno));
     bool is_served = false;
-    for (const struct dirent *file; !is_served && (file = readdir(listing));)
+    for (const struct dirent *file; (file = readdir(listing));) {
         is_served = starts_with(file->d_name, text_of(&start)) &&
                     ends_with(file->d_name, ".json") && !index_has(index, file->d_name) &&
                     try_entry(search, file->d_name);
+        if (is_served) break;
+    }
     closedir(listing);
     return is_served;
 }
@@ -276,7 +282,8 @@ bool bundles_serve(const struct bundle_request *request, struct text *bundle,
                                                     request->bytes.size);
     scoped_string folders = search.model ? strdup(named) : NULL;
     bool is_served = false;
-    for (char *rest = folders, *one; !is_served && (one = strsep(&rest, ":"));) {
+    for (char *rest = folders; rest && !is_served;) {
+        const char *one = strsep(&rest, ":");
         scoped_text folder = {0};
         if (!*one || !add_absolute_with_home(&folder, one)) continue;
         search.folder = text_of(&folder);

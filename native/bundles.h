@@ -1,7 +1,7 @@
 /* Serves a session from the bundles that ORTCACHE_BUNDLE names, with no process, socket or write.
  *
- * No signature survives a copy, so the model is hashed. That takes about as long as a hit, so the
- * likeliest entry is loaded meanwhile, and its session is dropped if the hashes then differ.
+ * A copied file has another stat, so the model is identified by its hash. Hashing takes about as
+ * long as a hit, so the likeliest entry is loaded meanwhile, and dropped if the hashes then differ.
  * client/_resolvers/bundles.py does the same, and gives the same reasons.
  */
 #pragma once

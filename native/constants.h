@@ -43,7 +43,8 @@
 #define CORE_LIBRARY_PREFIXES \
     "onnxruntime_pybind11_state", \
     "libonnxruntime.", \
-    "onnxruntime.dll"
+    "onnxruntime.dll", \
+    "libortcache"
 #define MAX_SDK_LIBRARIES 100
 #define LIBRARY_SAMPLE_BYTES 4096
 

@@ -48,7 +48,8 @@ struct content *content_of_bytes(struct contents *all, const unsigned char *byte
     return content;
 }
 
-/* Reads one content, in one thread. It has a buffer for each of two places. */
+/* Reads one content, in one thread. It has a buffer for each of the two pieces that are hashed
+ * together. */
 struct reader {
     struct content *content;
     int fd;
@@ -135,7 +136,8 @@ static void hash_pieces(const struct contents *all, struct content *content, siz
         sha256_add_two(hashes, blocks, sizes);
     }
     end_reading(&reader);
-    for (size_t i = 0; i < count; i++) content->digests[first + i] = sha256_end(&hashes[i]);
+    content->digests[first] = sha256_end(&hashes[0]);
+    if (count == 2) content->digests[first + 1] = sha256_end(&hashes[1]);
 }
 
 static void *hash_all_pieces(void *contents) {

@@ -45,7 +45,8 @@ struct content *content_of_file(struct contents *all, const char *path);
 struct content *content_of_bytes(struct contents *all, const unsigned char *bytes, size_t size);
 
 /* Returns the digest of `count` evenly spaced windows of `length` bytes, or "" on failure. It tells
- * most files of one size apart at once, and proves nothing. */
+ * most files of one size apart at once, and proves nothing. It takes two windows or more, of up to
+ * 128 kB. */
 struct digest content_sample(struct content *content, size_t count, size_t length);
 
 /* Hashing takes three steps: request it for each content, start the threads, and wait. */
@@ -53,7 +54,7 @@ void content_request(struct contents *all, struct content *content);
 void contents_start(struct contents *all);
 void contents_wait(struct contents *all);
 
-/* After the wait: returns true, and sets `problem`, if the content could not be read or has
+/* Returns true, and sets `problem`, if the content could not be read or has
  * changed since it was first looked at. */
 bool content_has_problem(struct content *content, struct text *problem);
 

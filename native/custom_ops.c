@@ -16,7 +16,12 @@ bool custom_ops_note(const char *given, struct text *path) {
     scoped_text signature = {0};
     add_signature(&signature, text_of(path));
     lock();
-    if (!map_get(&first_signatures, text_of(path)))
+    /* The loader knows a library by the name that it was given, also in another working folder. */
+    if (!map_get(&first_signatures, given)) map_set(&first_signatures, given, text_of(&signature));
+    const char *of_name = map_get(&first_signatures, given);
+    if (!of_name || strcmp(of_name, text_of(&signature)) != 0)
+        map_set(&first_signatures, text_of(path), "changed");
+    else if (!map_get(&first_signatures, text_of(path)))
         map_set(&first_signatures, text_of(path), text_of(&signature));
     unlock();
     return true;

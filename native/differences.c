@@ -54,10 +54,10 @@ static void add_shortened(struct text *text, const char *value) {
 
 static void split_words(struct map *words, const char *value) {
     scoped_string copy = strdup(value);
-    char *rest = NULL;
-    for (char *word = copy ? strtok_r(copy, SPACES, &rest) : NULL; word && !words->failed;
-         word = strtok_r(NULL, SPACES, &rest))
-        map_set(words, word, "");
+    for (char *rest = copy; rest && !words->failed;) {
+        const char *word = strsep(&rest, SPACES);
+        if (*word) map_set(words, word, "");
+    }
 }
 
 static void add_words_only_in(struct text *change, const char *verb, const struct map *words,

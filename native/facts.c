@@ -67,10 +67,10 @@ static void add_provider_list(struct map *facts, json ask) {
     }
     map_set(&names, "CPU", "");
     FOR_EACH_PAIR(one, &names) text_add(&list, list.size ? ", %s" : "%s", one->name);
-    map_set(facts, "providers", names.failed ? NULL : text_of(&list));
+    map_set(facts, "providers", names.failed || list.failed ? NULL : text_of(&list));
 }
 
-/* Sets `fact` to an option's value in the form that is the same wherever it means the same. */
+/* Normalizes an option's value, so that it compares equal across machines. */
 static void set_portable_option(struct text *fact, const struct pair *option) {
     const char *value = option->value;
     text_cut(fact, 0);
@@ -99,6 +99,7 @@ static void add_provider(struct map *facts, json ask, json provider) {
         set_portable_option(&value, option);
         map_set_under(facts, text_of(&prefix), option->name, text_of(&value));
     }
+    if (value.failed) facts->failed = true;
     unsigned long long device_count = 0;
     for (json rest = json_get(provider, "devices"), one; json_next(&rest, NULL, &one);)
         device_count++;
@@ -123,15 +124,13 @@ static void add_calls_and_libraries(struct map *facts, json ask) {
     }
 }
 
-/* Sets `fact` to a variable without the folders in it. The libraries in those are facts of the
- * toolchain. */
+/* Reduces a list of absolute paths to the names of the files among them, since the libraries in its
+ * folders are facts of the toolchain. Any other value is kept as it is. */
 static void set_portable_variable(struct text *fact, const char *value) {
     scoped_string copy = strdup(value);
-    char *rest = NULL;
     text_set(fact, "%s", copy ? "" : value);
-    for (char *part = copy ? strtok_r(copy, ":", &rest) : NULL; part;
-         part = strtok_r(NULL, ":", &rest)) {
-        if (part[0] != '/') {
+    for (char *rest = copy, *part; (part = strsep(&rest, ":"));) {
+        if (*part && *part != '/') {
             text_set(fact, "%s", value);
             return;
         }
@@ -148,6 +147,7 @@ static void add_variables(struct map *facts, json ask, bool has_accelerator) {
         if (has_accelerator) set_portable_variable(&portable, one->value);
         map_set(facts, one->name, has_accelerator ? text_of(&portable) : one->value);
     }
+    if (portable.failed) facts->failed = true;
 }
 
 /* Adds the facts of the request as an entry has them: without those that its rules leave free,
@@ -221,7 +221,8 @@ void add_load_options(struct text *text, json entry, json ask) {
     const char *arena = map_get(&given, "enable_cpu_mem_arena");
     const char *reuse = map_get(&attributes, "enable_mem_reuse");
     /* Artifacts are loaded without planned reuse only because the arena reuses memory too. */
-    bool skips_reuse = reuse && strcmp(reuse, "False") == 0 && !(arena && *arena == 'F');
+    bool skips_reuse =
+        reuse && strcmp(reuse, "False") == 0 && !(arena && strcmp(arena, "False") == 0);
     json level = json_get(json_get(stored, "session_options"), LEVEL);
     text_add(text, "{\"session_options\":{\"" LEVEL "\":");
     text_add_json(text, level);

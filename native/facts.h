@@ -1,7 +1,8 @@
 /* Decides whether an entry of a bundle or of a ready record serves a request.
  *
- * The daemon has written into the entry the facts that it requires, and the rules that say which
- * facts are free to differ. This file takes the app's facts by those rules, and only compares.
+ * A fact is one name and value of a cache key. The daemon has written into the entry the facts that
+ * it requires, and the rules that say which may differ. So no caching policy is in this file: it
+ * collects the app's facts by those rules, compares them, and derives the options for the load.
  * client/_common/facts.py does the same, and tests/native/test_matcher.py compares the two.
  *
  * An `ask` is the app's configuration as docs/protocol.md defines it.

@@ -32,9 +32,7 @@ void add_cpu_features(struct text *text) {
     const char *line = strstr(text_of(&info), "\nflags");
     if (!line) line = strstr(text_of(&info), "\nFeatures");
     scoped_string flags = line ? strndup(line + 1, strcspn(line + 1, "\n")) : NULL;
-    char *rest = NULL;
-    for (char *flag = flags ? strtok_r(flags, ":" SPACES, &rest) : NULL; flag;
-         flag = strtok_r(NULL, ":" SPACES, &rest))
+    for (char *rest = flags, *flag; (flag = strsep(&rest, ":" SPACES));)
         if (has_any_prefix(flag, prefixes, COUNT(prefixes))) map_append(&chosen, flag, "");
     map_merge(&chosen);
     text_add(text, "%s", machine.machine);

@@ -168,7 +168,7 @@ struct hold *hold_begin(const struct hold_request *wanted, bool *is_locked) {
     hold->next = holds;
     holds = hold;
     if (hold->awaits_first_run) sessions_not_yet_run++;
-    if (hold->byte_count) open_holds_file(wanted->holds_file);
+    if (wanted->holds_file && hold->byte_count) open_holds_file(wanted->holds_file);
     *is_locked = hold->byte_count && lock_all_bytes();
     create_marker(hold);
     unlock();
@@ -202,9 +202,11 @@ bool holds_show_crash(const struct answer *hit) {
     if (!markers) return true;
     size_t length = strlen(hit->key);
     bool has_crashed = false;
-    for (const struct dirent *marker; !has_crashed && (marker = readdir(markers));)
+    for (const struct dirent *marker; (marker = readdir(markers));) {
         has_crashed = starts_with(marker->d_name, hit->key) && marker->d_name[length] == '.' &&
                       !is_alive(hit->holds, strtoull(marker->d_name + length + 1, NULL, 10));
+        if (has_crashed) break;
+    }
     closedir(markers);
     return has_crashed;
 }

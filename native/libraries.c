@@ -52,7 +52,7 @@ static void add_real_paths(struct map *real_paths, const struct map *paths) {
     }
 }
 
-/* onnxruntime's core is left out, since its build information identifies it. */
+/* onnxruntime's core is left out, since its build information identifies it, and so is ortcache. */
 static bool is_core(const char *name) {
     static const char *const prefixes[] = {CORE_LIBRARY_PREFIXES};
     return has_any_prefix(name, prefixes, COUNT(prefixes));
@@ -115,9 +115,7 @@ static void search_folder(struct search *search, const char *folder) {
 
 static void search_path_variable(struct search *search, const char *value) {
     scoped_string copy = value ? strdup(value) : NULL;
-    char *rest = NULL;
-    for (char *folder = copy ? strtok_r(copy, ":", &rest) : NULL; folder;
-         folder = strtok_r(NULL, ":", &rest))
+    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));)
         if (folder[0] == '/') search_folder(search, folder);
 }
 

@@ -30,6 +30,8 @@ struct record {
     word options;
     struct text tables[TABLES];
     struct provider_list list;
+    /* In lower case, the names of the providers, or of their functions, that ORT has refused. */
+    struct text refused;
     /* How ORT is to choose providers if the app adds none. */
     int policy;
     /* A custom-operator library is being registered. Its own calls on the options are not recorded,
@@ -62,6 +64,7 @@ static void drop_record(word options) {
         ORT(record->runtime, ReleaseSessionOptions, record->list.options_without);
     for (size_t i = 0; i < record->list.count; i++) provider_free(&record->list.providers[i]);
     for (int table = 0; table < TABLES; table++) text_free(&record->tables[table]);
+    text_free(&record->refused);
     free(record);
 }
 
@@ -96,6 +99,7 @@ static void start_record(const struct runtime *runtime, word options, word origi
         for (int table = 0; table < TABLES; table++)
             record->tables[table] = text_copy(&source->tables[table]);
         record->policy = source->policy;
+        record->refused = text_copy(&source->refused);
         record->list = copy_of_list(&source->list);
         if (source->list.options_without)
             record->list.options_without = options_clone(runtime, source->list.options_without);
@@ -222,7 +226,7 @@ static word register_library(const struct runtime *runtime, int position, const 
         text_add(&record->tables[CUSTOM_OPS], "%q", text_of(&path));
     }
     unlock();
-    /* Only this one of the two functions lets the clone own its handle of the library. */
+    /* The clone always gets the V2 function, with which it owns its handle of the library. */
     if (!status) note_and_repeat(runtime, RegisterCustomOpsLibrary_V2, arguments);
     return status;
 }
@@ -242,8 +246,9 @@ word options_call(const struct runtime *runtime, int position, const word *argum
     return 0;
 }
 
-/* Returns NULL, or else why a provider cannot be described in this place of the list. */
-static const char *check_place(const struct provider_list *list, const struct provider *provider) {
+/* Returns NULL, or else why a provider cannot be described as the next one in this list. */
+static const char *check_as_next(const struct provider_list *list,
+                                 const struct provider *provider) {
     if (list->count == MAX_PROVIDERS) return "a list of that many providers";
     for (const struct provider *one = list->providers; one < list->providers + list->count; one++) {
         if (strcmp(text_of(&one->name), text_of(&provider->name)) == 0)
@@ -252,6 +257,19 @@ static const char *check_place(const struct provider_list *list, const struct pr
             return "a provider after the CPU";
     }
     return NULL;
+}
+
+/* ORT keeps the options of a provider that it refuses, as config entries. They then apply if the
+ * same provider is added in another way, as a plugin for example. */
+static void check_refused(struct record *record) {
+    for (size_t i = 0; i < record->list.count; i++) {
+        scoped_text name = {0};
+        add_lower_case(&name, text_of(&record->list.providers[i].name));
+        if (name.size > strlen(PROVIDER_SUFFIX))
+            text_cut(&name, name.size - strlen(PROVIDER_SUFFIX));
+        if (record->refused.failed || strstr(text_of(&record->refused), text_of(&name)))
+            note_opaque(record, "a provider that another call failed to add");
+    }
 }
 
 word options_append(const struct runtime *runtime, const struct append_call *call) {
@@ -269,16 +287,26 @@ word options_append(const struct runtime *runtime, const struct append_call *cal
     word status = call->exported
                       ? call->exported(given[0], given[1], given[2], given[3], given[4], given[5])
                       : ort_call(runtime, call->position, given);
-    if (status || !record) return status;
+    if (!record) return status;
+    if (status) {
+        const char *name = name_in_call(runtime, call);
+        lock();
+        add_lower_case(&record->refused, name);
+        text_add(&record->refused, " ");
+        check_refused(record);
+        unlock();
+        return status;
+    }
     struct provider provider = {0};
     const char *opaque = record->runtime == runtime ? provider_describe(runtime, call, &provider)
                                                     : "a call through another onnxruntime";
     lock();
-    if (!opaque) opaque = check_place(&record->list, &provider);
+    if (!opaque) opaque = check_as_next(&record->list, &provider);
     if (opaque)
         note_opaque(record, opaque);
     else
         record->list.providers[record->list.count++] = provider;
+    check_refused(record);
     unlock();
     if (opaque) provider_free(&provider);
     return 0;

@@ -14,8 +14,8 @@ word options_append(const struct runtime *runtime, const struct append_call *cal
  * address of known options. */
 void options_touched(word options, const char *call);
 
-/* Adds the options to a request. Returns whether they name a provider other than the CPU. If they
- * can be neither described nor called opaque, `problem` says why. */
+/* Adds the options to a request. Returns whether they name an accelerator and have no opaque call.
+ * Sets `problem` if one of their custom-operator libraries has changed. */
 bool options_describe(const struct runtime *runtime, word env, word options, struct text *ask,
                       struct text *problem);
 
@@ -24,7 +24,7 @@ enum { MAX_PROVIDERS = 4 };
 /* What it takes to make options like the app's, but with other provider options. */
 struct provider_list {
     /* A clone that has got every call except those that add a provider, since ORT cannot remove
-     * one. It is 0 if there is no provider. */
+     * one. It is 0 if there is no provider, or if cloning failed. */
     word options_without;
     struct provider providers[MAX_PROVIDERS];
     size_t count;

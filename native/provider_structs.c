@@ -42,7 +42,9 @@ static void set_string(struct map *options, const char *name, const char *value)
 /* This is set even if it is 0. With no option at all, the daemon would take TensorRT's environment
  * variables for its options, and the C API ignores those. */
 void set_device_id(struct map *options, int device_id) {
-    set_number(options, "device_id", device_id, ~device_id);
+    scoped_text text = {0};
+    text_add(&text, "%d", (long long)device_id);
+    map_set(options, "device_id", text_of(&text));
 }
 
 static void set_stream(struct map *options, int has_stream, void *stream) {
@@ -102,8 +104,8 @@ bool read_migraphx_struct(const struct runtime *runtime, const struct migraphx_s
     return true;
 }
 
-/* How ORT converts this struct differs between releases, and it keeps the result as config entries.
- */
+/* Releases convert OrtOpenVINOProviderOptions in different ways, so this reads the result, which
+ * ORT keeps as config entries. */
 bool read_openvino_options(const struct runtime *runtime, word session_options,
                            struct map *options) {
     word listed = 0;

@@ -117,7 +117,7 @@ static const char *describe_with_devices(const struct runtime *runtime, const wo
     read_pairs(&provider->options, arguments + 4);
     const char *name = (const char *)ORT(runtime, EpDevice_EpName, provider->devices[0]);
     bool is_plugin = add_devices(runtime, provider->env, provider->devices, provider->device_count,
-                                 &provider->members);
+                                 &provider->extra_json);
     if (is_plugin) text_set(&provider->name, "%s", name);
     return is_plugin || set_name(runtime, provider, name) ? NULL : UNLISTED;
 }
@@ -133,10 +133,22 @@ const char *provider_describe(const struct runtime *runtime, const struct append
     return set_name(runtime, provider, name) ? NULL : UNLISTED;
 }
 
+const char *name_in_call(const struct runtime *runtime, const struct append_call *call) {
+    const word *arguments = call->arguments;
+    if (call->exported) return call->name;
+    if (call->position == SessionOptionsAppendExecutionProvider && arguments[1])
+        return (const char *)arguments[1];
+    const word *devices = (const word *)arguments[2];
+    if (call->position == SessionOptionsAppendExecutionProvider_V2 && devices && arguments[3] &&
+        devices[0])
+        return (const char *)ORT(runtime, EpDevice_EpName, devices[0]);
+    return call->name;
+}
+
 struct provider provider_copy(const struct provider *provider) {
     struct provider copy = *provider;
     copy.name = text_copy(&provider->name);
-    copy.members = text_copy(&provider->members);
+    copy.extra_json = text_copy(&provider->extra_json);
     copy.given_name = text_copy(&provider->given_name);
     copy.options = (struct map){0};
     map_set_all(&copy.options, "", &provider->options);
@@ -145,7 +157,7 @@ struct provider provider_copy(const struct provider *provider) {
 
 void provider_free(struct provider *provider) {
     text_free(&provider->name);
-    text_free(&provider->members);
+    text_free(&provider->extra_json);
     text_free(&provider->given_name);
     map_free(&provider->options);
 }
@@ -168,10 +180,10 @@ void provider_write(const struct provider *provider, struct text *ask) {
         add_in_working_folder(&path, option->value);
         map_set(&options, option->name, path.failed ? NULL : text_of(&path));
     }
-    if (provider->name.failed || provider->members.failed) ask->failed = true;
+    if (provider->name.failed || provider->extra_json.failed) ask->failed = true;
     text_separate(ask);
     text_add(ask, "{\"name\":%q%s,\"options\":", text_of(&provider->name),
-             text_of(&provider->members));
+             text_of(&provider->extra_json));
     map_write(&options, ask);
     text_add(ask, "}");
 }

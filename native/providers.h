@@ -25,8 +25,8 @@ struct provider {
     /* Such as "CUDAExecutionProvider". */
     struct text name;
     struct map options;
-    /* Further members of its description, each after a comma. */
-    struct text members;
+    /* Further members of its JSON object, each after a comma. */
+    struct text extra_json;
     /* The call that adds it again, and what that needs besides the options. */
     int position;
     exported_function exported;
@@ -41,6 +41,8 @@ struct provider {
  * provider_free in either case. */
 const char *provider_describe(const struct runtime *runtime, const struct append_call *call,
                               struct provider *provider);
+/* Returns the provider's name as the call gives it, or else the function's name, which has it. */
+const char *name_in_call(const struct runtime *runtime, const struct append_call *call);
 struct provider provider_copy(const struct provider *provider);
 void provider_free(struct provider *provider);
 

@@ -12,6 +12,7 @@
 #include "paths.h"
 #include "providers.h"
 #include "report.h"
+#include "variables.h"
 
 void set_outcome(struct request *request, const char *state, const char *reason, ...) {
     text_set(&request->state, "%s", state);
@@ -90,19 +91,6 @@ static void describe_runtime(const struct runtime *runtime, struct text *ask) {
     text_add(ask, "]}");
 }
 
-static void describe_variables(struct text *ask) {
-    static const char *const prefixes[] = {BUILD_VARIABLE_PREFIXES};
-    text_add(ask, ",\"env\":{");
-    for (char **at = environ; at && *at; at++) {
-        const char *equals = strchr(*at, '=');
-        if (!equals || !has_any_prefix(*at, prefixes, COUNT(prefixes))) continue;
-        scoped_string name = strndup(*at, (size_t)(equals - *at));
-        text_separate(ask);
-        text_add(ask, "%q:%q", name, equals + 1);
-    }
-    text_add(ask, "}");
-}
-
 bool request_describe(struct request *request) {
     const struct app_call *call = &request->call;
     if (!(call->path ? check_path(request) : check_bytes(request))) return false;
@@ -110,9 +98,9 @@ bool request_describe(struct request *request) {
     scoped_text problem = {0};
     text_add(ask, "{");
     describe_runtime(request->runtime, ask);
-    describe_variables(ask);
     request->has_provider =
         options_describe(request->runtime, call->env, call->options, ask, &problem);
+    describe_variables(ask, request->has_provider);
     text_add(ask, "}");
     log_line("request for %q under onnxruntime %s",
              call->path ? call->path : "a model passed as bytes", request->runtime->version);

@@ -82,16 +82,17 @@ static bool have_same_member(json one, json other, const char *name) {
 }
 
 /* For a hit in which ORT read the source itself, this asks again, and sets the outcome if anything
- * has changed. It returns whether the session may be used. */
+ * has changed. It returns whether the session may be used. If the provider has compiled again, it
+ * may, but is not reported as a hit. */
 static bool confirm_hit(struct request *request) {
     json before = request->answer.confirm;
     if (!json_is_set(before)) return true;
     struct answer again = {0};
-    bool is_valid = ask_daemon(request, "peek", "\"wait\":false", &again) &&
-                    have_same_member(before, again.confirm, "source");
-    if (!is_valid)
+    bool has_answer = ask_daemon(request, "peek", "\"wait\":false", &again);
+    bool is_valid = has_answer && have_same_member(before, again.confirm, "source");
+    if (has_answer && !is_valid)
         set_outcome(request, "bypassed", REASON_CHANGED);
-    else if (!have_same_member(before, again.confirm, "folder"))
+    else if (is_valid && !have_same_member(before, again.confirm, "folder"))
         set_outcome(request, "bypassed", REASON_COMPILED_AGAIN);
     answer_free(&again);
     return is_valid;
@@ -124,6 +125,7 @@ static bool load_hit(struct request *request, bool is_from_record) {
     scoped_text error = {0};
     scoped_text params = {0};
     if (is_from_record) text_add(&params, ",\"alone\":true");
+    /* Without its locks, the worst case is that gc deletes the artifact and the load fails. */
     load_begin(&load, request, &wanted);
     set_outcome(request, "hit", "");
     if (!load_file(&load, hit->artifact, hit->load_options, &error)) {
@@ -140,7 +142,7 @@ static bool load_hit(struct request *request, bool is_from_record) {
 }
 
 /* Loads the source with a cache folder that the daemon has lent to the app's provider. The app is
- * told what the daemon said of the model. */
+ * told what the daemon said of the model. Also returns true if the app is to get ORT's error. */
 static bool load_with_loan(struct request *request) {
     const struct answer *answer = &request->answer;
     scoped_string key = json_string(json_get(answer->loan, "key"));
@@ -150,7 +152,7 @@ static bool load_with_loan(struct request *request) {
     struct hold_request wanted = {.holds_file = answer->holds, .folders = {folder, answer->in_use}};
     struct load load;
     scoped_text error = {0};
-    /* Once told, the daemon goes by the hold. Without one it would lend the folder twice. */
+    /* After our message, only this lock keeps the daemon from lending the folder again. */
     if (!load_begin(&load, request, &wanted)) {
         set_outcome(request, "bypassed", REASON_LOAN_NOT_HELD);
         load_discard(&load);
@@ -187,7 +189,7 @@ static bool serve_from_daemon(struct request *request) {
     return request->answer.is_hit && load_hit(request, false);
 }
 
-/* The daemon is started only after the load, when it takes no core from that. */
+/* The daemon is started after the load, so that the two do not compete for the CPU. */
 static bool serve_from_record(struct request *request) {
     bool is_found = record_find(text_of(&request->connection.root), text_of(&request->model.path),
                                 text_as_json(&request->ask), &request->answer) &&

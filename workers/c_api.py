@@ -95,7 +95,8 @@ class Api:
 
     def __init__(self, library: str) -> None:
         self.library = library
-        get_base = ctypes.CDLL(library).OrtGetApiBase
+        if not (get_base := getattr(ctypes.CDLL(library), "OrtGetApiBase", None)):
+            raise OSError(f"{library} is not an onnxruntime library")
         get_base.restype = _WORD
         get_api, get_version = read(get_base(), 2)
         self.version: str = ctypes.CFUNCTYPE(ctypes.c_char_p)(get_version)().decode()

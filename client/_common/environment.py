@@ -64,6 +64,8 @@ def current() -> dict[str, str]:
         found = {name: os.environ[name] for name in os.environ if name.startswith(PREFIXES)}
         _last = seen, found
     found = found | _host.library_variables()
+    if folders := found.get("LD_LIBRARY_PATH"):
+        found["LD_LIBRARY_PATH"] = ":".join(map(_absolute_folder, folders.split(":")))
     if sys.flags.ignore_environment:  # as under `python -I`
         return {name: value for name, value in found.items() if not name.startswith("PYTHON")}
     if "PYTHONPATH" in found:
@@ -72,3 +74,8 @@ def current() -> dict[str, str]:
         if others := [part for part in parts if part != paths.BOOTSTRAP]:
             found["PYTHONPATH"] = os.pathsep.join(others)
     return found
+
+
+def _absolute_folder(folder: str) -> str:
+    """Workers start in another folder. The loader itself expands a name that starts with `$`."""
+    return folder if folder[:1] in "/$" else os.path.abspath(folder)

@@ -87,7 +87,7 @@ REMEDIES = {
     "which an option names": f"check that file, and {_AGAIN}",
     "restart the app": _AGAIN,
     "has no working onnxruntime": (
-        "install onnxruntime there, or name the app's interpreter with --python"
+        "install onnxruntime there, or name the app's interpreter or library with --python"
     ),
     "store.max_size": "raise store.max_size in the settings",
     "store.min_free": "free some disk space, or move ORTCACHE_DIR",

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     # An ask, or one of its providers.
     Json = Mapping[str, Any]
 
-# The build information identifies these, and their files differ with the Python version.
-_CORE = ("onnxruntime_pybind11_state", "libonnxruntime.", "onnxruntime.dll")
+# The build information identifies onnxruntime's core, whose files differ with the Python version. A
+# native app may also ship ortcache's own libraries in the same folder.
+_CORE = ("onnxruntime_pybind11_state", "libonnxruntime.", "onnxruntime.dll", "libortcache")
 _LIBRARY = r"(?i)\.(so(\.[\d.]+)?|dylib|dll)$"
 # A folder with more libraries than this is the system's, and no plugin's own.
 _MAX_SDK_LIBRARIES = 100

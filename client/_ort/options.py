@@ -58,7 +58,13 @@ def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         calls = history(self)
         count = len(calls or ())
         noted = _note_library(args) if name == REGISTER else args
-        result = method(self, *args, **kwargs)
+        try:
+            result = method(self, *args, **kwargs)
+        except Exception:
+            # ORT may keep the options of a provider that it refuses, and use them later.
+            if calls is not None and name.startswith("add_provider"):
+                calls.append((f"{name} with an error", (), {}))
+            raise
         if name == "__init__":
             inherit(self, None)
         elif calls is not None and len(calls) == count:
@@ -78,7 +84,11 @@ def _note_library(args: tuple[Any, ...]) -> tuple[Any, ...]:
     if not os.path.dirname(path := args[0]):
         return args
     path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-    registered.setdefault(path, _host.signature(path))
+    signature = _host.signature(path)
+    # The loader knows a library by the name that it was given, also in another working folder.
+    if registered.setdefault(args[0], signature) != signature:
+        registered[path] = "changed"
+    registered.setdefault(path, signature)
     return (path,)
 
 

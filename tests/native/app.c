@@ -137,7 +137,9 @@ static void use_mappings(long percent) {
 int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
         char *name = strtok(argv[i], "="), *first = strtok(NULL, "="), *second = strtok(NULL, "");
+        size_t given = option_count;
         provider_step(name, first, second);
+        if (IS("folder") && chdir(first)) return 12;
         if (IS("api")) version = atoi(first);
         if (IS("timed")) is_timed = 1;
         if (IS("library")) {
@@ -162,7 +164,7 @@ int main(int argc, char **argv) {
         if (IS("save")) CHECK(SetOptimizedModelFilePath(options, first));
         if (IS("container")) CHECK(CreatePrepackedWeightsContainer(&container));
         if (IS("provider"))
-            failed(ort->SessionOptionsAppendExecutionProvider(options, first, NULL, NULL, 0));
+            failed(ort->SessionOptionsAppendExecutionProvider(options, first, keys, values, given));
         if (IS("openvino")) {
             const char *keys[] = {"device_type", "cache_dir"}, *values[] = {"CPU", first};
             CHECK(SessionOptionsAppendExecutionProvider_OpenVINO_V2(options, keys, values,

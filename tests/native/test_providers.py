@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from glob import glob
 
 import pytest
 from onnx.helper import make_node as node
@@ -69,6 +70,36 @@ def test_a_command_builds_for_a_plugin_beside_the_library(plain_app, cache, path
     cli("build", path, *qnn.way(), "--python", library)
     command = (plain_app, f"library={library}", *plugin_steps(qnn), f"path={path}")
     assert states(*command) == ["hit"]
+
+
+def test_the_options_of_a_refused_call_stay_with_its_provider(plain_app, cache, path):
+    """ORT has no QNN built in, but the plugin later reads the options that it was given."""
+    qnn, library = provider("qnn"), native.library("plugins")
+    cli("build", path, *qnn.way(), "--python", library)
+    start, session = (plain_app, f"library={library}"), f"path={path}"
+    refused, plugin = (
+        ("option=htp_arch=73", "option=soc_model=60", "provider=QNN"),
+        plugin_steps(qnn),
+    )
+    for steps in ((*refused, "clone", *plugin), (*plugin, *refused)):
+        ((state, said),) = sessions(*start, *steps, session)
+        assert (state, "another call failed to add" in said) == ("bypassed", True)
+    assert states(*start, "provider=SNPE", *plugin, session) == ["hit"]
+
+
+def test_a_plugin_in_the_apps_own_library_folder(plain_app, cache, path, tmp_path):
+    webgpu, folder = provider("webgpu"), tmp_path / "lib"
+    folder.mkdir()
+    library = shutil.copy(native.library("plugins"), folder)
+    plugin = shutil.copy(native.plugin_library(webgpu.name), folder)
+    command = (plain_app, f"library={library}", f"plugin={webgpu.name}={plugin}", f"path={path}")
+    cache.configure("[build]\nmin_saving = 0")
+    states(*command, env=webgpu.env)
+    cli("export", tmp_path / "bundle", path)
+    said = cli("verify", tmp_path / "bundle", "--python", library).stdout
+    assert "only a run of the app can tell" in " ".join(said.split())
+    shutil.copy(f"{cli('env', '--native-dir').stdout.strip()}/libortcache.so", folder)
+    assert states(*command, env=webgpu.env | only(tmp_path / "bundle")) == ["hit"]
 
 
 def test_a_policy_matters_only_if_it_can_choose_another_provider(app, plain_app, cache, path):
@@ -136,7 +167,7 @@ def test_custom_operators(app, cache, shifted, tmp_path):  # noqa: F811
     assert app.states(f"old_operators={one}", "clone", session, **how) == ["hit"]
     assert served_in_python(sys.executable, shifted, one) == "hit"
     assert cache.counter("builds") == 1
-    cli("export", tmp_path / "bundle", shifted, code=None)
+    cli("export", tmp_path / "bundle", shifted)
     env = only(tmp_path / "bundle")
     assert app.states(f"operators={one}", session, env=env, **how) == ["hit"]
     assert "custom_ops.1" in app(f"operators={two}", session, env=env, **how)[0][1]
@@ -145,6 +176,15 @@ def test_custom_operators(app, cache, shifted, tmp_path):  # noqa: F811
     shutil.copy(one, first := tmp_path / "first.so")
     replaced = app.command(f"operators={first}", f"rename={two}={first}", session, **how)
     assert "has changed since" in cli("run", "--summary", "--", *replaced).stderr
+
+
+def test_the_loader_reuses_a_library_by_its_relative_name(app, cache, shifted, tmp_path):  # noqa: F811
+    for number in (1, 2):
+        (tmp_path / str(number)).mkdir()
+        operators(tmp_path / str(number) / "ops.so", number)
+    first = (f"folder={tmp_path}/1", "old_operators=./ops.so", f"library={native.library()}")
+    steps = (*first, "folder=../2", "operators=./ops.so", f"path={shifted}")
+    assert "has changed since" in app(*steps)[0][1]
 
 
 def test_custom_operators_survive_new_provider_options(app, cache, path, tmp_path):
@@ -182,6 +222,24 @@ o.InferenceSession(sys.argv[1], providers=["CUDAExecutionProvider", "CPUExecutio
     assert [app.states(*shaping, **how) for _ in range(2)] == [["building"], ["hit"]]
     ((state, said),) = app("cuda=own", session, **how)
     assert (state, "Provider_CUDA_V2" in said) == ("bypassed", True)
+
+
+def test_the_worker_finds_vendor_libraries_where_the_app_does(plain_app, cache, gpu, path):
+    folder, steps = gpu["LD_LIBRARY_PATH"], (f"library={nvidia.gpu_library()}", "cuda=v2")
+    parent, name = os.path.split(folder)
+    relative = {"env": {"LD_LIBRARY_PATH": name}, "cwd": parent}
+    cache.configure("[build]\nmin_saving = 0")
+    assert states(plain_app, *steps, f"path={save(seeded(0), path)}", **relative) == ["building"]
+    assert states(plain_app, *steps, f"path={path}", **relative) == ["hit"]
+    for seed, tags in enumerate(("--enable-new-dtags", "--disable-new-dtags"), 1):
+        flags = (f"-Wl,{tags},-rpath,$ORIGIN/{name},--no-as-needed", *glob(f"{folder}/*.so*[0-9]"))
+        linked = native.compile_c(f"{parent}/app{seed}", ROOT / "tests/native/app.c", *flags)
+        command = (linked, *steps, f"path={save(seeded(seed), path)}")
+        assert [states(*command) for _ in range(2)] == [["building"], ["hit"]]
+    python = "import sys, onnxruntime as o; o.InferenceSession(sys.argv[1], providers=sys.argv[2:])"
+    command = (tool("gpu"), "-c", python, save(seeded(3), path), "CUDAExecutionProvider")
+    cli("run", "--wait", "--", *command, **relative)
+    cli("run", "--require-hit", "--", *command, **relative)
 
 
 def tensorrt_options(done):

@@ -83,7 +83,7 @@ def test_onnxruntime_extensions(cache, models, path):
 
 @pytest.fixture
 def shifted(models):
-    """ORT folds its custom operator, so an artifact holds what the library has computed."""
+    """A model with a custom operator, once on a constant and once on its input."""
     nodes = [
         helper.make_node("Shift", ["w"], ["folded"], domain="test"),
         helper.make_node("Add", ["x", "folded"], ["sum"]),
@@ -107,7 +107,7 @@ def test_a_library_counts_by_its_content(cache, shifted, tmp_path):
     assert cache.counter("builds") == 1
 
     # Neither a ready record nor a bundle serves another library.
-    cli("export", tmp_path / "bundle", shifted, code=None)
+    assert "with custom_ops.1=" in cli("export", tmp_path / "bundle", shifted).stdout
     bundled = {"ORTCACHE_BUNDLE": str(tmp_path / "bundle"), "ORTCACHE_DIR": str(library / "none")}
     assert served(sys.executable, shifted, one, "more = {}", env=bundled) == "hit"
     assert "custom_ops.1" in served(sys.executable, shifted, two, "more = {}", env=bundled)
@@ -120,6 +120,26 @@ def test_a_library_counts_by_its_content(cache, shifted, tmp_path):
 
     replace = f"more = {{'wait': True}}; os.replace({str(one)!r}, sys.argv[2])"
     assert "has changed since" in served(sys.executable, shifted, library, replace)
+
+
+def test_the_loader_reuses_a_library_by_its_relative_name(cache, shifted, tmp_path):
+    for number in (1, 2):
+        (tmp_path / str(number)).mkdir()
+        operators(tmp_path / str(number) / "operators.so", number)
+    code = """import os, sys, numpy, onnxruntime as o
+kept = []
+for folder in ("1", "../2"):
+    os.chdir(folder)
+    options = o.SessionOptions()
+    options.register_custom_ops_library("./operators.so")
+    kept.append(o.InferenceSession(sys.argv[1], options))
+    print(kept[-1].run(None, {"x": numpy.zeros((2, 32), "f")})[0][0, 0])"""
+    cache.configure("[build]\nmin_saving = 0")
+    command = (sys.executable, "-c", code, shifted)
+    for _ in range(2):
+        done = cli("run", "--wait", "--summary", "--", *command, cwd=tmp_path)
+        assert done.stdout == run(*command, cwd=tmp_path).stdout
+    assert "has changed since" in done.stderr
 
 
 def test_a_providers_file_counts_by_its_content(cache, path, tmp_path):
