@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 unexport PYTHONDONTWRITEBYTECODE
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: env test test-slow test-windows providers lint format demo bench soak conformance fuzz tools clean
+.PHONY: env test test-slow test-windows test-arm providers lint format demo bench soak conformance fuzz tools clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -28,7 +28,7 @@ SLOW = tests/e2e/test_conformance.py tests/e2e/test_healing.py tests/e2e/test_re
 	tests/e2e/test_containers.py tests/compiler/test_toolchains.py tests/client/test_no_code_change.py \
 	tests/daemon/test_durability.py tests/e2e/test_every_command.py \
 	tests/e2e/test_temporary.py tests/e2e/test_enable.py \
-	tests/hosts tests/providers tests/bundles tests/native
+	tests/hosts tests/providers tests/bundles tests/native tests/fleet
 
 test: env
 	$(BIN)/pytest -n 3 --dist worksteal $(addprefix --ignore ,$(SLOW)) $(ARGS)
@@ -43,12 +43,17 @@ test-windows: env
 	UV=$(BIN)/uv PYTHON=$(BIN)/python scripts/install-windows.sh
 	scripts/wine.sh .tools/windows/venv/Scripts/python.exe -m pytest -n 2 --dist worksteal $(or $(ARGS),$(WINDOWS))
 
+# Arm's own Python and wheels under qemu. ARGS=tests/e2e/test_main_job.py runs other tests there.
+test-arm: env
+	UV=$(BIN)/uv PYTHON=$(BIN)/python scripts/install-arm.sh
+	tests/arm/qemu.sh .tools/arm/python/bin/python -m pytest -n 2 --dist worksteal $(or $(ARGS),tests/arm)
+
 # For anyone who has the hardware: make providers ARGS="tensorrt trt_fp16_enable=1" APP=app/.venv/bin/python
 providers: env
 	ORTCACHE_TEST_PROVIDER="$(ARGS)" ORTCACHE_TEST_PYTHON="$(if $(APP),$(abspath $(APP)))" \
 		$(BIN)/pytest tests/providers/test_any.py
 
-C_FILES = native/*.[ch] native/*/*.c tests/native/*.[ch]* examples/*/*.c
+C_FILES = native/*.[ch] native/*/*.c tests/native/*.[ch]* tests/arm/*.c examples/*/*.c
 C_FLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 lint: env

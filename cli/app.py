@@ -12,7 +12,19 @@ from typer.core import TyperArgument, TyperGroup, TyperOption
 
 from ortcache._common import VERSION
 from ortcache._common.protocol import printable
-from ortcache.cli import build, config, daemon, export, gc, inspect, run, status, stored, verify
+from ortcache.cli import (
+    build,
+    config,
+    daemon,
+    export,
+    gc,
+    inspect,
+    keygen,
+    run,
+    status,
+    stored,
+    verify,
+)
 from ortcache.cli.output import complain
 
 # Newer typers show Python's types in the help, such as <bool>, and have no setting for it.
@@ -69,7 +81,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         gc.gc,
         verify.verify,
     ),
-    "Ship": (export.export, build.push, build.pull),
+    "Ship": (export.export, build.push, build.pull, keygen.keygen),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

@@ -1,14 +1,16 @@
 """The commands that request builds: `build`, `watch`, `lookup`, `push` and `pull`."""
 
 import contextlib
+import random
 import sys
 import time
+from collections import deque
 from typing import Annotated, Any
 
 import typer
 
 from ortcache import host
-from ortcache._common import remedies
+from ortcache._common import protocol, remedies
 from ortcache._common.messages import LookupReply
 from ortcache._common.protocol import Unreachable
 from ortcache._resolvers import connection
@@ -122,6 +124,8 @@ def push(
 ) -> None:
     """Upload these models' artifacts to the shared cache, building them first if need be.
 
+    Machines that push the same models at once share the builds out among themselves.
+
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
     """
     request = arguments.way(paths, provider, option, recipe, python)
@@ -194,15 +198,26 @@ def _call_for_each_model(
                 reply = call_about_model(method, {**params, "path": path, "retry": True})
                 if reply.get("miss") != "reading":
                     retried.add(path)
-    failures = 0
-    for number, path in enumerate(models, 1):
-        started = time.monotonic()
-        with progress(f"[{number}/{len(models)}] {short_path(path)}") as report:
+    failures, number = 0, 0
+    remaining, deferred = deque(models), set[str]()
+    while remaining:
+        path, started = remaining.popleft(), time.monotonic()
+        with progress(f"[{number + 1}/{len(models)}] {short_path(path)}") as report:
             waiting = {**params, "path": path, "wait": True, "retry": path not in retried}
+            if method == "push" and remaining and path not in deferred:
+                waiting["defer"] = True
             reply = call_about_model(method, waiting, report)
             if reply.get("damaged"):  # the daemon has removed the artifact, and builds it again
                 remark(("repairing ", "yellow"), f"{short_path(path)}: {reply['reason']}")
                 reply = call_about_model(method, waiting, report)
+        if reply.get("miss") == protocol.CLAIMED:
+            # Another machine is working through the same list, so we go on in another order.
+            if not deferred:
+                random.shuffle(remaining)
+            deferred.add(path)
+            remaining.append(path)
+            continue
+        number += 1
         if reply["state"] != "hit":
             failures += 1
         if as_json:

@@ -33,6 +33,7 @@ Report = Callable[[str], None]
 
 # Sessions pass an entry by if it is slower than a plain load by both of these.
 SLOWER_FACTOR, SLOWER_SECONDS = 1.1, 0.05
+TIED_TO_CPU = "its provider, options or float16 operators tie it to CPUs like this one"
 
 
 class _TimedDigests(content.Digests):
@@ -58,6 +59,12 @@ def export(
     apps: Annotated[
         bool, typer.Option(help="Also cover the options with which apps have loaded these models.")
     ] = True,
+    portable: Annotated[
+        bool,
+        typer.Option(
+            "--portable", help="Serve any CPU of this architecture, with a somewhat slower load."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a bundle, which serves apps read-only, as any user, with no daemon.
@@ -67,6 +74,7 @@ def export(
     from ortcache.store import bundles
 
     own_request = arguments.way(paths, provider, option, recipe, python)
+    added = {"portable": True} if portable else {}
     root, models, failures = arguments.path(folder), arguments.models(paths), 0
     for path in models:
         if not os.path.isfile(path):
@@ -78,7 +86,7 @@ def export(
             label = f"[{number}/{len(models)}] {short_path(path)}"
             requests = _requests(path, own_request, include_apps=apps)
             reported = set()
-            results = list(_export_each(writer, path, requests, label))
+            results = list(_export_each(writer, path, requests, added, label))
             # A model with custom operators loads only for an app that registers their library.
             is_for_apps = not (provider or option or recipe) and any(
                 request.get("custom_ops") and result["state"] == "hit"
@@ -113,15 +121,21 @@ def _requests(path: str, own_request: Reply, include_apps: bool) -> Iterator[Rep
 
 
 def _export_each(
-    writer: "Writer", path: str, requests: Iterable[Reply], label: str
+    writer: "Writer", path: str, requests: Iterable[Reply], added: Reply, label: str
 ) -> Iterator[tuple[Reply, Reply]]:
-    """Yield each request for this model with the result of its export."""
+    """Yield each request with the result of its export. ``added`` has further fields for it."""
     digests = _TimedDigests()
     for request in requests:
         before = writer.added_bytes
         with progress(label) as report:
-            result = _export_with_repair(writer, path, request, digests, report)
+            result = _export_with_repair(writer, path, request | added, digests, report)
+        if added and result["state"] == "hit" and _is_tied_to_cpu(result["entry"]):
+            result["reason"] = result["reason"] or TIED_TO_CPU
         yield request, result | {"path": path, "added_bytes": writer.added_bytes - before}
+
+
+def _is_tied_to_cpu(entry: Reply) -> bool:
+    return "" not in entry["rules"]["cpu"]
 
 
 def _export_with_repair(
@@ -144,7 +158,8 @@ def _export_with_repair(
 def _export(
     writer: "Writer", path: str, request: Reply, digests: _TimedDigests, report: Report
 ) -> Reply:
-    from ortcache.store import bundles
+    from ortcache.compiler import portable
+    from ortcache.store import bundles, integrity
 
     params = {"path": path, "ask": request, "wait": True, "remote_env": arguments.remote_env()}
     # Only the command's own request is strict, and only that one retries a build that failed.
@@ -161,6 +176,10 @@ def _export(
             source = bundles.source([model, *data], digests)
             clues = bundle_index.content_clues(model, data, digests)
             description = reply["entry"] | {"name": os.path.basename(path), "source": source}
+            if "portable" in description["request"]:
+                with integrity.reading(artifact.graph):
+                    graph = Path(artifact.graph).read_bytes()
+                description = portable.for_any_cpu(description, graph)
             if reason := _why_slower(reply, source, digests.cpu_seconds):
                 description["slower"] = True
             report("copying")
@@ -214,7 +233,8 @@ def _report(root: str, result: Reply, app_request: Reply | None, as_json: bool) 
             verb, notes = "exported", f"{notes}, {format_size(result['added_bytes'])} added"
         say((f"{verb:<9}", "green"), name, (f"  {notes}", "dim"))
         if result["reason"]:
-            remark(("no gain ", "yellow"), f"{name}: {result['reason']}")
+            label = "not portable " if result["reason"] == TIED_TO_CPU else "no gain "
+            remark((label, "yellow"), f"{name}: {result['reason']}")
     elif app_request:
         app = short_path(app_request.get("library") or app_request.get("python", "an app"))
         remark(("left out ", "yellow"), f"{name} as {app} asked for it: {result['reason']}")

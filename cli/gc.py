@@ -1,12 +1,12 @@
-"""The `gc` command. It parses the limits and prints the result; the daemon does the collecting."""
+"""The `gc` command. The daemon collects in the store, and this process in the shared cache."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ortcache._resolvers import connection
 from ortcache.cli.arguments import Json, checked
-from ortcache.cli.output import emit, say
+from ortcache.cli.output import emit, progress, say
 from ortcache.config import units
 from ortcache.config.units import format_size, plural
 
@@ -22,6 +22,10 @@ def gc(
             metavar="AGE", help="Also remove what has not been used for this long, such as 30d."
         ),
     ] = None,
+    remote: Annotated[
+        bool,
+        typer.Option("--remote", help="Clean the shared cache, where age counts from the upload."),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", "-n", help="Only say what would go.")
     ] = False,
@@ -31,12 +35,12 @@ def gc(
 
     Example: ortcache gc --max-size 5G --older-than 30d
     """
-    params: dict[str, object] = {"max_size": None, "older_than": None, "dry_run": dry_run}
+    params: dict[str, Any] = {"max_size": None, "older_than": None, "dry_run": dry_run}
     if max_size is not None:
         params["max_size"] = checked(units.parse_size, max_size, "--max-size")
     if older_than is not None:
         params["older_than"] = checked(units.parse_duration, older_than, "--older-than")
-    result = connection.call("gc", params)
+    result = _collect_remote(params) if remote else connection.call("gc", params)
     if as_json:
         emit(result)
         return
@@ -46,3 +50,15 @@ def gc(
     if result["spared"]:
         spared = plural(result["spared"], "artifact")
         say((f"spared {spared} in use, pinned or just handed out", "dim"))
+
+
+def _collect_remote(params: dict[str, Any]) -> dict[str, Any]:
+    from ortcache.config import reading
+    from ortcache.store import remote_extra
+
+    if not (settings := reading.load().remote).url:
+        raise reading.no_remote()
+    with remote_extra.required():
+        from ortcache.store import objects, remote_gc
+    with progress("shared cache") as report:
+        return remote_gc.Collector(objects.Objects(settings), report).collect(**params)

@@ -145,6 +145,8 @@ def served_for(entry: dict[str, Any]) -> str:
     if entry["recipe"]:
         text += f" ({entry['recipe']['name']})"
     text += f" under {entry['toolchain']['toolchain.onnxruntime']}"
+    if entry.get("portable"):
+        text = f"any {text}"
     default_level = ("session.graph_optimization_level", "99")
     options = [
         f"{name if name.startswith('custom_ops.') else name.partition('.')[2] or name}={value}"

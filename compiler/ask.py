@@ -41,6 +41,8 @@ class Runtime(Message, frozen=True):
     providers: tuple[str, ...]
     # The ``libonnxruntime`` of a native app. ``package`` and ``folder`` are derived from it.
     library: str | None = None
+    # On macOS, the app's architecture. Under Rosetta it is not the daemon's.
+    machine: str | None = None
 
 
 class Provider(Message, frozen=True):
@@ -93,6 +95,8 @@ class Ask(Message, frozen=True):
     strict: bool = False
     # For a watched folder: it is one of several interpreters, and is skipped if it cannot build.
     optional: bool = False
+    # For `export --portable`: build an artifact that any CPU of the architecture can load.
+    portable: bool = False
 
 
 def parse(body: object, kind: Any = Ask) -> Any:

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from ortcache._common.signature import signature, unchanged
 from ortcache.compiler.ask import needed_files, stored_form
+from ortcache.compiler.held_claims import HeldClaim
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.compiler.plan import Plan
-from ortcache.compiler.sharing import Access, Sharing
+from ortcache.compiler.sharing import ENTRY_ERRORS, Access, Sharing
 from ortcache.config.reading import LiveSettings
 from ortcache.config.units import format_size
 from ortcache.store import artifacts
@@ -45,6 +46,7 @@ MAX_ATTEMPTS = 3
 FULL_DISK_BYTES = 1 << 20
 # An artifact keeps this many graph files for metadata that no model has now, in case it returns.
 SPARE_GRAPHS = 4
+RESUME_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Built:
     # The shared cache to upload it to, and whether the upload replaces a corrupt entry.
     upload: Access | None = None
     repair: bool = False
+    # The claim on its key in the shared cache, which is to last until after the upload.
+    claim: HeldClaim | None = None
     load_seconds: float = 0.0
     trial_seconds: float = 0.0
     measurement: Measurement | None = None
@@ -91,10 +95,12 @@ class Builder:
         elif access is None:
             access = self.sharing.access()
         attempt = 1
+        # A claim that one attempt has taken serves the later ones too.
+        claims: list[HeldClaim] = []
         while True:
             try:
                 with self._pipeline(task, plan, model) as pipeline:
-                    return self._attempt(task, pipeline, access, may_compile)
+                    return self._attempt(task, pipeline, access, may_compile, claims)
             except Bypass as error:
                 raise WorkerError(str(error), "bypassed") from error
             except WorkerError as error:
@@ -125,7 +131,7 @@ class Builder:
             artifacts.stage(pipeline.folder, self.disk.places(stored, known))
             try:
                 manifest = pipeline.adopt(
-                    self.disk.manifest(stored, task.notes), dict(known), is_in_doubt=True
+                    self.disk.manifest(stored, task.notes), dict(known), is_stored=True
                 )
             except WorkerError as error:
                 if error.kind not in (*UNUSABLE_ERRORS, "corrupt"):
@@ -213,13 +219,20 @@ class Builder:
             return self.disk.amend(artifact, manifest, scratch, dropped=spare)
 
     def upload(
-        self, task: Task, access: Access, artifact: Artifact, metadata: str, force: bool
+        self, task: Task, access: Access, artifact: Artifact, plan: Plan, model: Model, force: bool
     ) -> int:
         self.disk.manifest(artifact, task.notes)
-        names = (n for n in artifact.files if n == graph_file(metadata) or not is_graph_file(n))
+        # Release 0.2.0 finds it under its own key.
+        kind = plan.kind_of(artifact.key, model)
+        keys = list(filter(None, (plan.key(kind, model), plan.previous_key(kind, model))))
+        names = (
+            n for n in artifact.files if n == graph_file(model.metadata) or not is_graph_file(n)
+        )
         places = self.disk.places(artifact, names)
         try:
-            return self.sharing.upload(task, access, self.disk.folder(artifact), places, force)
+            return self.sharing.upload(
+                task, access, keys, self.disk.folder(artifact), places, force
+            )
         except WorkerError as error:
             if error.kind == "damaged":  # find the other artifacts that share the damaged file
                 self.disk.forget_recent_checks()
@@ -251,23 +264,21 @@ class Builder:
                 raise
 
     def _attempt(
-        self, task: Task, pipeline: Pipeline, access: Access | None, may_compile: bool
+        self,
+        task: Task,
+        pipeline: Pipeline,
+        access: Access | None,
+        may_compile: bool,
+        claims: list[HeldClaim],
     ) -> Built | None:
-        repair = False
-        try:
-            if access and (found := self.sharing.download(access, pipeline, not may_compile)):
-                artifact = self._publish(pipeline, found)
-                return Built(
-                    artifact,
-                    "downloaded",
-                    load_seconds=found.load_seconds,
-                    measurement=pipeline.measurement,
-                )
-        except WorkerError as error:
-            if error.kind not in ("refused", "corrupt"):
-                raise
-            task.notes.append(("remote", str(error)))
-            repair = error.kind == "corrupt"
+        problem = None
+        if access:
+            found = self._download(task, pipeline, access, insist=not may_compile)
+            if not isinstance(found, Built) and may_compile and found in (None, "untrusted"):
+                found = self._claim_or_download(task, pipeline, access, claims)
+            if isinstance(found, Built):
+                return found
+            problem = found
         if not may_compile:
             return None
         manifest = pipeline.build()
@@ -275,11 +286,45 @@ class Builder:
             artifact=self._publish(pipeline, manifest),
             how="built",
             upload=access if access and access.remote.upload else None,
-            repair=repair,
+            repair=problem == "corrupt",
+            claim=next(iter(claims), None),
             load_seconds=manifest.load_seconds,
             trial_seconds=pipeline.trial_seconds,
             measurement=pipeline.measurement,
         )
+
+    def _download(
+        self, task: Task, pipeline: Pipeline, access: Access, *, insist: bool
+    ) -> Built | str | None:
+        """Return the artifact, or the kind of error, or None if the shared cache has no entry."""
+        try:
+            if not (found := self.sharing.download(access, pipeline, insist)):
+                return None
+            artifact = self._publish(pipeline, found)
+        except WorkerError as error:
+            if error.kind not in ("refused", *ENTRY_ERRORS):
+                raise
+            task.notes.append(("remote", str(error)))
+            return error.kind
+        return Built(
+            artifact,
+            "downloaded",
+            load_seconds=found.load_seconds,
+            measurement=pipeline.measurement,
+        )
+
+    def _claim_or_download(
+        self, task: Task, pipeline: Pipeline, access: Access, claims: list[HeldClaim]
+    ) -> Built | str | None:
+        """Add the key's claim to ``claims``, or else download what its holder has built."""
+        if claims:
+            return None
+        outcome = self.sharing.claim(task, access, pipeline)
+        if isinstance(outcome, HeldClaim):
+            claims.append(outcome)
+        while not (task.resume() or task.workers.cancelled):
+            time.sleep(RESUME_POLL_SECONDS)
+        return self._download(task, pipeline, access, insist=False) if outcome is True else None
 
     def _publish(self, pipeline: Pipeline, manifest: Manifest) -> Artifact:
         size = sum(file.size for file in manifest.files.values())

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ortcache import host
+from ortcache._common.facts import ENABLE_ALL
 from ortcache._common.messages import LoadOptions
 from ortcache._common.protocol import LEVEL
 from ortcache.compiler.providers import Description
@@ -27,6 +28,8 @@ MIN_EXTERNAL_BYTES = 1024
 FIRST_WITH_SAVED_PREPACKING = (1, 21)
 # Before this release of ORT, planning buffer reuse takes time quadratic in the number of nodes.
 FIRST_WITH_FAST_PLANNER = (1, 32)
+# ORT_ENABLE_EXTENDED. The levels above it lay tensors out for the CPU's vector width.
+LAST_PORTABLE_LEVEL = 2
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,10 @@ class Kind:
         """Return the options that make any load faster, also that of the source."""
         return options
 
+    def differs_while_saving(self) -> bool:
+        """Whether the session that saves it computes differently from a plain one."""
+        return self.main_provider.description.differs_while_saving
+
     def may_rewrite(self) -> bool:
         """Whether the saved graph's nodes may be rearranged to make it load faster."""
         return False
@@ -178,6 +185,24 @@ class Graph(Kind):
         return 2**-9 if self.main_provider.description.accelerated else 0.0
 
 
+class PortableGraph(Graph):
+    """A graph without the optimizations that depend on the CPU, which each load then applies."""
+
+    def save_options(
+        self, options: LoadOptions, folder: str, pack: bool = True
+    ) -> Iterator[LoadOptions]:
+        options["session_options"][LEVEL] = min(_level(options), LAST_PORTABLE_LEVEL)
+        return super().save_options(options, folder, pack=False)
+
+    def for_loading(self, options: LoadOptions, folder: str) -> LoadOptions:
+        if _level(options) <= LAST_PORTABLE_LEVEL:
+            return super().for_loading(options, folder)
+        return self.for_speed(options)
+
+    def differs_while_saving(self) -> bool:
+        return True
+
+
 class Context(Kind):
     """An EPContext model: the provider's compiled blob, and the nodes that it leaves to the CPU."""
 
@@ -222,6 +247,10 @@ class Folder(Kind):
         return self.main_provider.add_options(
             options, templates, cache=os.path.join(folder, EP_CACHE)
         )
+
+
+def _level(options: LoadOptions) -> int:
+    return int(options["session_options"].get(LEVEL, ENABLE_ALL))
 
 
 KINDS: dict[str, type[Kind]] = {kind.name: kind for kind in (Graph, Context, Folder)}

@@ -54,6 +54,11 @@ RUST_VARIABLES = (
     *("ORT_DYLIB_PATH", "ORT_LIB_LOCATION", "ORT_LIB_PROFILE", "ORT_PREFER_DYNAMIC_LINK"),
     *("ORT_STRATEGY", "ORT_SKIP_DOWNLOAD", "ORT_OFFLINE", "ORT_CXX_STDLIB", "ORT_CUDA_VERSION"),
 )
+# Build scripts use these to say where onnxruntime is installed.
+INSTALL_VARIABLES = ("ORT_HOME", "ORT_ROOT", "ORT_DIR", "ORT_INCLUDE_DIR", "ORT_LIB_DIR")
+# Kubernetes and Docker name variables after each service, such as ORT_SERVER_SERVICE_HOST for
+# "ort-server". One of these parts is in each `name=`.
+SERVICE_VARIABLES = ("_SERVICE_HOST=", "_PORT=", "_PORT_")
 # These choose a GPU. The key has that GPU's model instead, if the driver can report it.
 DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),

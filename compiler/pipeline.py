@@ -147,24 +147,27 @@ class Pipeline:
         artifacts.delete({*self.scratch.iterdir(), *self.folder.iterdir()} - spared)
 
     def adopt(
-        self, manifest: Manifest, checksums: dict[str, str], *, is_in_doubt: bool = False
+        self, manifest: Manifest, checksums: dict[str, str], *, is_stored: bool = False
     ) -> Manifest:
         """Check and seal an artifact that was downloaded, or stored by an earlier release.
 
         The artifact must be in ``folder``, with at most one graph file, and ``checksums`` has those
         of its files. It is given this model's metadata. An artifact of release 0.1.0 has had no
         repairs and no trial, so it gets them here, and is measured. Any other is measured only if
-        it is in doubt.
+        it is in doubt, as a stored one always is when it is checked.
         """
         kind = self.plan.kind_of(manifest.key, self.model)
-        manifest = replace(manifest, key=self.plan.key(kind, self.model), kind=kind.name)
+        # Release 0.2.0's key is still looked up, so a stored artifact need not move from it.
+        may_stay = is_stored and manifest.key == self.plan.previous_key(kind, self.model)
+        key = manifest.key if may_stay else self.plan.key(kind, self.model)
+        manifest = replace(manifest, key=key, kind=kind.name)
         trial, metadata = self._trial(kind), None
         has_trial_note = bool(checksums.keys() & {TRIED, UNTRIED})
         # Release 0.1.0 copied data files to their normalized paths, so two could become one.
         normalized = {os.path.normpath(path) for path, _ in self.model.files}
         if not has_trial_note and len(normalized) < len(self.model.files):
             raise WorkerError("release 0.1.0 may have mixed up this model's data files")
-        is_in_doubt |= self.plan.description.accelerated
+        is_in_doubt = is_stored or self.plan.description.accelerated
         is_in_doubt |= gain.is_doubtful(manifest.plain_seconds, manifest.load_seconds)
         with self._sessions.worker() as tester:
             if not kind.loads_source:
@@ -236,7 +239,7 @@ class Pipeline:
                             branches="inline" if kind.is_last_resort(options) else "hoist",
                         )
                         repairing.add_done_callback(lambda _: artifacts.flush_ahead(self.folder))
-                    if self.plan.description.differs_while_saving:
+                    if kind.differs_while_saving():
                         self._open_source(compiler, source, self.plan.source_options())
                     trial.observe(compiler, built["cases"], source)
                 if repairing:

@@ -17,12 +17,21 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from ortcache import host
 from ortcache._common import defects, facts
 from ortcache._common.messages import Conditions, LoadOptions, Rules
 from ortcache._common.protocol import LEVEL, OrtcacheError
-from ortcache.compiler import legacy_keys, options, provider_options, providers, rules, toolchain
+from ortcache.compiler import (
+    cpu_classes,
+    legacy_keys,
+    options,
+    provider_options,
+    providers,
+    rules,
+    toolchain,
+)
 from ortcache.compiler.ask import Ask, Provider, Runtime, short_id
-from ortcache.compiler.kinds import KINDS, Kind, MainProvider
+from ortcache.compiler.kinds import KINDS, Kind, MainProvider, PortableGraph
 from ortcache.compiler.legacy_keys import LegacyPlan
 from ortcache.compiler.options import Bypass
 from ortcache.compiler.provider_options import description_of
@@ -37,7 +46,7 @@ _AZURE = "Azure" + SUFFIX
 # The facts that do not concern what a provider is able to do.
 _SESSION_FACTS = (
     *("session.", "config.", "dimension.", "denotation.", "optimizer."),
-    *("recipe version", "quantize", "custom_ops."),
+    *("recipe version", "quantize", "custom_ops.", "portable"),
 )
 
 
@@ -47,6 +56,8 @@ class Plan:
 
     id: str
     facts: dict[str, str]
+    # The whole toolchain, of which ``facts`` has only what makes a difference.
+    toolchain: dict[str, str]
     label: str
     # The completed request, with only the providers that ORT would use, and without the options for
     # their own caches.
@@ -110,8 +121,7 @@ class Plan:
     @property
     def timing_cache_id(self) -> str:
         """The name of the timing cache, which all models of this toolchain share."""
-        toolchain_facts = {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)}
-        return short_id([self.main_provider.name, toolchain_facts])
+        return short_id([self.main_provider.name, self.toolchain])
 
     @property
     def own_folders(self) -> list[Path]:
@@ -133,9 +143,9 @@ class Plan:
 
     def keys(self, model: Model) -> tuple[str, ...]:
         """Return the keys under which an artifact for this model may be stored, best first."""
-        if not (self.description.accelerated or self.previous_id):
-            return (self.key(self.kinds[0], model),)
-        return tuple(self.candidates(model))
+        if self.description.accelerated:
+            return tuple(self.candidates(model))
+        return tuple(_key(one, model, "") for one in (self.id, self.previous_id) if one)
 
     def candidates(self, model: Model) -> dict[str, Kind]:
         """Map each possible key to its kind: the current keys, then those of earlier releases."""
@@ -196,7 +206,7 @@ class Plan:
         asked = msgspec.to_builtins(replace(self.ask, providers=self.given))
         return {
             "request": facts.published(facts.of_request(asked, narrowed)),
-            "toolchain": {k: v for k, v in self.facts.items() if k.startswith(toolchain.PREFIX)},
+            "toolchain": dict(self.toolchain),
             "rules": narrowed,
             "load_options": self.for_worker().load_options(kind, ""),
         }
@@ -235,14 +245,23 @@ def make_plan(
     hardware, identified = toolchain.hardware(active, gpus)
     key_rules = rules.for_key(active, identified)
     main_provider = _main_provider(ask, active, runtime, key_rules["free"])
-    others = {"recipe version": str(RECIPE_VERSION)} | hardware | toolchain.software(ask, runtime)
+    kinds = tuple(KINDS[name](main_provider) for name in main_provider.description.kinds)
+    if main_provider.description.accelerated or cpu_classes.depends_on_integer_kernels(ask):
+        ask = replace(ask, portable=False)
+    elif ask.portable:
+        kinds = (PortableGraph(main_provider),)
+    whole = hardware | toolchain.software(ask, runtime)
+    cpu, kernel = whole[facts.CPU_FACT], host.kernel_release()
+    key_rules["cpu"] = cpu_classes.ignored_flags(cpu, ask, active, main_provider.release)
+    if kinds[0].compiles and kernel and any(kernel in value for value in hardware.values()):
+        key_rules["kernel"] = kernel
+    others = {"recipe version": str(RECIPE_VERSION)}
     if quantize:
         others["quantize"] = f"int8 with {toolchain.quantizer()}"
     if prepacking != "auto" and not main_provider.description.accelerated:
         others["prepacked weights"] = prepacking
-    found = _request_facts(ask, key_rules) | others
-    previous = _request_facts(ask, rules.without(key_rules, rules.FREED_LATER)) | others
-    kinds = tuple(KINDS[name](main_provider) for name in main_provider.description.kinds)
+    found = _request_facts(ask, key_rules) | others | facts.narrowed(whole, key_rules, kernel)
+    previous = _request_facts(ask, rules.of_previous_release(key_rules)) | others | whole
     legacy = None
     # Release 0.1.0 ignored TensorRT's variables, so its artifacts are wrong for an app that sets
     # any. It bypassed all requests whose options name a file.
@@ -251,6 +270,7 @@ def make_plan(
     plan = Plan(
         id=short_id(found),
         facts=found,
+        toolchain=whole,
         label=short_name(main_provider.name) + (f" ({ask.recipe})" if ask.recipe else ""),
         ask=ask,
         given=given,
@@ -260,7 +280,7 @@ def make_plan(
         quantize=quantize,
         rules=key_rules,
         prepacking=prepacking,
-        previous_id=short_id(previous) if previous != found else None,
+        previous_id=short_id(previous) if previous != found and not ask.portable else None,
         legacy=legacy,
         abilities_id=short_id({k: v for k, v in found.items() if not k.startswith(_SESSION_FACTS)}),
     )

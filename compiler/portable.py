@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ortcache._common import bundle_format, facts, toolchain_facts
 from ortcache.compiler import ask as asks
-from ortcache.compiler import toolchain
+from ortcache.compiler import cpu_classes
 from ortcache.compiler.ask import Ask, Provider, Runtime
 from ortcache.compiler.devices import Devices
 from ortcache.compiler.kinds import Kind
@@ -24,6 +24,8 @@ from ortcache.store.records import Model
 from ortcache.workers.process import Pool, WorkerGroup
 
 Json = dict[str, Any]
+# ORT gives this name to the casts that it adds around a float16 operator.
+_INSERTED_CAST = b"InsertedPrecisionFreeCast"
 
 
 def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json:
@@ -39,6 +41,19 @@ def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json
         for given in found["load_options"]["provider_options"]
     ]
     return {**found, "recipe": _recipe(plan, settings) if plan.ask.recipe else None}
+
+
+def for_any_cpu(entry: Json, graph: bytes) -> Json:
+    """Return the entry of a portable artifact, which serves apps that did not ask for that."""
+    ignored = cpu_classes.ignored_by_portable(
+        entry["toolchain"][facts.CPU_FACT], has_float16_casts=_INSERTED_CAST in graph
+    )
+    request = {name: value for name, value in entry["request"].items() if name != "portable"}
+    return entry | {
+        "portable": True,
+        "request": request,
+        "rules": entry["rules"] | {"cpu": ignored},
+    }
 
 
 def _recipe(plan: Plan, settings: Settings) -> Json:
@@ -85,10 +100,10 @@ class Machine:
                 )
             chosen.append(provider if app_chose_devices else replace(provider, devices=()))
         body = msgspec.to_builtins(replace(ask, providers=tuple(chosen), runtime=self._runtime))
-        here = facts.published(facts.of_request(body, rules)) | facts.of_toolchain(body, rules)
-        of_machine = ("providers", "variable.", toolchain.PREFIX)
+        here = facts.published(facts.of_request(body, rules))
         before, after = (
-            {name: value for name, value in found.items() if name.startswith(of_machine)}
-            for found in (entry["request"] | entry["toolchain"], here)
+            {name: v for name, v in found.items() if name.startswith(("providers", "variable."))}
+            for found in (entry["request"], here)
         )
-        return None if before == after else facts.describe_change(before, after)[1]
+        differing = (before, after) if before != after else facts.toolchain_mismatch(entry, body)  # type: ignore[arg-type]
+        return differing and bundle_format.describe_mismatch(entry, *differing)[1]

@@ -6,7 +6,7 @@ the key unless its row or ``provider_options.py`` says otherwise, so an incomple
 costs an extra build.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ortcache.config.names import SUFFIX
@@ -65,6 +65,11 @@ class Description:
     accelerated: bool = True
     # The option and value with which it runs on the CPU, and so needs no device memory.
     on_cpu: tuple[str, str] | None = None
+    # What its artifacts need of the CPU. A "graph" needs the class of ORT's own kernels, and an
+    # engine for a device only the "architecture". Code for the CPU may use any of its "vectors".
+    cpu: Literal["graph", "architecture", "vectors"] = "vectors"
+    # An option, and the prefixes of its values with which it compiles only for a device.
+    on_device: tuple[str, tuple[str, ...]] | None = None
     # The driver that numbers the devices for ``device_id``: "cuda" or "hip".
     driver: str = ""
     # Globs for libraries and packages outside onnxruntime whose versions shape the result.
@@ -74,6 +79,11 @@ class Description:
     # The folders below site-packages where pip puts its DLLs. An app adds them to PATH itself, but
     # for a command ortcache has to.
     dll_folders: tuple[str, ...] = ()
+
+    def cpu_needs(self, options: dict[str, str]) -> str:
+        """Return ``cpu`` as it holds with these provider options."""
+        name, devices = self.on_device or ("", ())
+        return "architecture" if options.get(name, "").startswith(devices) else self.cpu
 
     def grows(self, *, has_free_dimensions: bool) -> bool:
         """Whether a running session may add to its cache folder."""
@@ -93,11 +103,12 @@ _CUDA = (
 )
 
 _ROWS = {
-    "CPU": Description(("graph",), at_load=("",), accelerated=False),
+    "CPU": Description(("graph",), at_load=("",), accelerated=False, cpu="graph"),
     # Azure only runs custom operators, and takes no node.
-    "Azure": Description(("graph",), at_load=("",), accelerated=False),
+    "Azure": Description(("graph",), at_load=("",), accelerated=False, cpu="graph"),
     "CUDA": Description(
         ("graph",),
+        cpu="graph",
         at_load=(
             *("gpu_", "arena_", "cudnn_conv", "do_copy_", "tunable_op_"),
             *("use_ep_level_unified_stream", "external_data_loader_", "enable_cuda_graph"),
@@ -109,13 +120,14 @@ _ROWS = {
     # ORT leaves DirectML's fusion out of a saved graph, and repeats it on load at any level.
     "Dml": Description(
         ("graph",),
+        cpu="graph",
         differs_while_saving=True,
         opaque=("enable_graph_capture",),
         libraries=("DirectML.dll",),
     ),
     # This also holds where it is built into onnxruntime. Its enableGraphCapture is in the key,
     # because that registers other kernels, and so places nodes differently.
-    "WebGpu": PLUGIN,
+    "WebGpu": replace(PLUGIN, cpu="graph"),
     "OpenVINO": Description(
         ("context", "folder"),
         no_context=("scalar input", "overridable", "reshape_input"),
@@ -123,11 +135,13 @@ _ROWS = {
         own_cache=("cache_dir",),
         opaque=("context",),
         on_cpu=("device_type", "CPU"),
+        on_device=("device_type", ("GPU", "NPU")),
         libraries=("libopenvino.so.*", "openvino*.dll", "openvino-*.dist-info"),
         dll_folders=("openvino/libs",),
     ),
     "QNN": Description(
         ("context",),
+        cpu="architecture",
         at_load=("profiling_", "htp_performance_mode", "rpc_control_", "qnn_context_priority"),
         opaque=("op_packages", "qnn_saver_path", "dump_", "enable_framework_op_trace"),
         libraries=("libQnn*.so", "Qnn*.dll"),
@@ -135,6 +149,7 @@ _ROWS = {
     # Unless it is given a folder, VitisAI caches in the working directory, by the model's name.
     "VitisAI": Description(
         ("context",),
+        cpu="architecture",
         context_options={"cache_dir": "{scratch}", "cache_key": "model"},
         embeds_context=True,
         own_cache=("cache_dir", "cache_key", "cacheDir", "cacheKey"),
@@ -150,6 +165,7 @@ _ROWS = {
     # TensorRT's EPContext model holds one partition, so a split graph needs the cache folder.
     "Tensorrt": Description(
         ("context", "folder"),
+        cpu="architecture",
         context_options={
             "trt_engine_cache_enable": "True",
             "trt_engine_cache_path": "cache",  # This is relative to the EPContext model.
@@ -188,6 +204,7 @@ _ROWS = {
     ),
     "NvTensorRTRTX": Description(
         ("context",),
+        cpu="architecture",
         timing_cache_options={"nv_runtime_cache_path": "{timing}"},
         timing_cache_is_for_runs=True,
         at_load=(
@@ -212,6 +229,7 @@ _ROWS = {
     # MIGraphX names what it compiles in the first run as if the inputs had no shapes.
     "MIGraphX": Description(
         ("folder",),
+        cpu="architecture",
         folder_options={"migraphx_model_cache_dir": "{cache}"},
         finds_by="name",
         compiles_at_run=True,

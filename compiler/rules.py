@@ -23,11 +23,13 @@ from ortcache.config.names import BUILT_IN, short_name
 VERSION_VARIABLES = tuple(
     f"{VARIABLE}{prefix}VERSION=" for prefix in environment.PREFIXES if prefix.endswith("_")
 )
-_RUST_VARIABLES = tuple(f"{VARIABLE}{name}=" for name in options.RUST_VARIABLES)
+_UNREAD_VARIABLES = tuple(
+    f"{VARIABLE}{name}=" for name in (*options.RUST_VARIABLES, *options.INSTALL_VARIABLES)
+)
 # Release 0.2.0 had these in its keys.
-FREED_LATER = (
+_FREED_LATER = (
     *VERSION_VARIABLES,
-    *_RUST_VARIABLES,
+    *_UNREAD_VARIABLES,
     *(
         "CUDA.enable_cuda_graph",
         "Tensorrt.trt_cuda_graph_enable",
@@ -41,7 +43,7 @@ _ALWAYS_FREE = (
     *(f"config.{name}={value}" for name, value in options.IDLE_ENTRIES.items()),
     *(VARIABLE + prefix for prefix in (*options.LOAD_VARIABLES, *options.PATH_VARIABLES)),
     *VERSION_VARIABLES,
-    *_RUST_VARIABLES,
+    *_UNREAD_VARIABLES,
     *(f"absent.{short_name(name)}=" for name in BUILT_IN),
     *(f"{short_name(name)}." for name in CPU_PROVIDERS),
     # The daemon bypasses a seeded request if the model draws random numbers.
@@ -69,6 +71,7 @@ def for_key(providers: Sequence[Provider], identified: Collection[str]) -> Rules
             free.append(VARIABLE + description.variables)
     return {
         "free": sorted({*free, *dropped}),
+        "free_variables": list(options.SERVICE_VARIABLES),
         "dropped": sorted(dropped),
         "libraries": toolchain.patterns(providers),
         "drivers": {provider.name: description_of(provider).driver for provider in accelerators},
@@ -91,9 +94,14 @@ def for_clients(
             needed.append(VARIABLE + prefix)
             if any(name.startswith(prefix) for name in env):
                 needed.append(f"{short_name(provider.name)}.")
-    return without(of_key, tuple(needed))
+    return _without(of_key, tuple(needed))
 
 
-def without(rules: Rules, prefixes: tuple[str, ...]) -> Rules:
+def of_previous_release(of_key: Rules) -> Rules:
+    """The rules by which release 0.2.0 took the facts of a request."""
+    return {**_without(of_key, _FREED_LATER), "free_variables": []}
+
+
+def _without(rules: Rules, prefixes: tuple[str, ...]) -> Rules:
     """The same rules, but with the facts that begin so no longer free."""
     return {**rules, "free": [rule for rule in rules["free"] if not rule.startswith(prefixes)]}

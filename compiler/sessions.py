@@ -171,7 +171,7 @@ class Sessions:
         """Raise unless the worker has the planned toolchain and all providers started."""
         plan, ask = self.plan, self.plan.ask
         runtime = msgspec.convert(opened["runtime"], Runtime)
-        if not toolchain.software(ask, runtime).items() <= plan.facts.items():
+        if not toolchain.software(ask, runtime).items() <= plan.toolchain.items():
             raise WorkerError(
                 f"the app runs onnxruntime {plan.runtime.version}, but {ask.library or ask.python} "
                 f"now has another build ({runtime.version}) or other libraries; restart the app",

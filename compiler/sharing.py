@@ -4,24 +4,27 @@ Transfers run in a worker process (``store/remote.py``). This module limits how 
 and remembers the last failure, so that a remote in trouble costs a bounded wait and nothing else.
 """
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec import structs
 
 from ortcache._common import environment
+from ortcache.compiler.held_claims import HeldClaim
+from ortcache.compiler.kinds import Kind
 from ortcache.compiler.pipeline import UNUSABLE_ERRORS, Pipeline
 from ortcache.config import reading
 from ortcache.config.settings import Remote
 from ortcache.config.units import format_duration, format_size
 from ortcache.store.artifacts import Manifest
-from ortcache.workers.process import WorkerError, WorkerGroup
+from ortcache.workers.process import WorkerError, WorkerGroup, file_worker
 from ortcache.workers.tasks import Task
 
 # After the remote has failed, builds do not use it for this long.
@@ -32,6 +35,11 @@ MIN_BYTES_PER_SECOND = 1_000_000
 UPLOAD_TIMEOUT_FACTOR = 6
 # Added to each timeout, since the time that a worker takes to start is not the remote's fault.
 START_SECONDS = 2.0
+# The longest pause of a worker between two looks at a claim, and then some.
+CLAIM_PAUSE_SECONDS = 5.0
+WAITING = "waiting for another machine's build"
+# The kinds of error that concern only one entry.
+ENTRY_ERRORS = ("corrupt", "untrusted")
 # The kinds of error that say nothing about the remote.
 _LOCAL_ERRORS = ("cancelled", "changed", "setup", "memory", "provider", "disk", "damaged")
 
@@ -46,6 +54,10 @@ class Access:
     def __repr__(self) -> str:
         return f"Access({self.remote.url})"
 
+    def uploading(self) -> "Access":
+        """Return it for `push`, which uploads its builds whatever the settings say."""
+        return replace(self, remote=structs.replace(self.remote, upload=True))
+
 
 class Sharing:
     def __init__(self, settings: reading.LiveSettings) -> None:
@@ -53,6 +65,8 @@ class Sharing:
         # The URL and the message of the last failure.
         self._problem: tuple[str | None, str] | None = None
         self._backoff_until = 0.0
+        # By key, why an entry was refused for its signature. Success with others does not end that.
+        self._refused: dict[str, tuple[str | None, str]] = {}
         self._uploading = threading.Lock()
 
     def access(self, env: dict[str, str] | None = None) -> Access | None:
@@ -69,7 +83,7 @@ class Sharing:
     def describe(self) -> dict[str, Any] | None:
         """Return what `status` shows about the remote."""
         remote = self._settings.current.remote
-        url, problem = self._problem or (remote.url, None)
+        url, problem = self._problem or [(remote.url, None), *self._refused.values()][-1]
         return {"url": url, "upload": remote.upload, "problem": problem} if url else None
 
     def download(self, access: Access, pipeline: Pipeline, insist: bool) -> Manifest | None:
@@ -88,48 +102,100 @@ class Sharing:
                 raise WorkerError(f"it is slower than {format_size(MIN_BYTES_PER_SECOND)}/s")
 
         def work() -> Manifest | None:
-            plan, room = pipeline.plan, min(pipeline.cap, pipeline.room())
-            for key, kind in plan.candidates(pipeline.model).items():
-                if kind not in plan.usable_kinds:
-                    continue
-                pipeline.clear()
-                pipeline.announce("asking the shared cache")
-                arguments = {
-                    "key": key,
-                    "folder": str(pipeline.folder),
-                    "pool": pipeline.pool,
-                    "room": room,
-                }
-                found = self._transfer(
-                    "pull", access, pipeline.workers, progress, arguments, access.remote.timeout
-                )
-                if found:
-                    manifest, checksums = msgspec.convert(found[0], Manifest), found[1]
-                    try:
-                        if manifest.kind != kind.name:
-                            raise WorkerError("its manifest names another kind of artifact")
-                        return pipeline.adopt(manifest, checksums)
-                    except WorkerError as error:
-                        if error.kind in UNUSABLE_ERRORS:
-                            error.kind = "corrupt"
-                        raise
-            return None
+            pipeline.clear()
+            pipeline.announce("asking the shared cache")
+            arguments = {
+                "keys": list(kinds),
+                "folder": str(pipeline.folder),
+                "pool": pipeline.pool,
+                "room": min(pipeline.cap, pipeline.room()),
+            }
+            found = self._transfer(
+                "pull", access, pipeline.workers, progress, arguments, access.remote.timeout
+            )
+            if not found:
+                return None
+            manifest, checksums = msgspec.convert(found[0], Manifest), found[1]
+            try:
+                if manifest.kind != kinds[manifest.key].name:
+                    raise WorkerError("its manifest names another kind of artifact")
+                return pipeline.adopt(manifest, checksums)
+            except WorkerError as error:
+                if error.kind in UNUSABLE_ERRORS:
+                    error.kind = "corrupt"
+                raise
 
-        result: Manifest | None = self._tracking_failures(access, "download", work)
+        kinds = _usable_keys(pipeline)
+        key = next(iter(kinds))
+        self._refused.pop(key, None)
+        try:
+            result: Manifest | None = self._tracking_failures(access, "download", work)
+        except WorkerError as error:
+            if error.kind == "untrusted":
+                self._refused[key] = (access.remote.url, str(error))
+            raise
         return result
 
+    def claim(self, task: Task, access: Access, pipeline: Pipeline) -> HeldClaim | bool:
+        """Wait while another machine builds the artifact. Return True once that has uploaded it.
+
+        Otherwise this machine is to build it. It then gets the claim if it will upload the result
+        and the remote allows that, and else False. The claim lasts until the task is done.
+        """
+        if not (access.remote.upload or task.may_wait()):
+            return False
+
+        def waiting(*_: int) -> None:
+            if not task.may_wait():
+                raise WorkerError("an app needs it now")
+            task.announce(WAITING)
+            task.step_aside()
+
+        job = {
+            "task": "claim",
+            "remote": structs.asdict(access.remote),
+            "keys": list(_usable_keys(pipeline)),
+            "seconds": pipeline.timeout,
+        }
+        timeout = START_SECONDS + CLAIM_PAUSE_SECONDS + access.remote.timeout
+        with contextlib.ExitStack() as cleanup:
+            # At a low priority, it could miss its renewals on a busy machine.
+            worker = file_worker(access.env, urgent=True)
+            cleanup.callback(worker.close)
+            try:
+                outcome = task.workers.run(worker, job, timeout, waiting)
+            except WorkerError as error:
+                if error.kind == "cancelled":
+                    raise
+                task.notes.append(("remote", f"it is built without a claim: {error}"))
+                return False
+            if outcome != "claimed":
+                return bool(outcome == "present")
+            claim = HeldClaim(worker, task.done, timeout)
+            cleanup.pop_all()
+            return claim
+
     def upload(
-        self, task: Task, access: Access, folder: str, places: dict[str, str], force: bool
+        self,
+        task: Task,
+        access: Access,
+        keys: list[str],
+        folder: str,
+        places: dict[str, str],
+        force: bool,
     ) -> int:
-        """Upload an artifact, and return how many bytes were sent."""
+        """Upload an artifact under these keys, and return how many bytes were sent."""
 
         def progress(done: int, total: int) -> None:
             task.announce(f"uploading {format_size(done)} of {format_size(total)}")
 
         def push() -> Any:
-            arguments = {"folder": folder, "places": places, "force": force}
+            arguments = {"keys": keys, "folder": folder, "places": places, "force": force}
             seconds = access.remote.timeout * UPLOAD_TIMEOUT_FACTOR
-            return self._transfer("push", access, task.workers, progress, arguments, seconds)
+            sent = self._transfer("push", access, task.workers, progress, arguments, seconds)
+            if sent and access.remote.signing_key:
+                self._refused.pop(keys[0], None)
+            return sent
 
         if task.urgent:
             return int(self._tracking_failures(access, "upload", push))
@@ -155,7 +221,7 @@ class Sharing:
                 env=access.env,
                 timeout=START_SECONDS + seconds,
                 progress=progress,
-                remote=asdict(access.remote),
+                remote=structs.asdict(access.remote),
                 **arguments,
             )
         except WorkerError as error:
@@ -172,11 +238,21 @@ class Sharing:
                 raise
             direction = "download from" if what == "download" else "upload to"
             problem = f"the {direction} the shared cache failed: {error}"
+            if error.kind == "untrusted":
+                problem = f"an entry of the shared cache was refused: {error}"
             self._problem = (access.remote.url, problem)
             # One bad entry, or a remote that is read-only to us, says nothing about the rest.
-            if what == "download" and error.kind != "corrupt":
+            if error.kind in ENTRY_ERRORS:
+                raise WorkerError(problem, error.kind) from error
+            if what == "download":
                 self._backoff_until = time.monotonic() + BACKOFF_SECONDS
-            is_corrupt = error.kind == "corrupt"
-            raise WorkerError(problem, "corrupt" if is_corrupt else "refused") from error
+            raise WorkerError(problem, "refused") from error
         self._problem, self._backoff_until = None, 0.0
         return result
+
+
+def _usable_keys(pipeline: Pipeline) -> dict[str, Kind]:
+    """Return the keys under which the remote may have an artifact that would load, best first."""
+    plan = pipeline.plan
+    found = plan.candidates(pipeline.model).items()
+    return {key: kind for key, kind in found if kind in plan.usable_kinds}

@@ -5,6 +5,7 @@ It accepts the short forms that people write, such as one item for a list, or a 
 """
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from functools import cache
@@ -22,6 +23,7 @@ from ortcache.config.names import choice, provider_name, quoted, shortened, sugg
 from ortcache.config.settings import (
     LEVELS,
     PREPACKING,
+    PUBLIC_KEY_PREFIX,
     QUANTIZATIONS,
     Folder,
     Recipe,
@@ -64,6 +66,11 @@ def with_url(remote: Remote, variable: str | None) -> Remote:
         return replace(remote, url=_url(variable)) if variable else remote
     except ValueError as error:
         raise SettingsError(f"ORTCACHE_REMOTE: {error}") from error
+
+
+def no_remote() -> OrtcacheError:
+    hint = "set ORTCACHE_REMOTE, or url under [remote] in the settings"
+    return OrtcacheError("there is no shared cache", hint)
 
 
 def origins(file: str) -> Iterator[tuple[str, object, str]]:
@@ -164,6 +171,12 @@ def _convert_value(key: str, expected: Any, value: Any, folder: str) -> Any:
         return _path(value, folder)
     if key == "url":
         return _url(value)
+    if key == "signing_key":
+        if not value or "PRIVATE KEY" in value or value.startswith(PUBLIC_KEY_PREFIX):
+            raise ValueError("expected the name of the file that `ortcache keygen` has written")
+        return _path(value, folder)
+    if key == "trusted_keys":
+        return tuple(map(_public_key, value))
     return value
 
 
@@ -195,6 +208,13 @@ def _path(written: str, folder: str) -> str:
             f"{quoted(written)} has an escape; put a path with backslashes in 'single quotes'"
         )
     return paths.absolute(os.path.join(folder, os.path.expanduser(written)))
+
+
+def _public_key(written: str) -> str:
+    """The error does not repeat the value, which may be a private key."""
+    if not re.fullmatch(PUBLIC_KEY_PREFIX + "[A-Za-z0-9+/]{43}=", key := written.strip()):
+        raise ValueError(f"expected a key as `ortcache keygen` prints it: {PUBLIC_KEY_PREFIX}...")
+    return key
 
 
 def _url(written: str) -> str:

@@ -15,6 +15,8 @@ Glob = Annotated[str, Meta(max_length=500)]
 LEVELS: dict[str, int] = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}
 QUANTIZATIONS = ("int8",)
 PREPACKING = ("auto", "always", "never")
+# A public key is written as this prefix and its 32 bytes in base64.
+PUBLIC_KEY_PREFIX = "ed25519:"
 DEFAULT_MIN_FREE = Size(500 * 10**6)
 
 
@@ -69,6 +71,8 @@ class Remote(Table, frozen=True):
     upload: bool = False
     timeout: Duration = field(default_factory=lambda: Duration(10))
     options: dict[str, Scalar] = {}
+    signing_key: str | None = None
+    trusted_keys: tuple[str, ...] = ()
 
 
 class Settings(Table, frozen=True):

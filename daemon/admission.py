@@ -45,7 +45,7 @@ class Admission:
             return path not in unused or self._on_device_until.get(path, now) > now
 
         def obstacle(build: Build) -> str | None:
-            running = self.builds.running
+            running = self.builds.working
             # An app that waits for the build is not yet using the device's memory.
             if build.plan.competes and not build.waiters:
                 if any(map(is_on_device, build.sources)):

@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from ortcache.compiler import footprint
 from ortcache.compiler.plan import Plan
-from ortcache.compiler.sharing import Access
+from ortcache.compiler.sharing import WAITING, Access
 from ortcache.store.records import Artifact, Cause, Model
 from ortcache.workers.tasks import Task
 
@@ -19,7 +19,9 @@ from ortcache.workers.tasks import Task
 # that a caller waits for is always queued.
 MAX_QUEUED = 256
 # The steps of a running build in which it may still turn out to be a download.
-UNDECIDED = ("starting", "asking the shared cache")
+UNDECIDED = ("starting", "asking the shared cache", WAITING)
+# This many builds may wait for other machines without a slot. Each keeps a small worker.
+MAX_ASIDE = 8
 
 
 class Priority(IntEnum):
@@ -59,6 +61,10 @@ class Build(Task):
     obstacle: str | None = None
     # True once the shared cache has turned out to have it, unless it has to be compiled after all.
     is_download: bool = False
+    # True once an app waits for it that must not wait for another machine.
+    is_needed_now: bool = False
+    # Whether `push` has asked for it, and so waits for its upload.
+    is_pushed: bool = False
 
     def announce(self, doing: str) -> None:
         super().announce(doing)
@@ -71,6 +77,8 @@ class BuildQueue:
         # A build stays here until its workers have ended, even if it is cancelled.
         self.by_key: dict[str, Build] = {}
         self.running: set[Build] = set()
+        # The running builds that wait for another machine, and use neither a slot nor a device.
+        self.aside: set[Build] = set()
         # The paths that found the queue full, oldest first.
         self.overflow: dict[str, None] = {}
         self._by_path: dict[str, set[Build]] = {}
@@ -80,6 +88,26 @@ class BuildQueue:
     @property
     def queued(self) -> int:
         return len(self.by_key) - len(self.running)
+
+    @property
+    def working(self) -> set[Build]:
+        return self.running - self.aside
+
+    def step_aside(self, build: Build) -> bool:
+        """Return whether that has freed a slot."""
+        is_new = build not in self.aside and len(self.aside) < MAX_ASIDE
+        if is_new:
+            self.aside.add(build)
+        return is_new
+
+    def resume(self, build: Build, slots: int) -> bool:
+        """Give a build that has stepped aside its place again, if there is one."""
+        working = self.working
+        has_slot = len(working) < slots or (build.replaces_app_compile and build.waiters)
+        competes = build.plan.competes and any(other.plan.competes for other in working)
+        if build.is_needed_now or (has_slot and not competes):
+            self.aside.discard(build)
+        return build not in self.aside
 
     def of_model(self, path: str) -> list[Build]:
         return list(self._by_path.get(path, ()))
@@ -117,8 +145,8 @@ class BuildQueue:
 
     def take(self, slots: int, may_start: Callable[[Build], bool]) -> Build | None:
         """Mark the next build as running and return it, if one can start."""
-        has_slot = len(self.running) < slots
-        unwaited = sum(build.priority != Priority.WAITED for build in self.running)
+        has_slot = len(self.working) < slots
+        unwaited = sum(build.priority != Priority.WAITED for build in self.working)
         has_background_slot = has_slot and unwaited < max(1, slots - 1)
         for priority, queue in self._queues.items():
             if priority != Priority.WAITED and not has_background_slot:
@@ -145,6 +173,7 @@ class BuildQueue:
     def remove(self, build: Build) -> None:
         del self.by_key[build.key]
         self.running.discard(build)
+        self.aside.discard(build)
         self._dequeue(build)
         for path in build.sources:
             self._detach(build, path)

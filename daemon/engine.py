@@ -49,6 +49,7 @@ class Lookup:
     retry: bool = False
     access: Access | None = None
     may_compile: bool = True
+    is_push: bool = False
     # Whether an app is asking, whether it will create a session from the answer, and whether it
     # will report how long a plain load took after a miss.
     for_app: bool = False
@@ -421,7 +422,9 @@ class Engine:
                 access=lookup.access,
                 may_compile=lookup.may_compile,
             )
+            build.is_pushed |= lookup.is_push
             if decision.choice is Choice.JOIN:
+                build.is_needed_now |= waiter.wait is None and not waiter.is_slow
                 build.replaces_app_compile |= waiter.wait is None and waiter.is_slow
                 build.waiters += 1
                 lookup.task = build

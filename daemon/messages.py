@@ -35,6 +35,8 @@ class OfModel(Message, frozen=True):
 
 class Command(OfModel, frozen=True):
     force: bool = False
+    # Answer with the miss "claimed", instead of waiting for another machine's build.
+    defer: bool = False
     # The command's own ORTCACHE_REMOTE and credentials.
     remote_env: dict[str, str] = {}
 

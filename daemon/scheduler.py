@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ortcache.compiler.builder import Builder, Built
+from ortcache.compiler.plan import Plan
 from ortcache.compiler.sharing import Access
 from ortcache.compiler.targets import AskJson, Target, Targets
 from ortcache.config.reading import LiveSettings
@@ -171,10 +172,19 @@ class Scheduler:
         return self.share(artifact.folder, work, doing=doing, urgent=urgent, on_end=on_end)
 
     def upload(
-        self, artifact: Artifact, metadata: str, *, access: Access, force: bool, urgent: bool
+        self,
+        artifact: Artifact,
+        plan: Plan,
+        model: Model,
+        *,
+        access: Access,
+        force: bool,
+        urgent: bool,
     ) -> SharedTask:
+        """`push` shares the upload that its build has started, so that it is sent only once."""
+
         def work(task: Task) -> int:
-            return self.builder.upload(task, access, artifact, metadata, force)
+            return self.builder.upload(task, access, artifact, plan, model, force)
 
         def on_end(task: SharedTask) -> None:
             self.state.count("uploads", bool(task.result))
@@ -185,7 +195,8 @@ class Scheduler:
                 )
 
         doing = "checking the shared cache"
-        return self.share(object(), work, doing=doing, urgent=urgent, on_end=on_end)
+        name = ("upload", artifact.folder, access.remote.url, force, urgent)
+        return self.share(name, work, doing=doing, urgent=urgent, on_end=on_end)
 
     # Builds
 
@@ -336,6 +347,9 @@ class Scheduler:
     def _prepare(self, build: Build) -> Callable[[], Built | None]:
         """Choose the build's source, and return its work."""
         build.room = partial(self.admission.disk_budget, build)
+        build.may_wait = lambda: not build.is_needed_now
+        build.step_aside = partial(self._step_aside, build)
+        build.resume = partial(self._resume, build)
         build.source = source = next(iter(build.sources.values()), None)
         if not source:
             return lambda: None
@@ -346,6 +360,16 @@ class Scheduler:
         if not stored.is_checked or self._view.is_suspect(stored, build.plan.id):
             return partial(self.builder.check, build, build.plan, source, stored)
         return lambda: None
+
+    def _step_aside(self, build: Build) -> None:
+        with self.state.lock:
+            has_freed_slot = self.builds.step_aside(build)
+        if has_freed_slot:
+            self.dispatch()
+
+    def _resume(self, build: Build) -> bool:
+        with self.state.lock:
+            return self.builds.resume(build, self.settings.current.build.jobs)
 
     def _withdraw(self, build: Build, path: str) -> None:
         if not build.waiters:
@@ -418,13 +442,16 @@ class Scheduler:
             self.collector.discard([built.artifact], Cause("new", benefit.reason(measurement)))
             return
         if built.upload:
-            self.upload(
+            upload = self.upload(
                 built.artifact,
-                source.metadata,
+                build.plan,
+                source,
                 access=built.upload,
                 force=built.repair,
-                urgent=False,
+                urgent=build.is_pushed,
             )
+            if built.claim:
+                built.claim.until = upload.done
         with contextlib.suppress(OSError):
             self.collector.collect()
 

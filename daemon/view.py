@@ -112,8 +112,8 @@ class StateView:
             for ask_id, subscription in self.subscriptions(one).items()
             if subscription.asked
         )
-        # Only commands send "strict".
-        return [ask.body for ask in asks if ask and not ask.body.get("strict")]
+        # Only commands send these fields.
+        return [ask.body for ask in asks if ask and not ask.body.keys() & {"strict", "portable"}]
 
     def interests(self, deleted: Container[str] = ()) -> dict[str, ranking.Interest]:
         """By key, who needs it among the models that exist. Any other artifact is superseded."""

@@ -10,12 +10,22 @@
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
+bool bundle_read_text(const char *path, struct text *text) {
+    if (!read_start(path, MAX_BUNDLE_TEXT_BYTES, text)) return false;
+    size_t kept = 0;
+    for (size_t i = 0; i < text->size; i++)
+        if (text->data[i] != '\r' || i + 1 == text->size || text->data[i + 1] != '\n')
+            text->data[kept++] = text->data[i];
+    text_cut(text, kept);
+    return true;
+}
+
 /* Reads a JSON file that has a member "format". */
 static json read_document(const char *folder, const char *name, struct text *buffer,
                           struct text *problem) {
     scoped_text path = {0};
     text_add(&path, "%s/%s", folder, name);
-    if (!read_start(text_of(&path), MAX_BUNDLE_TEXT_BYTES, buffer)) {
+    if (!bundle_read_text(text_of(&path), buffer)) {
         const char *cause = strerror(errno);
         struct stat found;
         bool is_folder = stat(folder, &found) == 0 && S_ISDIR(found.st_mode);
@@ -91,6 +101,14 @@ static void add_with_commas(struct text *text, unsigned long long number) {
     }
 }
 
+/* Whether it is a JSON file that differs from its description only in its line ends. */
+static bool has_other_line_ends(const char *path, json file) {
+    scoped_text text = {0};
+    return ends_with(path, ".json") && bundle_read_text(path, &text) &&
+           json_is_string(json_first(json_get(file, "sha256")),
+                          sha256_of(text.data, text.size).hex);
+}
+
 bool bundle_check_sizes(const char *folder, json entry, struct text *problem) {
     for (json rest = json_get(entry, "files"), key, file; json_next(&rest, &key, &file);) {
         scoped_string name = json_string(key);
@@ -103,7 +121,8 @@ bool bundle_check_sizes(const char *folder, json entry, struct text *problem) {
             return false;
         }
         unsigned long long size = json_count(json_get(file, "size"));
-        if ((unsigned long long)found.st_size == size) continue;
+        if ((unsigned long long)found.st_size == size || has_other_line_ends(text_of(&path), file))
+            continue;
         text_set(problem, "its file %s has ", name);
         add_with_commas(problem, (unsigned long long)found.st_size);
         text_add(problem, " of ");
@@ -126,7 +145,7 @@ static bool check_digests(const char *folder, json key, json file, struct text *
     bool is_intact = content && !content_has_problem(content, problem) &&
                      content_matches(content, json_get(file, "sha256"));
     contents_free(&contents);
-    return is_intact;
+    return is_intact || has_other_line_ends(text_of(&path), file);
 }
 
 bool bundle_check_graph(const char *folder, json entry, struct text *problem) {

@@ -27,3 +27,7 @@ bool bundle_check_files(const char *folder, json entry, struct text *problem);
 
 /* Whether a data file lies where ORT allows it: below the model's folder, or its target's. */
 bool is_beside(const char *data, const char *model);
+
+/* Reads a text file as it was written, even if git has changed its line ends. Sets errno if it
+ * returns false. */
+bool bundle_read_text(const char *path, struct text *text);

@@ -32,7 +32,7 @@ static char *checked_body(const struct text *text) {
 void index_read(struct bundle_index *index, const char *folder, size_t model_size) {
     scoped_text path = {0};
     text_add(&path, "%s/" BUNDLE_INDEX "/%u.txt", folder, (unsigned long long)model_size);
-    if (!read_start(text_of(&path), MAX_BUNDLE_TEXT_BYTES, &index->text)) return;
+    if (!bundle_read_text(text_of(&path), &index->text)) return;
     char *rest = checked_body(&index->text);
     size_t most = index->text.size / CLUES_WIDTH + 1, count = 0;
     index->lines.at = (const char **)calloc(most, sizeof(char *));

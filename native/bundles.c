@@ -12,6 +12,7 @@
 #include "files.h"
 #include "log.h"
 #include "paths.h"
+#include "toolchain.h"
 
 /* How near an entry came to serving. Of all that did not serve, the nearest gives the reason.
  * One that is MATCHING is damaged, does not load, or is slower than the model. */
@@ -25,6 +26,8 @@ struct search {
     const char *folder;
     /* Only the first entry is loaded before it is checked. */
     bool has_loaded;
+    /* Portable entries are tried in a second pass, since an exact one loads faster. */
+    bool is_portable_pass, has_seen_portable;
     double nearest;
     struct text *problem;
 };
@@ -105,6 +108,10 @@ static bool has_content(struct search *search, json entry, struct sources source
     return true;
 }
 
+static bool is_portable(json entry) {
+    return json_is(json_get(entry, "portable"), "true");
+}
+
 static bool has_conditions(struct search *search, json entry) {
     json recipe = json_get(entry, "recipe");
     /* A native app cannot ask for a recipe, and one that quantizes gives other results. */
@@ -117,6 +124,9 @@ static bool has_conditions(struct search *search, json entry) {
     bool serves = entry_serves(entry, search->request->ask, &mismatch);
     /* The fewer facts differ, the nearer it is. */
     double bonus = mismatch.count ? 0.5 / (double)mismatch.count : 0;
+    if (mismatch.is_of_cpu_flags && !is_portable(entry) &&
+        !is_for_accelerator(json_get(entry, "rules")))
+        text_add(&mismatch.reason, REASON_NOT_PORTABLE);
     if (!serves)
         unfit(search, (mismatch.is_of_options ? OTHER_OPTIONS : OTHER_TOOLCHAIN) + bonus, "%s",
               text_of(&mismatch.reason));
@@ -174,6 +184,8 @@ static bool try_entry(struct search *search, const char *name) {
     scoped_text problem = {0};
     json entry = bundle_read_entry(search->folder, name, &buffer, &problem);
     if (!entry.at) return unfit(search, UNREADABLE, "%s", text_of(&problem));
+    search->has_seen_portable |= is_portable(entry);
+    if (is_portable(entry) != search->is_portable_pass) return false;
     struct sources sources = {0};
     bool serves = find_sources(search, entry, &sources) &&
                   has_content(search, entry, sources, false) && has_conditions(search, entry) &&
@@ -272,6 +284,20 @@ static bool try_bundle(struct search *search) {
     return is_served;
 }
 
+/* `named` is the list in ORTCACHE_BUNDLE. */
+static bool try_bundles(struct search *search, const char *named, struct text *bundle) {
+    scoped_string folders = strdup(named);
+    bool is_served = false;
+    for (char *rest = folders; rest && !is_served;) {
+        const char *one = strsep(&rest, ":");
+        scoped_text folder = {0};
+        if (!*one || !add_absolute_with_home(&folder, one)) continue;
+        search->folder = text_of(&folder);
+        if ((is_served = try_bundle(search))) text_set(bundle, "%s", search->folder);
+    }
+    return is_served;
+}
+
 bool bundles_serve(const struct bundle_request *request, struct text *bundle,
                    struct text *problem) {
     const char *named = variable(BUNDLE_VARIABLE);
@@ -280,15 +306,9 @@ bool bundles_serve(const struct bundle_request *request, struct text *bundle,
     search.model = request->path ? content_of_file(&search.contents, request->path)
                                  : content_of_bytes(&search.contents, request->bytes.data,
                                                     request->bytes.size);
-    scoped_string folders = search.model ? strdup(named) : NULL;
-    bool is_served = false;
-    for (char *rest = folders; rest && !is_served;) {
-        const char *one = strsep(&rest, ":");
-        scoped_text folder = {0};
-        if (!*one || !add_absolute_with_home(&folder, one)) continue;
-        search.folder = text_of(&folder);
-        if ((is_served = try_bundle(&search))) text_set(bundle, "%s", search.folder);
-    }
+    bool is_served = search.model && try_bundles(&search, named, bundle);
+    search.is_portable_pass = true;
+    if (!is_served && search.has_seen_portable) is_served = try_bundles(&search, named, bundle);
     contents_free(&search.contents);
     if (is_served) text_free(problem);
     log_line("from a bundle: %s", is_served ? "hit" : "no answer");

@@ -16,6 +16,7 @@
 #define BUNDLE_ENTRIES "entries"
 #define ENTRY_NAME_DIGITS 32
 #define REASON_BUNDLE_SLOWER "checking the model and loading its entry takes longer than a plain load"
+#define REASON_NOT_PORTABLE "; an entry from `ortcache export --portable` serves any CPU"
 
 /* client/_common/bundle_index.py */
 #define BUNDLE_INDEX "index"
@@ -67,7 +68,7 @@
     "/usr/local/cuda/lib64", \
     "/opt/rocm/lib"
 
-/* client/_host/linux_procfs.py */
+/* client/_host/linux_cpu.py */
 #define CPU_FLAG_PREFIXES \
     "sse", \
     "ssse", \
@@ -81,6 +82,104 @@
     "i8mm", \
     "bf16", \
     "fphp"
+#define ARM_FLAGS \
+    "asimd", \
+    "fphp", \
+    "asimdhp", \
+    "asimdrdm", \
+    "asimddp", \
+    "sve", \
+    "asimdfhm", \
+    "sve2", \
+    "sveaes", \
+    "svepmull", \
+    "svebitperm", \
+    "svesha3", \
+    "svesm4", \
+    "svei8mm", \
+    "svef32mm", \
+    "svef64mm", \
+    "svebf16", \
+    "i8mm", \
+    "bf16", \
+    "sme", \
+    "smei16i64", \
+    "smef64f64", \
+    "smei8i32", \
+    "smef16f32", \
+    "smeb16f32", \
+    "smef32f32", \
+    "smefa64", \
+    "sveebf16", \
+    "sve2p1", \
+    "sme2", \
+    "sme2p1"
+#define ARM_FLAG_BITS \
+    1, \
+    9, \
+    10, \
+    12, \
+    20, \
+    22, \
+    23, \
+    65, \
+    66, \
+    67, \
+    68, \
+    69, \
+    70, \
+    73, \
+    74, \
+    75, \
+    76, \
+    77, \
+    78, \
+    87, \
+    88, \
+    89, \
+    90, \
+    91, \
+    92, \
+    93, \
+    94, \
+    97, \
+    100, \
+    101, \
+    102
+#define X86_FLAGS \
+    "ssse3", \
+    "fma", \
+    "sse4_1", \
+    "sse4_2", \
+    "avx", \
+    "f16c", \
+    "sse", \
+    "sse2", \
+    "avx2", \
+    "avx512f", \
+    "avx512dq", \
+    "avx512bw", \
+    "avx512vl", \
+    "avx512_vnni", \
+    "amx_tile", \
+    "amx_int8"
+#define X86_FLAG_BITS \
+    73, \
+    76, \
+    83, \
+    84, \
+    92, \
+    93, \
+    121, \
+    122, \
+    165, \
+    176, \
+    177, \
+    190, \
+    191, \
+    203, \
+    248, \
+    249
 
 /* client/_common/environment.py */
 #define YES_WORDS \

@@ -3,12 +3,15 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 
 #include "constants.h"
 #include "differences.h"
 #include "files.h"
 #include "option_files.h"
 #include "toolchain.h"
+
+#define CPU_FACT TOOLCHAIN_PREFIX "cpu"
 
 static bool is_usable(json ask, json provider) {
     scoped_string name = json_string(json_get(provider, "name"));
@@ -138,12 +141,25 @@ static void set_portable_variable(struct text *fact, const char *value) {
     }
 }
 
-static void add_variables(struct map *facts, json ask, bool has_accelerator) {
+static bool contains_any_name(const char *string, const struct map *parts) {
+    FOR_EACH_PAIR(part, parts) {
+        if (strstr(string, part->name)) return true;
+    }
+    return false;
+}
+
+static void add_variables(struct map *facts, json entry, json ask) {
+    bool has_accelerator = is_for_accelerator(json_get(entry, "rules"));
     scoped_map variables = {0};
     scoped_text portable = {0};
     map_read(&variables, VARIABLE_PREFIX, json_get(ask, "env"));
     if (variables.failed) facts->failed = true;
+    scoped_map free_parts = {0};
+    scoped_text name = {0};
+    read_rule(&free_parts, entry, "free_variables");
     FOR_EACH_PAIR(one, &variables) {
+        text_set(&name, "%s=", one->name + strlen(VARIABLE_PREFIX));
+        if (contains_any_name(text_of(&name), &free_parts)) continue;
         if (has_accelerator) set_portable_variable(&portable, one->value);
         map_set(facts, one->name, has_accelerator ? text_of(&portable) : one->value);
     }
@@ -161,7 +177,7 @@ static void add_request_facts(struct map *facts, json entry, json ask) {
     map_read(&all, "config.", json_get(ask, "config_entries"));
     map_read(&all, "dimension.", json_get(ask, "dimensions"));
     map_read(&all, "denotation.", json_get(ask, "denotations"));
-    add_variables(&all, ask, is_for_accelerator(json_get(entry, "rules")));
+    add_variables(&all, entry, ask);
     for (json rest = json_get(ask, "providers"), one; json_next(&rest, NULL, &one);)
         add_provider(&all, ask, one);
 
@@ -178,21 +194,72 @@ static void add_request_facts(struct map *facts, json entry, json ask) {
     if (all.failed || free_prefixes.failed || text.failed) facts->failed = true;
 }
 
-static bool has_facts(json required, const struct map *ours, struct mismatch *mismatch) {
+static bool are_same(const struct map *theirs, const struct map *ours, struct mismatch *mismatch) {
+    if (map_equal(theirs, ours)) return true;
+    if (mismatch) describe_differences(theirs, ours, mismatch);
+    return false;
+}
+
+/* Removes the CPU's flags that start with one of these prefixes. */
+static void drop_flags(struct map *toolchain, const struct map *ignored) {
+    const char *cpu = map_get(toolchain, CPU_FACT);
+    if (!cpu) return;
+    scoped_string words = strdup(cpu);
+    scoped_text kept = {0};
+    scoped_text flag = {0};
+    char *rest = words;
+    if (words) text_add(&kept, "%s", strsep(&rest, " "));
+    for (const char *word; (word = strsep(&rest, " "));) {
+        text_set(&flag, "%s ", word);
+        if (!starts_with_any(text_of(&flag), ignored)) text_add(&kept, " %s", word);
+    }
+    map_set(toolchain, CPU_FACT, !words || kept.failed || flag.failed ? NULL : text_of(&kept));
+}
+
+/* Removes the kernel's release from the end of each item in the lists of devices. */
+static void drop_kernel(struct map *toolchain, const char *release) {
+    scoped_text ending = {0};
+    text_add(&ending, " %s", release);
+    FOR_EACH_PAIR(fact, toolchain) {
+        for (char *at = fact->value; ending.size && (at = strstr(at, text_of(&ending)));) {
+            const char *after = at + ending.size;
+            if (!*after || starts_with(after, ", "))
+                memmove(at, after, strlen(after) + 1);
+            else
+                at++;
+        }
+    }
+}
+
+static bool has_toolchain(json entry, json ask, struct mismatch *mismatch) {
     scoped_map theirs = {0};
-    map_read(&theirs, "", required);
-    if (map_equal(&theirs, ours)) return true;
-    if (mismatch) describe_differences(&theirs, ours, mismatch);
+    scoped_map ours = {0};
+    scoped_map ignored = {0};
+    map_read(&theirs, "", json_get(entry, "toolchain"));
+    add_toolchain_facts(&ours, ask, json_get(entry, "rules"));
+    read_rule(&ignored, entry, "cpu");
+    drop_flags(&theirs, &ignored);
+    drop_flags(&ours, &ignored);
+    scoped_string kernel = json_string(json_get(json_get(entry, "rules"), "kernel"));
+    struct utsname machine;
+    if (kernel && *kernel && uname(&machine) == 0) {
+        drop_kernel(&theirs, kernel);
+        drop_kernel(&ours, machine.release);
+    }
+    if (are_same(&theirs, &ours, mismatch)) return true;
+    map_append(&ignored, "", "");
+    drop_flags(&theirs, &ignored);
+    drop_flags(&ours, &ignored);
+    if (mismatch) mismatch->is_of_cpu_flags = map_equal(&theirs, &ours);
     return false;
 }
 
 bool entry_serves(json entry, json ask, struct mismatch *mismatch) {
-    scoped_map request = {0};
-    scoped_map toolchain = {0};
-    add_request_facts(&request, entry, ask);
-    if (!has_facts(json_get(entry, "request"), &request, mismatch)) return false;
-    add_toolchain_facts(&toolchain, ask, json_get(entry, "rules"));
-    return has_facts(json_get(entry, "toolchain"), &toolchain, mismatch);
+    scoped_map theirs = {0};
+    scoped_map ours = {0};
+    map_read(&theirs, "", json_get(entry, "request"));
+    add_request_facts(&ours, entry, ask);
+    return are_same(&theirs, &ours, mismatch) && has_toolchain(entry, ask, mismatch);
 }
 
 static void add_provider_options(struct text *text, json provider, const struct map *dropped) {

@@ -19,6 +19,8 @@
 struct mismatch {
     /* Whether an option differs. Otherwise only the toolchain does. */
     bool is_of_options;
+    /* Whether nothing differs but the CPU's instruction sets. */
+    bool is_of_cpu_flags;
     /* How many facts are in only one of the two sets. */
     size_t count;
     struct text reason;

@@ -10,7 +10,6 @@
 #include "constants.h"
 #include "files.h"
 
-/* This covers the first core in /proc/cpuinfo. The kernel queries each core that is read. */
 enum { KERNEL_FILE_BYTES = 8192 };
 
 /* Sets `line` to the first line of a kernel file, or to "" if the system lacks it. */
@@ -20,23 +19,6 @@ static void read_line(struct text *line, const char *folder, const char *name) {
     text_cut(line, 0);
     read_start(text_of(&path), KERNEL_FILE_BYTES, line);
     text_cut(line, strcspn(text_of(line), "\n"));
-}
-
-void add_cpu_features(struct text *text) {
-    static const char *const prefixes[] = {CPU_FLAG_PREFIXES};
-    struct utsname machine = {0};
-    scoped_text info = {0};
-    scoped_map chosen = {0};
-    uname(&machine);
-    read_start("/proc/cpuinfo", KERNEL_FILE_BYTES, &info);
-    const char *line = strstr(text_of(&info), "\nflags");
-    if (!line) line = strstr(text_of(&info), "\nFeatures");
-    scoped_string flags = line ? strndup(line + 1, strcspn(line + 1, "\n")) : NULL;
-    for (char *rest = flags, *flag; (flag = strsep(&rest, ":" SPACES));)
-        if (has_any_prefix(flag, prefixes, COUNT(prefixes))) map_append(&chosen, flag, "");
-    map_merge(&chosen);
-    text_add(text, "%s", machine.machine);
-    FOR_EACH_PAIR(flag, &chosen) text_add(text, " %s", flag->name);
 }
 
 /* Adds the paths as names, in the order of their bytes. glob's own order depends on the locale. */

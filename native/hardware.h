@@ -1,10 +1,7 @@
-/* Describes the CPU and the accelerators, as client/_host/linux_procfs.py and gpu.py do. */
+/* Describes the accelerators, as client/_host/linux_procfs.py and gpu.py do. */
 #pragma once
 
 #include "map.h"
-
-/* Adds the architecture and the instruction sets that can affect an artifact. */
-void add_cpu_features(struct text *text);
 
 /* Adds each GPU and NPU with its driver's version as a value, without loading any driver. */
 void list_accelerators(struct map *found);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "constants.h"
+#include "cpu.h"
 #include "facts.h"
 #include "files.h"
 #include "hardware.h"

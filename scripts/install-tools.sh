@@ -17,6 +17,7 @@
 #   node/              onnxruntime-node
 #   native-apps/       sherpa-onnx and onnxruntime-genai
 #   seaweedfs/         an S3 server
+#   dask/              Dask's cluster, for the example that spreads builds over machines
 #   openvino-shipped/  onnxruntime-openvino as it comes (x86-64 only)
 #   openvino/          the same, with the frontend that it needs to load its own artifacts
 #   plugins/           the newest onnxruntime with the QNN and WebGPU plugins (x86-64 only)
@@ -66,6 +67,7 @@ conda python2.7 python=2.7
 venv guests "$PYTHON" onnxruntime gevent eventlet wrapt pytest pytest-socket freezegun pyfakefs
 venv extensions "$PYTHON" onnxruntime onnxruntime-extensions ipykernel
 conda fish fish
+venv dask "$PYTHON" distributed
 earlier_release 0.1.0 fdf3a9e
 earlier_release 0.2.0 393aae4
 venv piper "$PYTHON" piper-tts

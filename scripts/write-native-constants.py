@@ -21,7 +21,7 @@ from ortcache._common import (
     protocol,
     toolchain_facts,
 )
-from ortcache._host import linux, linux_procfs
+from ortcache._host import linux, linux_cpu
 from ortcache._ort import describing
 from ortcache._resolvers import bundles, connection, copies, daemon, launch, loans, records
 
@@ -46,6 +46,7 @@ CONSTANTS = {
         "BUNDLE_ENTRIES": bundle_format.ENTRIES,
         "ENTRY_NAME_DIGITS": bundle_format.NAME_DIGITS,
         "REASON_BUNDLE_SLOWER": bundle_format.SLOWER,
+        "REASON_NOT_PORTABLE": bundle_format.NOT_PORTABLE,
     },
     bundle_index: {
         "BUNDLE_INDEX": bundle_index.FOLDER,
@@ -76,7 +77,13 @@ CONSTANTS = {
     },
     log: {"SECRET_WORDS": log.SECRET_WORDS},
     linux: {"LIBRARY_FOLDERS": linux.LIBRARY_FOLDERS},
-    linux_procfs: {"CPU_FLAG_PREFIXES": linux_procfs._X86 + linux_procfs._ARM},
+    linux_cpu: {
+        "CPU_FLAG_PREFIXES": linux_cpu.PREFIXES,
+        "ARM_FLAGS": tuple(linux_cpu.ARM_BITS),
+        "ARM_FLAG_BITS": tuple(linux_cpu.ARM_BITS.values()),
+        "X86_FLAGS": tuple(linux_cpu.X86_BITS),
+        "X86_FLAG_BITS": tuple(linux_cpu.X86_BITS.values()),
+    },
     environment: {
         "YES_WORDS": environment.YES,
         "NO_WORDS": environment.NO,

@@ -20,6 +20,12 @@ from ortcache.config.settings import Remote
 
 _ANY_REGION = "https://s3.amazonaws.com"
 _WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed")
+_ENDPOINT = re.compile(r"(\w+_)?endpoint(_url)?")
+# By scheme, the variables that count before an option, and those that count after it.
+_ENDPOINT_VARIABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "s3": (("AWS_ENDPOINT_URL_S3",), ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")),
+    "az": ((), ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")),
+}
 # obstore counts its timeouts from the start of a request, which would abort the transfer of a large
 # file and leave it without a retry. The daemon watches the progress instead.
 _NO_LIMIT = timedelta(days=1)
@@ -48,7 +54,7 @@ def is_absent(error: Exception) -> bool:
     have other codes. The answer to a HEAD has no code, so a GET must have ruled those out first.
     """
     if isinstance(error, FileNotFoundError):
-        return "NoSuchBucket" not in str(error)
+        return not re.search("NoSuchBucket|ContainerNotFound", str(error))
     text = str(error)
     code = re.search(r"<Code>(\w+)</Code>", text)
     is_denied = code[1] == "AccessDenied" if code else "HEAD" in text
@@ -74,8 +80,10 @@ def right_region(settings: Remote, error: Exception) -> str | None:
 
 
 def _endpoint(settings: Remote) -> str | None:
-    names = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-    found = (settings.options.get("endpoint"), *map(os.environ.get, names))
+    """The endpoint that obstore uses. S3's own variable goes even before the option."""
+    options = (value for name, value in settings.options.items() if _ENDPOINT.fullmatch(name))
+    first, others = _ENDPOINT_VARIABLES.get(urlsplit(str(settings.url)).scheme, ((), ()))
+    found = (*map(os.environ.get, first), *options, *map(os.environ.get, others))
     return next((str(one) for one in found if one), None)
 
 

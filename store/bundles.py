@@ -47,6 +47,8 @@ Blocks = Callable[[], Iterator[bytes]]
 # Every file has this time, so that equal bundles make equal image layers. Zip starts in 1980.
 EPOCH = 315_619_200
 _PARTIAL = ".ortcache-partial"
+# Without this file, git may take a tensor for text, and change its line ends.
+_GIT_ATTRIBUTES = ".gitattributes"
 # This must divide content.PIECE_BYTES, so that no block belongs to two digests.
 _BLOCK_BYTES = 1 << 20
 _SYNCS_AT_ONCE = 8
@@ -58,7 +60,7 @@ _LINKED_BRANCH = (
 )
 _USAGE_HINT = "name a bundle, or a new or empty folder, and then the models"
 # Two entries that agree in these parts serve the same requests.
-_CONDITIONS = ("source", "request", "toolchain", "recipe")
+_CONDITIONS = ("source", "request", "toolchain", "recipe", "portable")
 
 
 def source(paths: list[str], digests: content.Digests) -> list[Json]:
@@ -144,6 +146,8 @@ class Writer:
             raise OrtcacheError(f"{root} cannot be added to: {error}", _USAGE_HINT) from error
         except Unfit:
             self._write_marker()
+        if not os.path.lexists(root / _GIT_ATTRIBUTES):
+            self._put(_GIT_ATTRIBUTES, _from_bytes(b"* -text\n"))
 
     def copy(self, wanted: Json, artifact: Stored, clues: str) -> Json:
         """Add the files that the bundle lacks, and return the entry to commit. Raises DamagedFile.
@@ -159,7 +163,7 @@ class Writer:
             if (
                 old
                 and _serve_same_requests(old, wanted)
-                and old.get("slower") == wanted.get("slower")
+                and all(old.get(part) == wanted.get(part) for part in ("slower", "rules"))
             ):
                 expected, old_files = _lay_out(checked, old)
                 if expected == old:
@@ -207,7 +211,7 @@ class Writer:
     def _write_marker(self) -> None:
         """Make a bundle of an empty folder, or of one that has lost its marker."""
         root = self._root
-        others = set(os.listdir(root)) - {"lost+found", _PARTIAL, MARKER}
+        others = set(os.listdir(root)) - {"lost+found", _PARTIAL, _GIT_ATTRIBUTES, MARKER}
         has_entries = any(_ENTRY_NAME.fullmatch(file.name) for file in root.glob(f"{ENTRIES}/*"))
         if others and not has_entries:
             text = f"{root} is no bundle, and holds other files, such as {min(others)}"
@@ -430,7 +434,7 @@ def _model_size(entry: Json) -> int:
 
 
 def _serve_same_requests(entry: Json, other: Json) -> bool:
-    return all(entry.get(part) == other[part] for part in _CONDITIONS)
+    return all(entry.get(part) == other.get(part) for part in _CONDITIONS)
 
 
 def _has_outdated_recipe(entry: Json, newer: Json) -> bool:

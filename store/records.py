@@ -27,6 +27,8 @@ EP_CACHE = "cache"
 TENSOR = ".tensor"
 # The load time that a lent folder is assumed to save. Its compile happens in a run, unmeasured.
 ASSUMED_LOAN_SECONDS = 60.0
+# The holder of a claim in the shared cache rewrites it this often.
+CLAIM_RENEWAL_SECONDS = 5.0
 
 
 class FolderName(NamedTuple):

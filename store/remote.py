@@ -1,10 +1,7 @@
-"""Uploading artifacts to the shared cache and downloading them, on object storage or a folder.
-
-    v1/files/<sha256>         each distinct file once
-    v1/manifests/<key>.json   written last, so an artifact is there whole or not at all
+"""Uploading artifacts to the shared cache and downloading them. ``objects.py`` has its layout.
 
 Every file is checked in both directions: against the store's checksum when it is uploaded, and
-against its SHA-256 when it is downloaded.
+against its SHA-256 when it is downloaded. A signature is checked before anything is downloaded.
 
 This runs in a worker process of its own, which the daemon can end at any time.
 """
@@ -12,43 +9,48 @@ This runs in a worker process of its own, which the daemon can end at any time.
 import hashlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import unquote
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
-import obstore
 import xxhash
 from msgspec.structs import replace
-from obstore.store import LocalStore
 
 from ortcache import host
 from ortcache._common import paths
-from ortcache._common.protocol import OrtcacheError, one_line
+from ortcache._common.protocol import OrtcacheError
 from ortcache.config.settings import Remote
-from ortcache.store import artifacts, bucket, integrity
+from ortcache.store import artifacts, integrity, remote_extra
 from ortcache.store.artifacts import Manifest
+from ortcache.store.claims import COLLECTING, Claim
 from ortcache.store.integrity import DamagedFile
+from ortcache.store.objects import FILES, MANIFESTS, UPLOADS, Corrupt, Objects
 from ortcache.store.records import TENSOR, StoredFile
 
-MAX_MANIFEST_BYTES = 16 << 20
+if TYPE_CHECKING:
+    from ortcache.store.signing import Signer
+
 # Parts in flight are all the memory that a transfer needs. S3 takes 10,000 parts at most.
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 MAX_PARTS = 9_000
 DOWNLOAD_CHUNK_BYTES = 1 << 20
+# If this many machines in turn have not delivered, the model probably fails on all of them.
+MAX_BUILDERS_AWAITED = 2
 _TENSOR = re.compile("[0-9a-f]{32}" + re.escape(TENSOR))
-_SECRET = re.compile("secret|key|token|password|sas|account|signature", re.IGNORECASE)
 
+Json = dict[str, Any]
 Progress = Callable[[int, int], None]
 
 
-class Corrupt(OrtcacheError):
-    """The remote is reachable, but one of its entries is damaged."""
+class Untrusted(OrtcacheError):
+    """An entry lacks the signature that the settings require."""
 
-    kind = "corrupt"
+    kind = "untrusted"
 
 
 class NoRoom(OrtcacheError):
@@ -74,27 +76,20 @@ class Entry(msgspec.Struct, frozen=True):
 class SharedCache:
     def __init__(self, settings: Remote) -> None:
         self._settings = settings
-        self._store: Any = None
-        self._region: str | None = None
-        # The path, if the remote is a folder.
-        self._folder = None
-        if settings.url and settings.url.startswith("file://"):
-            folder = settings.url.removeprefix("file://")
-            self._folder = folder if os.path.isdir(folder) else unquote(folder)
+        self._objects = Objects(settings)
+        self._claim: Claim | None = None
 
-    def push(self, folder: Path, places: dict[str, str], force: bool, progress: Progress) -> int:
+    def push(
+        self, keys: list[str], folder: Path, places: dict[str, str], force: bool, progress: Progress
+    ) -> int:
         """Upload the files in ``places`` as one artifact, and return how many bytes were sent.
 
-        Raises DamagedFile, also if the remote has the artifact already. With ``force``, files are
-        sent even if the remote has them.
+        It gets an entry under each key, unless the first has one. Raises DamagedFile, also in that
+        case. With ``force``, files are sent even if the remote has them.
         """
         manifest = artifacts.read_manifest(folder)
         if manifest is None or not places.keys() <= manifest.files.keys():
             raise Corrupt("the artifact was removed meanwhile")
-        if self._folder:
-            # The daemon's own umask would shut the team out. Follow the folder's mode instead.
-            mode = os.stat(self._folder).st_mode if os.path.isdir(self._folder) else 0o755
-            os.umask(~mode & 0o777 | 0o002)
         total, done, sent = sum(manifest.files[name].size for name in places), 0, 0
 
         def report(bytes_of_file: int = 0) -> None:
@@ -104,32 +99,76 @@ class SharedCache:
             name: _checked_blob(name, Path(place), manifest.files[name], report)
             for name, place in places.items()
         }
-        with self._connected():
+        with self._objects.connected(to_write=True):
             # Asked even with ``force``, since this request finds the bucket's region.
-            if self._is_complete(manifest.key, report) and not force:
+            if self._is_complete(keys[0], report) and not force:
                 return 0
-            for name, blob in blobs.items():
-                if force or not self._has(blob, report):
-                    self._upload(name, Path(places[name]), manifest.files[name], blob, report)
-                    sent += blob.size
-                done += blob.size
-            entry = msgspec.json.encode(Entry(replace(manifest, files={}), blobs))
-            obstore.put(self._store, _manifest_name(manifest.key), entry)
-            return sent + len(entry)
+            with self._protected_from_gc(blobs, report):
+                for name, blob in blobs.items():
+                    if force or not self._has(blob, report):
+                        self._upload(name, Path(places[name]), manifest.files[name], blob, report)
+                        sent += blob.size
+                    done += blob.size
+                for key in reversed(keys):
+                    sent += self._write_entry(Entry(replace(manifest, key=key, files={}), blobs))
+            return sent
+
+    def claim(
+        self, keys: list[str], seconds: float, progress: Progress
+    ) -> Literal["claimed", "present", "unclaimed"]:
+        """Wait while another machine builds one of these keys, for at most so many seconds.
+
+        A machine that uploads its builds then takes the claim, unless an entry has appeared.
+        ``progress`` is called only while it waits.
+        """
+        may_take, deadline = self._settings.upload, time.monotonic() + seconds
+        if self._objects.is_missing and not may_take:
+            return "unclaimed"
+        self._claim = claim = Claim(self._objects, keys[0])
+        with self._objects.connected(to_write=may_take):
+            while True:
+                is_held = claim.is_held_by_another()
+                if is_held and not may_take and claim.looks_abandoned():
+                    is_held = False
+                # A holder uploads before it releases, so the entry is looked for last.
+                if not is_held and may_take and not self._has_usable_entry(keys):
+                    is_held = not claim.take()
+                if self._has_usable_entry(keys):
+                    claim.release()
+                    return "present"
+                if claim.is_ours:
+                    return "claimed"
+                is_futile = len(claim.other_owners) > MAX_BUILDERS_AWAITED
+                # A claim that can be neither taken nor seen is one that we have no right to read.
+                is_futile |= not (claim.other_owners or claim.is_held_by_another())
+                if not is_held or is_futile or time.monotonic() > deadline:
+                    return "unclaimed"
+                progress(0, 0)
+                claim.pause()
+
+    def renew_claim(self) -> None:
+        if self._claim and self._claim.is_ours:
+            with self._objects.connected():
+                self._claim.renew()
+
+    def release_claim(self) -> None:
+        if self._claim and self._claim.is_ours:
+            with self._objects.connected():
+                self._claim.release()
 
     def pull(
-        self, key: str, folder: Path, pool: Path, room: int, progress: Progress
+        self, keys: list[str], folder: Path, pool: Path, room: int, progress: Progress
     ) -> tuple[Manifest, dict[str, str]] | None:
-        """Download an artifact into ``folder``, and return its manifest and checksums.
+        """Download the artifact of the first of these keys that has one into ``folder``.
 
-        Return None if the remote does not have it. Tensors that the local ``pool`` already has are
+        Return its manifest and checksums, or None. Tensors that the local ``pool`` already has are
         copied from there. ``room`` is the most bytes that the artifact may take.
         """
-        if self._folder and not os.path.isdir(self._folder):
+        if self._objects.is_missing:
             return None
-        with self._connected():
-            entry = self._entry(key)
-            if entry is None:
+        with self._objects.connected():
+            entries = map(partial(self._entry, trusted_keys=self._trusted_keys), keys)
+            if not (entry := next(filter(None, entries), None)):
                 return None
             total = sum(blob.size for blob in entry.blobs.values())
             if total > room:
@@ -157,15 +196,44 @@ class SharedCache:
                 done += blob.size
             return entry.manifest, checksums
 
-    def _entry(self, key: str) -> Entry | None:
-        if (found := self._get(_manifest_name(key))) is None:
+    @cached_property
+    def _signer(self) -> "Signer | None":
+        if not self._settings.signing_key:
             return None
-        if found.meta["size"] > MAX_MANIFEST_BYTES:
-            raise Corrupt("its manifest is too large")
+        with remote_extra.required():
+            from ortcache.store.signing import Signer
+        return Signer(self._settings.signing_key)
+
+    @property
+    def _trusted_keys(self) -> list[str]:
+        """A machine that signs its uploads must not download and sign what anybody has written."""
+        if not self._settings.trusted_keys and self._settings.upload and self._signer:
+            return [self._signer.public_key]
+        return list(self._settings.trusted_keys)
+
+    def _document(self, key: str) -> Json | None:
+        if (text := self._objects.read(_manifest_name(key))) is None:
+            return None
         try:
-            entry = msgspec.json.decode(bytes(found.bytes()), type=Entry)
+            return msgspec.json.decode(text, type=Json)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise Corrupt(f"its manifest cannot be read: {error}") from error
+
+    def _entry(self, key: str, trusted_keys: list[str]) -> Entry | None:
+        """With no ``trusted_keys``, it need not be signed."""
+        if (document := self._document(key)) is None:
+            return None
+        if trusted_keys:
+            with remote_extra.required():
+                from ortcache.store import signing
+            if problem := signing.refusal(document, trusted_keys):
+                raise Untrusted(problem)
+        try:
+            entry = msgspec.convert(document, Entry)
         except msgspec.MsgspecError as error:
             raise Corrupt(f"its manifest cannot be read: {error}") from error
+        if entry.manifest.key != key and trusted_keys:
+            raise Untrusted("it was signed for another key, and has been moved")
         if entry.manifest.key != key:
             raise Corrupt("its manifest belongs to another key")
         for name in entry.blobs:
@@ -173,13 +241,50 @@ class SharedCache:
                 raise Corrupt(f"its manifest names {name!r}, which is outside the artifact")
         return entry
 
+    def _has_usable_entry(self, keys: list[str]) -> bool:
+        for key in keys:
+            with suppress(Corrupt, Untrusted):
+                if self._entry(key, self._trusted_keys):
+                    return True
+        return False
+
     def _is_complete(self, key: str, report: Callable[[], None]) -> bool:
-        """Whether the remote has this artifact with all its files."""
+        """Whether the remote has this artifact with all its files, and our signature if we sign."""
         try:
-            entry = self._entry(key)
-        except Corrupt:
+            entry = self._entry(key, [self._signer.public_key] if self._signer else [])
+        except (Corrupt, Untrusted):
             return False
         return entry is not None and all(self._has(blob, report) for blob in entry.blobs.values())
+
+    def _write_entry(self, entry: Entry) -> int:
+        """Return its size. An entry that differs only in its timings keeps its signatures."""
+        key, document = entry.manifest.key, msgspec.json.decode(msgspec.json.encode(entry))
+        with suppress(Corrupt):
+            if (old := self._document(key)) and _without_timings(old) == _without_timings(document):
+                document = old
+        text = msgspec.json.encode(self._signer.signed(document) if self._signer else document)
+        self._objects.put(_manifest_name(key), text)
+        return len(text)
+
+    @contextmanager
+    def _protected_from_gc(
+        self, blobs: dict[str, Blob], report: Callable[[], None]
+    ) -> Iterator[None]:
+        """Keep `gc --remote` from deleting these files, as ``remote_gc.py`` explains."""
+        name = f"{UPLOADS}/{os.urandom(16).hex()}"
+        self._objects.put(name, "".join(f"{blob.sha256}\n" for blob in blobs.values()).encode())
+        try:
+            collecting = Claim(self._objects, COLLECTING)
+            while collecting.is_held_by_another():
+                report()
+                collecting.pause()
+            # Otherwise every later upload would wait for a gc that has died.
+            if collecting.has_run_out() and collecting.take():
+                collecting.release()
+            yield
+        finally:
+            with suppress(Exception):  # gc removes it after a day
+                self._objects.withdraw(name)
 
     def _has(self, blob: Blob, report: Callable[[], None]) -> bool:
         """Whether the remote has an intact copy of this file.
@@ -187,33 +292,17 @@ class SharedCache:
         A copy in a folder is read and compared. Object storage guards its content with checksums
         of its own and charges for downloads, so there only the size is compared.
         """
-        if self._folder:
-            path, digests = Path(self._folder, _blob_name(blob)), _Digests()
+        if self._objects.folder:
+            path, digests = Path(self._objects.folder, _blob_name(blob)), _Digests()
             for block in _blocks_if_readable(path):
                 digests.update(block)
                 report()
             return path.exists() and digests.blob() == blob
-        try:
-            return obstore.head(self._store, _blob_name(blob))["size"] == blob.size
-        except Exception as error:
-            if bucket.is_absent(error):
-                return False
-            raise
-
-    def _get(self, name: str) -> Any:
-        """Return the object, or None. If the region is wrong, find the right one and try again."""
-        try:
-            return obstore.get(self._store, name)
-        except Exception as error:
-            if bucket.is_absent(error):
-                return None
-            if self._region or not (region := bucket.right_region(self._settings, error)):
-                raise
-        self._region, self._store = region, bucket.open_store(self._settings, region)
-        return self._get(name)
+        found = self._objects.head(_blob_name(blob))
+        return found is not None and found.size == blob.size
 
     def _download(self, name: str, blob: Blob) -> Iterator[Any]:
-        if (found := self._get(_blob_name(blob))) is None:
+        if (found := self._objects.get(_blob_name(blob))) is None:
             raise Corrupt(f"its copy of {name} is missing")
         if found.meta["size"] != blob.size:
             raise Corrupt(f"its copy of {name} has the wrong size")
@@ -235,39 +324,12 @@ class SharedCache:
             if checksum.hexdigest() != expected.checksum:
                 raise DamagedFile(name)
 
-        obstore.put(
-            self._store,
+        self._objects.put(
             _blob_name(blob),
             parts() if blob.size > part_bytes else b"".join(parts()),
             chunk_size=part_bytes,
             max_concurrency=PARTS_IN_FLIGHT,
         )
-
-    @contextmanager
-    def _connected(self) -> Iterator[None]:
-        """Open the remote if necessary, and turn its errors into messages without secrets."""
-        try:
-            if self._store is None:
-                folder = self._folder and LocalStore(self._folder, mkdir=True)
-                self._store = folder or bucket.open_store(self._settings)
-            yield
-        except OrtcacheError:
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:
-                raise  # an error of the local disk
-            raise OrtcacheError(self._redacted(error)) from None
-
-    def _redacted(self, error: Exception) -> str:
-        # What follows the first paragraph is a dump of the request; a server's reply may echo keys.
-        text = str(error).partition("\n\nDebug source")[0]
-        code = re.search(r"<Code>(\w+)</Code>", text)
-        text = text.partition("<")[0] + (code[1] if code else "")
-        text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
-        for name, value in {**os.environ, **self._settings.options}.items():
-            if _SECRET.search(name) and len(str(value)) >= 4:
-                text = text.replace(str(value), "***")
-        return one_line(text, 400)
 
 
 class _Digests:
@@ -304,9 +366,20 @@ def _blocks_if_readable(file: Path) -> Iterator[memoryview]:
         yield from artifacts.blocks(file)
 
 
+def _without_timings(document: Json) -> Any:
+    """An entry without its signatures and its builder's timings, or None if it is malformed."""
+    try:
+        entry = msgspec.convert(document, Entry)
+    except msgspec.MsgspecError:
+        return None
+    if not document.keys() <= {*Entry.__struct_fields__, "signatures"}:
+        return None
+    return replace(entry.manifest, plain_seconds=0, load_seconds=0), entry.blobs
+
+
 def _manifest_name(key: str) -> str:
-    return f"v1/manifests/{key}.json"
+    return f"{MANIFESTS}/{key}.json"
 
 
 def _blob_name(blob: Blob) -> str:
-    return f"v1/files/{blob.sha256}"
+    return f"{FILES}/{blob.sha256}"

@@ -9,10 +9,9 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, Literal
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -36,11 +35,9 @@ from ortcache.model.traversal import graphs
 from ortcache.store import artifacts
 from ortcache.store.paths import write_atomically
 from ortcache.store.records import StoredFile
-from ortcache.workers import indexing
+from ortcache.workers import indexing, transfers
 from ortcache.workers.process import failure_of
 from ortcache.workers.snapshot import snapshot
-
-PROGRESS_SECONDS = 0.1
 
 
 def stamp(
@@ -144,42 +141,6 @@ def quantize(source: str, target: str) -> None:
         raise ModelError(f"{type(error).__name__}: {error}") from error
 
 
-def pull(remote: Any, key: str, folder: str, pool: str, room: int) -> Any:
-    return _shared_cache(remote).pull(key, Path(folder), Path(pool), room, _Progress())
-
-
-def push(remote: Any, folder: str, places: dict[str, str], force: bool) -> Any:
-    return _shared_cache(remote).push(Path(folder), places, force, _Progress())
-
-
-def _shared_cache(remote: dict[str, Any]) -> Any:
-    from ortcache.config.settings import Remote
-
-    try:
-        from ortcache.store.remote import SharedCache
-    except ModuleNotFoundError as error:
-        raise OrtcacheError(
-            "obstore is not installed; install the extra ortcache[remote]"
-        ) from error
-    except ImportError as error:
-        raise OrtcacheError(f"obstore does not work here: {error}") from error
-    return SharedCache(Remote(**remote))
-
-
-class _Progress:
-    """Reports a transfer's progress to the daemon, at most once in ``PROGRESS_SECONDS``."""
-
-    replies: TextIO
-
-    def __init__(self) -> None:
-        self.last = 0.0
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() - self.last > PROGRESS_SECONDS:
-            self.last = time.monotonic()
-            print(json.dumps({"progress": [done, total]}), file=self.replies, flush=True)
-
-
 TASKS: dict[str, Callable[..., Any]] = {
     task.__name__: task
     for task in (
@@ -195,8 +156,11 @@ TASKS: dict[str, Callable[..., Any]] = {
         seal,
         check,
         quantize,
-        pull,
-        push,
+        transfers.pull,
+        transfers.push,
+        transfers.claim,
+        transfers.renew_claim,
+        transfers.release_claim,
     )
 }
 
@@ -221,7 +185,7 @@ def _answer(job: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     host.allow_long_paths()
     # Keep standard output for the replies. Whatever a library prints goes to standard error.
-    _Progress.replies = replies = os.fdopen(os.dup(1), "w")
+    transfers.Progress.replies = replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:

@@ -47,7 +47,8 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 # artifact is unusable.
 FailureKind = Literal[
     "refused", "bypassed", "oversize", "unsound", "crashed", "file", "changed", "setup", "provider",
-    "memory", "killed", "timeout", "disk", "internal", "corrupt", "damaged", "cancelled",
+    "memory", "killed", "timeout", "disk", "internal", "corrupt", "untrusted", "damaged",
+    "cancelled",
 ]  # fmt: skip
 Progress = Callable[[int, int], None]
 

@@ -109,6 +109,7 @@ def describe_runtime(ort: Any) -> dict[str, Any]:
         "build": ort.get_build_info(),
         "folder": os.path.dirname(os.path.abspath(ort.__file__)),
         "providers": ort.get_available_providers(),
+        "machine": os.uname().machine if sys.platform == "darwin" else None,
     }
 
 

@@ -37,6 +37,11 @@ class Task:
     done: threading.Event = field(default_factory=threading.Event)
     # Returns how many more bytes the task may write to the disk.
     room: Callable[[], int] = lambda: 1 << 62
+    # For a build: whether it may wait for another machine's. While it does, it steps aside for
+    # other builds, and afterwards tries to resume until that returns True.
+    may_wait: Callable[[], bool] = lambda: True
+    step_aside: Callable[[], None] = lambda: None
+    resume: Callable[[], bool] = lambda: True
     workers: WorkerGroup = field(init=False)
 
     def announce(self, doing: str) -> None:

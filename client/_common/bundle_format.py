@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from ortcache import _host
-from ortcache._common import content, paths
+from ortcache._common import content, facts, paths
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import OrtcacheError, decode
 from ortcache._common.signature import SIZE, signature
@@ -25,6 +25,7 @@ NAME_DIGITS = 32
 # How near an entry came to serving. Of all that did not serve, the nearest gives the reason.
 ABSENT, UNREADABLE, OTHER_CONTENT, OTHER_OPTIONS, OTHER_TOOLCHAIN, DAMAGED = range(6)
 SLOWER = "checking the model and loading its entry takes longer than a plain load"
+NOT_PORTABLE = "; an entry from `ortcache export --portable` serves any CPU"
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -83,18 +84,34 @@ def read_entry(folder: str, name: str) -> Json:
     raise Unfit(f"{ENTRIES}/{name} is damaged")
 
 
+def describe_mismatch(entry: Json, before: facts.Facts, after: facts.Facts) -> tuple[str, str]:
+    """As ``facts.describe_change``, with a hint if a portable entry would have served."""
+    kind, reason = facts.describe_change(before, after)
+    any_cpu = entry["rules"] | {"cpu": [""]}
+    is_of_cpu = facts.narrowed(before, any_cpu, "") == facts.narrowed(after, any_cpu, "")
+    can_be_portable = not (entry["rules"]["drivers"] or entry.get("portable"))
+    return kind, reason + NOT_PORTABLE if is_of_cpu and can_be_portable else reason
+
+
+def read_text(path: str) -> bytes:
+    """Read a text file as it was written, even if git has changed its line ends."""
+    with open(path, "rb") as file:
+        return file.read().replace(b"\r\n", b"\n")
+
+
 def check_sizes(folder: str, entry: Json) -> None:
     for name, file in entry["files"].items():
         if not (seen := signature(f"{folder}/{name}")):
             raise Unfit(f"its file {name} is missing", DAMAGED)
-        if seen[SIZE] != file["size"]:
+        if seen[SIZE] != file["size"] and not _has_other_line_ends(f"{folder}/{name}", file):
             raise Unfit(f"its file {name} has {seen[SIZE]:,} of {file['size']:,} bytes", DAMAGED)
 
 
 def check_digests(folder: str, files: Json, digests: content.Digests) -> None:
     found = digests.of(f"{folder}/{name}" for name in files)
     for name, file in files.items():
-        if found[f"{folder}/{name}"] != file["sha256"]:
+        path = f"{folder}/{name}"
+        if found[path] != file["sha256"] and not _has_other_line_ends(path, file):
             raise Unfit(f"its file {name} does not match its SHA-256", DAMAGED)
 
 
@@ -113,10 +130,16 @@ def settings_digest() -> str | None:
         return None
 
 
+def _has_other_line_ends(path: str, file: Json) -> bool:
+    """Whether it is a JSON file that differs from its description in nothing else."""
+    if not (path.endswith(".json") and os.path.isfile(path)):
+        return False
+    return bool([content.sha256(read_text(path)).hexdigest()] == file["sha256"])
+
+
 def _read(folder: str, name: str) -> tuple[Json, bytes]:
     try:
-        with open(f"{folder}/{name}", "rb") as file:
-            text = file.read()
+        text = read_text(f"{folder}/{name}")
         found = decode(text.decode().removeprefix("\ufeff").strip())
         if found["format"] > FORMAT:
             raise Later(

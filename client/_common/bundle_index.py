@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 
-from ortcache._common import content
+from ortcache._common import bundle_format, content
 from ortcache._common.embedding import reraise_app_exception
 
 TYPE_CHECKING = False
@@ -40,8 +40,7 @@ def file_name(size: int) -> str:
 def read(folder: str, size: int) -> list[str]:
     """The lines for models of this size, or none if their file is missing or damaged."""
     try:
-        with open(f"{folder}/{file_name(size)}", "rb") as file:
-            checksum, _, body = file.read().partition(b"\n")
+        checksum, _, body = bundle_format.read_text(f"{folder}/{file_name(size)}").partition(b"\n")
     except OSError as error:
         reraise_app_exception(error)
         return []

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     Facts = dict[str, str]
 
 TOOLCHAIN, VARIABLE = "toolchain.", "variable."
+CPU_FACT = TOOLCHAIN + "cpu"
 ENABLE_ALL = 99
 # A reason names at most this many facts.
 SHOWN = 3
@@ -82,6 +83,9 @@ def of_request(ask: Ask, rules: Rules) -> Facts:
         # ORT starts every device that is chosen, but not every plugin that is only named.
         if provider.get("devices") and provider["name"] not in CPU_PROVIDERS:
             found[f"devices.{short}"] = len(provider["devices"])
+    for name in ask.get("env", ()):
+        if any(part in f"{name}=" for part in rules.get("free_variables", ())):
+            del found[VARIABLE + name]
     free = tuple(rules["free"])
     return {name: str(v) for name, v in found.items() if not f"{name}={v}".startswith(free)}
 
@@ -95,6 +99,20 @@ def of_toolchain(ask: Ask, rules: Rules) -> Facts:
         if (driver := rules["drivers"].get(provider["name"])) is not None:
             found |= toolchain_facts.hardware(provider, _host.gpus(driver) if driver else ())[0]
     return {TOOLCHAIN + name: value for name, value in found.items()}
+
+
+def narrowed(toolchain: Facts, rules: Rules, kernel: str) -> Facts:
+    """A toolchain without what the rules say makes no difference. ``kernel`` is its machine's."""
+    found = dict(toolchain)
+    if CPU_FACT in found:
+        machine, *flags = found[CPU_FACT].split(" ")
+        ignored = tuple(rules.get("cpu", ()))
+        kept = (flag for flag in flags if not f"{flag} ".startswith(ignored))
+        found[CPU_FACT] = " ".join([machine, *kept])
+    if rules.get("kernel"):
+        for name, value in found.items():
+            found[name] = ", ".join(one.removesuffix(f" {kernel}") for one in value.split(", "))
+    return found
 
 
 def published(facts: Facts) -> Facts:
@@ -113,9 +131,14 @@ def mismatch(entry: Conditions, ask: Ask) -> tuple[Facts, Facts] | None:
         ask = {**ask, "digests": option_digests.of_ask(ask)}
     if (found := published(of_request(ask, entry["rules"]))) != entry["request"]:
         return entry["request"], found
-    if (found := of_toolchain(ask, entry["rules"])) != entry["toolchain"]:
-        return entry["toolchain"], found
-    return None
+    return toolchain_mismatch(entry, ask)
+
+
+def toolchain_mismatch(entry: Conditions, ask: Ask) -> tuple[Facts, Facts] | None:
+    rules = entry["rules"]
+    theirs = narrowed(entry["toolchain"], rules, rules.get("kernel", ""))
+    ours = narrowed(of_toolchain(ask, rules), rules, _host.kernel_release())
+    return None if theirs == ours else (theirs, ours)
 
 
 def load_options(entry: Conditions, ask: Ask) -> LoadOptions:

@@ -28,6 +28,7 @@ class Runtime(_Runtime, total=False):
     """The onnxruntime that an app has loaded."""
 
     library: str | None
+    machine: str
 
 
 class PluginFields(TypedDict, total=False):
@@ -204,13 +205,19 @@ class SummaryLine(TypedDict):
     unbundled: str | None
 
 
-class Rules(TypedDict):
-    """How to turn a request into facts. ``docs/bundles.md`` explains each field."""
-
+class _Rules(TypedDict):
     free: list[str]
     dropped: list[str]
     libraries: list[str]
     drivers: dict[str, str]
+
+
+class Rules(_Rules, total=False):
+    """How to turn a request into facts. ``docs/bundles.md`` explains each field."""
+
+    free_variables: list[str]
+    cpu: list[str]
+    kernel: str
 
 
 class Conditions(TypedDict):

@@ -41,6 +41,8 @@ UNMEASURED = "unmeasured"
 SKIPPED = SMALL, NO_GAIN = ("small", "no gain")
 # The kinds of miss in the state "building" for which no build is queued yet.
 UNQUEUED = ("reading", "changing")
+# The kind of miss for a `push` that does not wait for another machine.
+CLAIMED = "claimed"
 # The kind of miss in which a path leads to different files for the app and the daemon.
 OTHER_FILES = "elsewhere"
 OTHER_FILES_HINT = (

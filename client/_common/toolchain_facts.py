@@ -38,6 +38,8 @@ def software(ask: Json, cpu: str, patterns: Iterable[str] | None) -> dict[str, s
     """
     runtime = ask["runtime"]
     found = {} if patterns is None else _libraries(ask, patterns)
+    if machine := runtime.get("machine"):
+        cpu = f"{machine} {cpu.partition(' ')[2]}"
     return {
         "onnxruntime": f"{runtime['package'] or 'onnxruntime'} {runtime['version']}",
         "build": runtime["build"],

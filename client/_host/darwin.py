@@ -69,6 +69,10 @@ def cpu_features() -> str:
     return f"{os.uname().machine} {brand.value.decode().strip()}"
 
 
+def kernel_release() -> str:
+    return ""
+
+
 def accelerators() -> str:
     return f"Darwin {os.uname().release}"
 

@@ -93,9 +93,14 @@ def activity(pid: int) -> tuple[bool, str] | None:
 
 
 def cpu_features() -> str:
-    from ortcache._host import linux_procfs
+    from ortcache._host import linux_cpu
 
-    return linux_procfs.cpu_features()
+    return linux_cpu.features()
+
+
+def kernel_release() -> str:
+    """Return what ``accelerators`` gives as the version of a driver that is part of the kernel."""
+    return os.uname().release
 
 
 def accelerators() -> str:

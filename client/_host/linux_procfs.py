@@ -1,4 +1,4 @@
-"""What ``/proc`` and ``/sys`` say about the CPU, the accelerators and other processes."""
+"""What ``/proc`` and ``/sys`` say about the accelerators and about other processes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,6 @@ import os
 
 from ortcache._host import posix
 
-# Prefixes of the CPU flags by which ONNX Runtime selects kernels. Other flags vary with the
-# hypervisor and the microcode, and would cause needless misses.
-_X86 = ("sse", "ssse", "avx", "amx", "fma", "f16c")
-_ARM = ("asimd", "sve", "sme", "i8mm", "bf16", "fphp")
 # For each driver: its library, and its kernel module.
 _GPU_DRIVERS = {"cuda": ("libcuda.so.1", "nvidia"), "hip": ("libamdhip64.so", "amdgpu")}
 # The flag in /proc/PID/stat of a process that has begun to exit.
@@ -46,16 +42,6 @@ def activity(pid: int) -> tuple[bool, str] | None:
     if not fields or fields[0] == "R":
         return None
     return fields[0] in "Tt", f"{fields[11:13]} {read(f'/proc/{pid}/io')}"
-
-
-def cpu_features() -> str:
-    """Return the architecture and the instruction sets that can affect an artifact."""
-    # Read only the first core, because the kernel queries the frequency of each core that is read.
-    first = read("/proc/cpuinfo", 1 << 13).partition("\n\n")[0]
-    fields = {k.strip(): v for k, _, v in (line.partition(":") for line in first.splitlines())}
-    flags = (fields.get("flags") or fields.get("Features", "")).split()
-    chosen = sorted(flag for flag in flags if flag.startswith(_X86 + _ARM))
-    return " ".join([os.uname().machine, *chosen])
 
 
 def accelerators() -> str:

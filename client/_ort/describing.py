@@ -122,13 +122,16 @@ def _numpy_site(file: str) -> str | None:
 def _runtime() -> Runtime:
     import onnxruntime
 
-    return {
+    runtime: Runtime = {
         "version": onnxruntime.__version__,
         "package": getattr(onnxruntime, "package_name", ""),
         "build": _ort.native().get_build_info(),
         "folder": os.path.dirname(os.path.dirname(os.path.abspath(_ort.native().__file__))),
         "providers": [],
     }
+    if sys.platform == "darwin":
+        runtime["machine"] = os.uname().machine
+    return runtime
 
 
 def _add_session_options(ask: Ask, sess_options: Any) -> None:

@@ -96,6 +96,16 @@ class Search:
         self._digests.cancel()
 
     def _entries(self) -> Iterator[tuple[str, Entry]]:
+        """Portable entries come last, since an exact one loads faster."""
+        portable = []
+        for folder, entry in self._all_entries():
+            if entry.get("portable"):
+                portable.append((folder, entry))
+            else:
+                yield folder, entry
+        yield from portable
+
+    def _all_entries(self) -> Iterator[tuple[str, Entry]]:
         """In the order of the bundles; within one, those that were exported by this name first."""
         is_readable = not isinstance(self._model, str) or os.path.isfile(self._model)
         if not (is_readable and (seen := content.signature_of(self._model))):
@@ -153,7 +163,7 @@ class Search:
                 raise Unfit(f"the model's data file {path} leads out of its folder", OTHER_CONTENT)
         ask = _with_recipe(self._request.ask, entry["recipe"])
         if differing := facts.mismatch(entry, ask):
-            kind, reason = facts.describe_change(*differing)
+            kind, reason = bundle_format.describe_mismatch(entry, *differing)
             # The fewer facts differ, the nearer it is.
             bonus = 0.5 / len(differing[0].items() ^ differing[1].items())
             raise Unfit(reason, (OTHER_OPTIONS if kind == "options" else OTHER_TOOLCHAIN) + bonus)

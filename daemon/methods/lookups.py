@@ -1,17 +1,17 @@
 """The methods that ask for one model's artifact, for an app or for a command."""
 
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 from ortcache._common import protocol
 from ortcache._common.messages import KeepReply, LookupReply
-from ortcache._common.protocol import OrtcacheError
 from ortcache.compiler.ask import interpreter, parse
-from ortcache.compiler.sharing import Sharing
+from ortcache.compiler.sharing import WAITING, Sharing
 from ortcache.compiler.targets import AskJson, Target, Targets
-from ortcache.config.reading import LiveSettings
+from ortcache.config.reading import LiveSettings, no_remote
 from ortcache.daemon import benefit, policy, same_files
 from ortcache.daemon.answers import Hit, Miss
 from ortcache.daemon.collector import GRACE_SECONDS, HOLDER_GRACE_SECONDS, Collector
@@ -27,6 +27,9 @@ from ortcache.daemon.state import State
 from ortcache.store.index import Index
 from ortcache.store.paths import copy_name
 from ortcache.workers.process import Pool, WorkerGroup
+
+# How often a command that defers looks at what its build is doing.
+DEFER_SECONDS = 0.1
 
 
 @dataclass(kw_only=True)
@@ -99,18 +102,25 @@ class LookupMethods:
 
     def push(self, params: Params, caller: Caller) -> LookupReply:
         lookup, given = self._command(params, needs_remote=True)
+        assert lookup.access
+        lookup.access, lookup.is_push = lookup.access.uploading(), True
         if copy_name(lookup.path):
             return protocol.miss("a model that an app passed as bytes is never shared")
         found = self._resolve(lookup, given, caller)
         if isinstance(found, Miss):
-            return {"state": found.state, "reason": found.reason, "hint": found.hint}
+            return {
+                "state": found.state,
+                "reason": found.reason,
+                "hint": found.hint,
+                "miss": found.kind,
+            }
         if found.plan.description.finds_by == "path":
             reason = f"{found.plan.main_provider.name} ties its cache to the model's path"
             return {"state": "bypassed", "reason": reason, "hint": None}
-        assert lookup.access
         task = self.scheduler.upload(
             found.artifact,
-            found.model.metadata,
+            found.plan,
+            found.model,
             access=lookup.access,
             force=given.force,
             urgent=True,
@@ -132,8 +142,7 @@ class LookupMethods:
         self.settings.checked()
         access = self.sharing.access(given.remote_env)
         if needs_remote and not access:
-            hint = "set ORTCACHE_REMOTE, or url under [remote] in the settings"
-            raise OrtcacheError("there is no shared cache", hint)
+            raise no_remote()
         path = checked_path(given.path)
         lookup = Lookup(path=path, ask=given.ask, wait=given.wait, retry=given.retry, access=access)
         return lookup, given
@@ -155,7 +164,7 @@ class LookupMethods:
             # A compile is certain, so its worker can start while the model is being hashed.
             WorkerGroup(self.pool, urgent=True).start_ahead(interpreter(plan.ask))
         self.crashes.review()
-        found = self._await_answer(lookup, caller)
+        found = self._await_answer(lookup, caller, isinstance(given, Command) and given.defer)
         if isinstance(found, Hit):
             if foreign_pid is not None and (
                 problem := same_files.check_process(foreign_pid, found.files)
@@ -164,11 +173,17 @@ class LookupMethods:
             self._hand_out(lookup, found, given, caller)
         return found
 
-    def _await_answer(self, lookup: Lookup, caller: Caller) -> Hit | Miss:
+    def _await_answer(self, lookup: Lookup, caller: Caller, defers: bool) -> Hit | Miss:
         try:
             while isinstance(found := self.engine.advance(lookup), Wait):
                 event = found.task.done if found.task else self.stopping
-                caller.wait(event, found.until, found.doing)
+                until = (
+                    min(found.until, time.monotonic() + DEFER_SECONDS) if defers else found.until
+                )
+                caller.wait(event, until, found.doing)
+                if defers and found.doing() == WAITING and not event.is_set():
+                    self.engine.abandon(lookup)  # the build goes on waiting by itself
+                    return Miss("building", "another machine is building it", protocol.CLAIMED)
         except BaseException:
             self.engine.abandon(lookup)
             raise

@@ -168,7 +168,7 @@ def test_damage_after_the_check_does_not_reach_a_bundle(stored, tmp_path, monkey
     wanted = stored["entry"] | {"name": "model.onnx", "source": [{"size": 1}]}
     with pytest.raises(integrity.DamagedFile), bundles.writing(str(tmp_path / "b")) as writer:
         writer.copy(wanted, artifact, clues="")
-    assert list(contents(tmp_path / "b")) == [bundle_format.MARKER]
+    assert list(contents(tmp_path / "b")) == [".gitattributes", bundle_format.MARKER]
 
 
 @pytest.mark.parametrize("part_bytes", [1000, 1 << 20], ids=["in parts", "at once"])

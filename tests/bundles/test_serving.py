@@ -170,7 +170,7 @@ def test_a_recipe_needs_no_settings(cache, export, models):
 
 def test_every_file_may_be_missing_cut_or_damaged(cache, export, path, capfd):
     folder = export(save(layers(1), path))
-    files = [file for file in folder.rglob("*") if file.is_file()]
+    files = [file for file in folder.rglob("[!.]*") if file.is_file()]
     whole = {file: file.read_bytes() for file in files}
     for file, data in whole.items():
         for spoiled in (None, b"", data[: len(data) // 2], bytes([data[0] ^ 1]) + data[1:]):

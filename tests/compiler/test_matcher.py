@@ -148,6 +148,6 @@ print(json.dumps([[plan.keys(model), plan.facts] for plan in plans]))"""
         plan = planned(ask, model, lambda _: ())
         assert set(keys) <= set(plan.keys(model)), ask
         has_version = any(name.endswith("_VERSION") for name in their_facts)
-        assert (plan.facts != their_facts) == has_version
+        assert (plan.facts | plan.toolchain != their_facts) == has_version
         moved += has_version
     assert moved

@@ -168,7 +168,7 @@ def test_capturing_runs_is_a_load_option_and_the_keys_of_0_2_are_still_found(nam
     made = plan(name, **{option: "1"})
     assert (made.id, option in str(made.for_worker().source_options())) == (plan(name).id, False)
     assert option in str(made.load_options(made.kinds[0], "/a"))
-    assert made.previous_id == short_id(made.facts | {f"{name}.{option}": "1"})
+    assert made.previous_id == short_id(made.facts | made.toolchain | {f"{name}.{option}": "1"})
 
 
 @pytest.mark.parametrize(

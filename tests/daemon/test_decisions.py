@@ -117,7 +117,7 @@ def test_resembles_stored(size, plain, expected):
         (plan(), 0, 0, False),
         (plan(accelerated=True), 1, 1, False),
         (plan(recipe="fast"), 1, 1, False),
-        (plan(library="libonnxruntime.so"), 1, 1, False),
+        (plan(library="libonnxruntime.so"), 1, 1, True),
     ],
 )
 def test_deserves_ready_record(plan, asked, saving, expected):

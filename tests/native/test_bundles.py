@@ -136,7 +136,7 @@ def test_data_files(apps, cache, path, tmp_path):
 def test_any_file_may_be_missing_cut_or_damaged(apps, cache, path, tmp_path):
     bundle, session = tmp_path / "bundle", f"path={path}"
     cli("export", bundle, save(layers(1), path), "--python", tool(WHEEL))
-    for file in sorted(one for one in bundle.rglob("*") if one.is_file()):
+    for file in sorted(one for one in bundle.rglob("[!.]*") if one.is_file()):
         before = file.read_bytes()
         for damage in (lambda f: flip(f, 12), lambda f: os.truncate(f, 7), os.unlink):
             damage(file)
@@ -153,7 +153,7 @@ def test_any_file_may_be_missing_cut_or_damaged(apps, cache, path, tmp_path):
 def test_a_fifo_in_a_bundle_blocks_no_app(app, cache, path, tmp_path):
     bundle = tmp_path / "bundle"
     cli("export", bundle, save(layers(1), path), "--python", native.library())
-    for file in [one for one in bundle.rglob("*") if one.is_file()]:
+    for file in [one for one in bundle.rglob("[!.]*") if one.is_file()]:
         before = file.read_bytes()
         file.unlink()
         os.mkfifo(file)

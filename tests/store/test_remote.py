@@ -156,7 +156,7 @@ def test_a_manifest_is_not_believed(cache, other, path, tmp_path, monkeypatch):
     assert "there is no shared cache" in cli("push", path, code=1).stderr
     monkeypatch.setenv("ORTCACHE_REMOTE", f"file://{tmp_path}/shared")
     cli("push", path)
-    (file,) = (tmp_path / "shared/v1/manifests").iterdir()
+    file = tmp_path / f"shared/v1/manifests/{cache.call('peek', path=str(path))['key']}.json"
     entry = json.loads(file.read_text())
     blobs, data = entry["blobs"], entry["blobs"]["weights.bin"]
     spoiled = [

@@ -65,6 +65,10 @@ def cpu_features() -> str:
     return " ".join(["ARM64" if is_arm else "AMD64", *flags, "-".join(model)])
 
 
+def kernel_release() -> str:
+    return ""
+
+
 def runtime_facts(folder: str) -> dict[str, str]:
     """Add the architecture. An Arm machine also runs x64 builds, with the same build string."""
     try:
