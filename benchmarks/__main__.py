@@ -14,6 +14,7 @@ SUITES = (
         "bundles",
         "native",
         "native_bundles",
+        "portable",
         "economy",
         "cold",
     ),

@@ -23,14 +23,17 @@ assert ortcache.lookup(sys.argv[1]).state == "hit"
 print([time.perf_counter() - started, (kilobytes() - before) / 1000])"""
 
 
-def gains(label: str, chosen: Provider, *names: str) -> list[float]:
+def gains(label: str, chosen: Provider, *names: str, flags: tuple[str, ...] = ()) -> list[float]:
+    """``flags`` are for `export`."""
     found = []
     for name, path in real_models(*names):
         with scratch() as (cache, folder):
             plain = job_for(chosen) | {"path": str(path)}
             hit = plain | {"cached": True}
             script(chosen.python, "load_once.py", hit | {"wait": True}, UNDER)
-            cli("export", folder / "bundle", path, "--python", chosen.python, env=chosen.env)
+            cli(
+                "export", folder / "bundle", path, "--python", chosen.python, *flags, env=chosen.env
+            )
             quiet(cache)
             cache.stop()
             hit["env"] = chosen.env | in_image(folder)
