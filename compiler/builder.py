@@ -324,7 +324,9 @@ class Builder:
             claims.append(outcome)
         while not (task.resume() or task.workers.cancelled):
             time.sleep(RESUME_POLL_SECONDS)
-        return self._download(task, pipeline, access, insist=False) if outcome is True else None
+        if outcome == "present":
+            return self._download(task, pipeline, access, insist=False)
+        return None
 
     def _publish(self, pipeline: Pipeline, manifest: Manifest) -> Artifact:
         size = sum(file.size for file in manifest.files.values())

@@ -14,7 +14,7 @@ from ortcache.compiler.provider_options import description_of
 # and its later libraries were searched for the instructions. A later one may use any of them.
 CHECKED_RELEASE = (1, 32)
 ALL = ("",)
-# AMD's own flag, and some that are no vector instructions but begin like Arm's "sme".
+# Nothing uses AMD's SSE4a. On x86, "sme" and "smep" are security features.
 _NOT_X86_VECTORS = ("sse4a ", "sme")
 _UNUSED_BY_ORT_ON_X86 = (
     *("avx512_bf16 ", "avx512_fp16 ", "avx512_bitalg ", "avx512_vpopcntdq ", "avx512vbmi "),
@@ -28,7 +28,7 @@ _X86_INTEGERS = ("avx512_vnni ", "avx_vnni ", "amx_int8 ", "amx_tile ")
 QUANT_PRECISION = "session.x64quantprecision"
 # Windows does not report those flags, so there the CPU's maker and model stand in for them.
 _X86_MODELS = ("AuthenticAMD-", "GenuineIntel-")
-# On Arm, these are all but the flags of float16 arithmetic.
+# The Arm flags that do not decide where ORT inserts float16 casts.
 _ARM_BESIDES_FLOAT16 = ("asimddp ", "asimdfhm ", "asimdrdm ", "sve", "sme", "i8mm ", "bf16 ")
 
 
@@ -37,6 +37,7 @@ def ignored_flags(
 ) -> list[str]:
     """Return the flags that do not shape an artifact for these active providers on this CPU."""
     needs = {description_of(one).cpu_needs(one.options) for one in providers} - {"graph"}
+    # The nodes beside an engine are saved without a layout, so they need no class either.
     if needs == {"architecture"}:
         return list(ALL)
     machine, *flags = cpu.split() or [""]

@@ -25,7 +25,8 @@ class HeldClaim:
     def _hold(self) -> None:
         with contextlib.closing(self._worker), contextlib.suppress(WorkerError):
             renewed = time.monotonic()
-            while not self.until.wait(_POLL_SECONDS) or not self.until.is_set():  # it may be new
+            # ``until`` may have been replaced during the wait, so it is read again.
+            while not (self.until.wait(_POLL_SECONDS) and self.until.is_set()):
                 if time.monotonic() - renewed >= CLAIM_RENEWAL_SECONDS:
                     renewed = time.monotonic()
                     self._renew()

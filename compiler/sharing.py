@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import structs
@@ -27,7 +27,7 @@ from ortcache.store.artifacts import Manifest
 from ortcache.workers.process import WorkerError, WorkerGroup, file_worker
 from ortcache.workers.tasks import Task
 
-# After the remote has failed, builds do not use it for this long.
+# After a download has failed, builds do not use that remote for this long.
 BACKOFF_SECONDS = 60.0
 # Below this rate a download is abandoned for a local build, unless `pull` asked for it.
 MIN_BYTES_PER_SECOND = 1_000_000
@@ -35,7 +35,7 @@ MIN_BYTES_PER_SECOND = 1_000_000
 UPLOAD_TIMEOUT_FACTOR = 6
 # Added to each timeout, since the time that a worker takes to start is not the remote's fault.
 START_SECONDS = 2.0
-# The longest pause of a worker between two looks at a claim, and then some.
+# The longest pause of a worker between two looks at a claim, with a margin.
 CLAIM_PAUSE_SECONDS = 5.0
 WAITING = "waiting for another machine's build"
 # The kinds of error that concern only one entry.
@@ -65,7 +65,7 @@ class Sharing:
         # The URL and the message of the last failure.
         self._problem: tuple[str | None, str] | None = None
         self._backoff_until = 0.0
-        # By key, why an entry was refused for its signature. Success with others does not end that.
+        # By key, why an entry was refused for its signature. It stays until that key succeeds.
         self._refused: dict[str, tuple[str | None, str]] = {}
         self._uploading = threading.Lock()
 
@@ -91,8 +91,8 @@ class Sharing:
 
         With ``insist``, neither a recent failure nor a low rate ends the attempt.
         """
-        if not insist and self._problem and time.monotonic() < self._backoff_until:
-            raise WorkerError(self._problem[1])
+        if not insist and (problem := self._recent_problem(access)):
+            raise WorkerError(problem)
         started = time.monotonic()
 
         def progress(done: int, total: int) -> None:
@@ -136,14 +136,16 @@ class Sharing:
             raise
         return result
 
-    def claim(self, task: Task, access: Access, pipeline: Pipeline) -> HeldClaim | bool:
-        """Wait while another machine builds the artifact. Return True once that has uploaded it.
+    def claim(
+        self, task: Task, access: Access, pipeline: Pipeline
+    ) -> HeldClaim | Literal["present", "unclaimed"]:
+        """Wait while another machine builds the artifact, and return "present" once it is uploaded.
 
-        Otherwise this machine is to build it. It then gets the claim if it will upload the result
-        and the remote allows that, and else False. The claim lasts until the task is done.
+        Otherwise this machine is to build it. It gets the claim if it will upload the result and
+        the remote allows that. The claim lasts until the task is done.
         """
         if not (access.remote.upload or task.may_wait()):
-            return False
+            return "unclaimed"
 
         def waiting(*_: int) -> None:
             if not task.may_wait():
@@ -168,9 +170,9 @@ class Sharing:
                 if error.kind == "cancelled":
                     raise
                 task.notes.append(("remote", f"it is built without a claim: {error}"))
-                return False
+                return "unclaimed"
             if outcome != "claimed":
-                return bool(outcome == "present")
+                return "present" if outcome == "present" else "unclaimed"
             claim = HeldClaim(worker, task.done, timeout)
             cleanup.pop_all()
             return claim
@@ -201,9 +203,15 @@ class Sharing:
             return int(self._tracking_failures(access, "upload", push))
         # Uploads that nobody waits for go one at a time. The artifact may be gone by its turn.
         with self._uploading:
-            if not Path(folder).exists() or time.monotonic() < self._backoff_until:
+            if not Path(folder).exists() or self._recent_problem(access):
                 return 0
             return int(self._tracking_failures(access, "upload", push))
+
+    def _recent_problem(self, access: Access) -> str | None:
+        """Return the failure for which builds leave this remote alone, if there is one."""
+        url, problem = self._problem or (None, None)
+        is_recent = time.monotonic() < self._backoff_until
+        return problem if is_recent and url == access.remote.url else None
 
     def _transfer(
         self,

@@ -286,16 +286,16 @@ static bool try_bundle(struct search *search) {
 
 /* `named` is the list in ORTCACHE_BUNDLE. */
 static bool try_bundles(struct search *search, const char *named, struct text *bundle) {
-    scoped_string folders = strdup(named);
-    bool is_served = false;
-    for (char *rest = folders; rest && !is_served;) {
-        const char *one = strsep(&rest, ":");
+    scoped_text one = {0};
+    while (text_next_part(&one, &named, ":")) {
         scoped_text folder = {0};
-        if (!*one || !add_absolute_with_home(&folder, one)) continue;
+        if (!one.size || !add_absolute_with_home(&folder, text_of(&one))) continue;
         search->folder = text_of(&folder);
-        if ((is_served = try_bundle(search))) text_set(bundle, "%s", search->folder);
+        if (!try_bundle(search)) continue;
+        text_set(bundle, "%s", search->folder);
+        return true;
     }
-    return is_served;
+    return false;
 }
 
 bool bundles_serve(const struct bundle_request *request, struct text *bundle,

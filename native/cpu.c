@@ -20,9 +20,13 @@ enum { CPUINFO_BYTES = 8192 };
 static bool add_listed(struct map *flags, const struct text *info, const char *start) {
     static const char *const prefixes[] = {CPU_FLAG_PREFIXES};
     const char *line = strstr(text_of(info), start);
-    scoped_string words = line ? strndup(line + 1, strcspn(line + 1, "\n")) : NULL;
-    for (char *rest = words, *flag; (flag = strsep(&rest, ":" SPACES));)
-        if (has_any_prefix(flag, prefixes, COUNT(prefixes))) map_set(flags, flag, "");
+    scoped_text words = {0};
+    scoped_text flag = {0};
+    if (line) text_append(&words, line + 1, strcspn(line + 1, "\n"));
+    for (const char *rest = text_of(&words); text_next_part(&flag, &rest, ":" SPACES);)
+        if (has_any_prefix(text_of(&flag), prefixes, COUNT(prefixes)))
+            map_set(flags, text_of(&flag), "");
+    if (words.failed || flag.failed) flags->failed = true;
     return line != NULL;
 }
 

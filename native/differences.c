@@ -53,11 +53,9 @@ static void add_shortened(struct text *text, const char *value) {
 }
 
 static void split_words(struct map *words, const char *value) {
-    scoped_string copy = strdup(value);
-    for (char *rest = copy; rest && !words->failed;) {
-        const char *word = strsep(&rest, SPACES);
-        if (*word) map_set(words, word, "");
-    }
+    scoped_text word = {0};
+    while (!words->failed && text_next_part(&word, &value, SPACES))
+        if (word.size) map_set(words, text_of(&word), "");
 }
 
 static void add_words_only_in(struct text *change, const char *verb, const struct map *words,

@@ -130,14 +130,15 @@ static void add_calls_and_libraries(struct map *facts, json ask) {
 /* Reduces a list of absolute paths to the names of the files among them, since the libraries in its
  * folders are facts of the toolchain. Any other value is kept as it is. */
 static void set_portable_variable(struct text *fact, const char *value) {
-    scoped_string copy = strdup(value);
-    text_set(fact, "%s", copy ? "" : value);
-    for (char *rest = copy, *part; (part = strsep(&rest, ":"));) {
-        if (*part && *part != '/') {
+    scoped_text part = {0};
+    text_cut(fact, 0);
+    for (const char *rest = value; text_next_part(&part, &rest, ":");) {
+        const char *path = text_of(&part);
+        if (part.failed || (*path && *path != '/')) {
             text_set(fact, "%s", value);
             return;
         }
-        if (is_regular_file(part)) text_add(fact, fact->size ? " %s" : "%s", base_name(part));
+        if (is_regular_file(path)) text_add(fact, fact->size ? " %s" : "%s", base_name(path));
     }
 }
 
@@ -203,25 +204,26 @@ static bool are_same(const struct map *theirs, const struct map *ours, struct mi
 /* Removes the CPU's flags that start with one of these prefixes. */
 static void drop_flags(struct map *toolchain, const struct map *ignored) {
     const char *cpu = map_get(toolchain, CPU_FACT);
-    if (!cpu) return;
-    scoped_string words = strdup(cpu);
     scoped_text kept = {0};
     scoped_text flag = {0};
-    char *rest = words;
-    if (words) text_add(&kept, "%s", strsep(&rest, " "));
-    for (const char *word; (word = strsep(&rest, " "));) {
-        text_set(&flag, "%s ", word);
-        if (!starts_with_any(text_of(&flag), ignored)) text_add(&kept, " %s", word);
+    if (!text_next_part(&kept, &cpu, " ")) return;
+    while (text_next_part(&flag, &cpu, " ")) {
+        size_t length = flag.size;
+        text_add(&flag, " ");
+        if (starts_with_any(text_of(&flag), ignored)) continue;
+        text_cut(&flag, length);
+        text_add(&kept, " %s", text_of(&flag));
     }
-    map_set(toolchain, CPU_FACT, !words || kept.failed || flag.failed ? NULL : text_of(&kept));
+    map_set(toolchain, CPU_FACT, kept.failed || flag.failed ? NULL : text_of(&kept));
 }
 
 /* Removes the kernel's release from the end of each item in the lists of devices. */
 static void drop_kernel(struct map *toolchain, const char *release) {
     scoped_text ending = {0};
     text_add(&ending, " %s", release);
+    if (ending.failed) return;
     FOR_EACH_PAIR(fact, toolchain) {
-        for (char *at = fact->value; ending.size && (at = strstr(at, text_of(&ending)));) {
+        for (char *at = fact->value; (at = strstr(at, text_of(&ending)));) {
             const char *after = at + ending.size;
             if (!*after || starts_with(after, ", "))
                 memmove(at, after, strlen(after) + 1);

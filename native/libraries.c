@@ -114,9 +114,9 @@ static void search_folder(struct search *search, const char *folder) {
 }
 
 static void search_path_variable(struct search *search, const char *value) {
-    scoped_string copy = value ? strdup(value) : NULL;
-    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));)
-        if (folder[0] == '/') search_folder(search, folder);
+    scoped_text folder = {0};
+    while (text_next_part(&folder, &value, ":"))
+        if (text_of(&folder)[0] == '/') search_folder(search, text_of(&folder));
 }
 
 /* The folders are searched in the loader's order. */

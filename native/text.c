@@ -147,3 +147,12 @@ void text_free(struct text *text) {
 void string_free(char **string) {
     free(*string);
 }
+
+bool text_next_part(struct text *part, const char **rest, const char *separators) {
+    if (!*rest) return false;
+    size_t length = strcspn(*rest, separators);
+    text_cut(part, 0);
+    text_append(part, *rest, length);
+    *rest = (*rest)[length] ? *rest + length + 1 : NULL;
+    return true;
+}

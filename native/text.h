@@ -36,6 +36,10 @@ void text_separate(struct text *text);
 
 /* Returns the content, or an empty string if memory has run out. */
 const char *text_of(const struct text *text);
+/* Sets `part` to `*rest` up to the next of these characters, and moves `*rest` past that. After the
+ * last part `*rest` is NULL, and this then returns false. Parts may be empty. */
+bool text_next_part(struct text *part, const char **rest, const char *separators);
+
 struct text text_copy(const struct text *text);
 void text_free(struct text *text);
 void string_free(char **string);

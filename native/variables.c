@@ -44,13 +44,13 @@ static void add_folder(struct text *path, const char *folder) {
 
 static void add_folders(struct text *path, const char *folders) {
     if (!folders || !*folders) return;
-    scoped_string copy = strdup(folders);
-    if (!copy) path->failed = true;
+    scoped_text folder = {0};
     if (path->size) text_add(path, ":");
-    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));) {
-        add_folder(path, folder);
-        if (rest) text_add(path, ":");
+    while (text_next_part(&folder, &folders, ":")) {
+        add_folder(path, text_of(&folder));
+        if (folders) text_add(path, ":");
     }
+    if (folder.failed) path->failed = true;
 }
 
 /* This is the loader's order. */

@@ -56,16 +56,16 @@ class Claim:
             seen = Seen(seen.number + 1, body)
         if seen != self._seen:
             self._seen, self._seen_since = seen, time.monotonic()
-        if not seen.body or self.has_run_out():
+        if not seen.body or self.has_expired():
             return False
         self.other_owners.add(seen.body[:_OWNER_DIGITS])
         return True
 
-    def has_run_out(self) -> bool:
+    def has_expired(self) -> bool:
         return bool(self._seen.body) and time.monotonic() - self._seen_since >= TAKEOVER_SECONDS
 
     def looks_abandoned(self) -> bool:
-        """A guess by this machine's clock, for those who cannot take a dead claim over."""
+        """A read-only machine cannot take a dead claim over, so it guesses by its own clock."""
         found = self._objects.head(self.object_name)
         return not found or time.time() - found.modified > 10 * TAKEOVER_SECONDS
 
@@ -73,7 +73,7 @@ class Claim:
         """Try to take the claim, after ``is_held_by_another`` has returned False."""
         number, body = self._seen.number + 1, self._next_body()
         self._objects.create(self._numbered(number), body)
-        # Only the body tells who has won, since a request that is retried can collide with itself.
+        # Only the body tells who won, since a retried create fails if its first try succeeded.
         self.is_ours = self._objects.read(self._numbered(number)) == body
         if self.is_ours:
             self._seen = Seen(number, body)
@@ -84,15 +84,29 @@ class Claim:
         time.sleep(self._pause)
         self._pause = min(self._pause * 1.3, _MAX_PAUSE_SECONDS)
 
-    def renew(self) -> None:
-        self._objects.put(self.object_name, self._next_body())
+    def renew(self) -> bool:
+        """Return False if another machine has taken it over."""
+        if self._is_still_ours():
+            self._objects.put(self.object_name, self._next_body())
+        return self.is_ours
 
     def release(self) -> None:
-        """Remove it along with the dead ones before it."""
-        if self.is_ours:
+        """Remove it along with the dead ones before it.
+
+        One that was taken over must stay, since readers stop at the first number that is missing.
+        """
+        if self._is_still_ours():
             self.is_ours = False
             for number in range(self._seen.number + 1):
                 self._objects.withdraw(self._numbered(number))
+
+    def _is_still_ours(self) -> bool:
+        self.is_ours = (
+            self.is_ours
+            and (self._objects.read(self.object_name) or b"").startswith(self._owner.encode())
+            and self._objects.read(self._numbered(self._seen.number + 1)) is None
+        )
+        return self.is_ours
 
     def _numbered(self, number: int) -> str:
         return f"{CLAIMS}/{self._name}.{number}"

@@ -29,6 +29,8 @@ TENSOR = ".tensor"
 ASSUMED_LOAN_SECONDS = 60.0
 # The holder of a claim in the shared cache rewrites it this often.
 CLAIM_RENEWAL_SECONDS = 5.0
+# The member of an entry in the shared cache that has its signatures, by public key.
+SIGNATURES = "signatures"
 
 
 class FolderName(NamedTuple):

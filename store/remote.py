@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -29,7 +29,7 @@ from ortcache.store.artifacts import Manifest
 from ortcache.store.claims import COLLECTING, Claim
 from ortcache.store.integrity import DamagedFile
 from ortcache.store.objects import FILES, MANIFESTS, UPLOADS, Corrupt, Objects
-from ortcache.store.records import TENSOR, StoredFile
+from ortcache.store.records import SIGNATURES, TENSOR, StoredFile
 
 if TYPE_CHECKING:
     from ortcache.store.signing import Signer
@@ -84,8 +84,8 @@ class SharedCache:
     ) -> int:
         """Upload the files in ``places`` as one artifact, and return how many bytes were sent.
 
-        It gets an entry under each key, unless the first has one. Raises DamagedFile, also in that
-        case. With ``force``, files are sent even if the remote has them.
+        It gets an entry under each key. Nothing is sent if the first key's entry is complete, and
+        signed by us if we sign. With ``force``, everything is. Raises DamagedFile in either case.
         """
         manifest = artifacts.read_manifest(folder)
         if manifest is None or not places.keys() <= manifest.files.keys():
@@ -116,9 +116,9 @@ class SharedCache:
     def claim(
         self, keys: list[str], seconds: float, progress: Progress
     ) -> Literal["claimed", "present", "unclaimed"]:
-        """Wait while another machine builds one of these keys, for at most so many seconds.
+        """Wait while another machine holds the claim on the first key, for at most so many seconds.
 
-        A machine that uploads its builds then takes the claim, unless an entry has appeared.
+        A machine that uploads its builds then takes the claim, unless any key has an entry.
         ``progress`` is called only while it waits.
         """
         may_take, deadline = self._settings.upload, time.monotonic() + seconds
@@ -167,8 +167,7 @@ class SharedCache:
         if self._objects.is_missing:
             return None
         with self._objects.connected():
-            entries = map(partial(self._entry, trusted_keys=self._trusted_keys), keys)
-            if not (entry := next(filter(None, entries), None)):
+            if not (entry := self._first_entry(keys)):
                 return None
             total = sum(blob.size for blob in entry.blobs.values())
             if total > room:
@@ -241,12 +240,24 @@ class SharedCache:
                 raise Corrupt(f"its manifest names {name!r}, which is outside the artifact")
         return entry
 
-    def _has_usable_entry(self, keys: list[str]) -> bool:
+    def _first_entry(self, keys: list[str]) -> Entry | None:
+        """Return the first entry that may be used. If all are unusable, raise the first's error."""
+        errors: list[OrtcacheError] = []
         for key in keys:
-            with suppress(Corrupt, Untrusted):
-                if self._entry(key, self._trusted_keys):
-                    return True
-        return False
+            try:
+                if entry := self._entry(key, self._trusted_keys):
+                    return entry
+            except (Corrupt, Untrusted) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
+
+    def _has_usable_entry(self, keys: list[str]) -> bool:
+        try:
+            return self._first_entry(keys) is not None
+        except (Corrupt, Untrusted):
+            return False
 
     def _is_complete(self, key: str, report: Callable[[], None]) -> bool:
         """Whether the remote has this artifact with all its files, and our signature if we sign."""
@@ -257,10 +268,11 @@ class SharedCache:
         return entry is not None and all(self._has(blob, report) for blob in entry.blobs.values())
 
     def _write_entry(self, entry: Entry) -> int:
-        """Return its size. An entry that differs only in its timings keeps its signatures."""
+        """Return its size. If the same entry is there already, it keeps its signatures."""
         key, document = entry.manifest.key, msgspec.json.decode(msgspec.json.encode(entry))
         with suppress(Corrupt):
-            if (old := self._document(key)) and _without_timings(old) == _without_timings(document):
+            old = self._document(key) or {}
+            if old | {SIGNATURES: None} == document | {SIGNATURES: None}:
                 document = old
         text = msgspec.json.encode(self._signer.signed(document) if self._signer else document)
         self._objects.put(_manifest_name(key), text)
@@ -279,7 +291,7 @@ class SharedCache:
                 report()
                 collecting.pause()
             # Otherwise every later upload would wait for a gc that has died.
-            if collecting.has_run_out() and collecting.take():
+            if collecting.has_expired() and collecting.take():
                 collecting.release()
             yield
         finally:
@@ -364,17 +376,6 @@ def _blocks_if_readable(file: Path) -> Iterator[memoryview]:
     """The file may be missing or vanish. Its digest then tells the caller that it is of no use."""
     with suppress(OSError):
         yield from artifacts.blocks(file)
-
-
-def _without_timings(document: Json) -> Any:
-    """An entry without its signatures and its builder's timings, or None if it is malformed."""
-    try:
-        entry = msgspec.convert(document, Entry)
-    except msgspec.MsgspecError:
-        return None
-    if not document.keys() <= {*Entry.__struct_fields__, "signatures"}:
-        return None
-    return replace(entry.manifest, plain_seconds=0, load_seconds=0), entry.blobs
 
 
 def _manifest_name(key: str) -> str:

@@ -6,7 +6,7 @@ before they look at the other, and at least one of them sees the other's announc
 - An upload lists the files that it relies on. Then it waits while the claim COLLECTING is held.
 - A collection takes that claim. Then it reads the uploads' lists, and after those the entries.
 
-All ages are measured by the remote's own clock.
+Ages are measured by the remote's own clock, except in a dry run, which writes nothing to read it.
 """
 
 import re
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Stored:
+class RemoteArtifact:
     """An artifact, which may have an entry under each of several keys."""
 
     files: frozenset[str]
@@ -49,8 +49,12 @@ class Stored:
 
 
 def choose(
-    stored: Iterable[Stored], sizes: dict[str, int], *, before: float | None, max_size: int | None
-) -> list[Stored]:
+    stored: Iterable[RemoteArtifact],
+    sizes: dict[str, int],
+    *,
+    before: float | None,
+    max_size: int | None,
+) -> list[RemoteArtifact]:
     """Return those uploaded before this time, and then the oldest until the rest fit the size."""
     oldest_first = sorted(stored, key=lambda one: one.modified)
     users = Counter(name for one in oldest_first for name in one.files)
@@ -108,17 +112,20 @@ class Collector:
     ) -> dict[str, Any]:
         self._report("reading the shared cache")
         uploads = self._list(UPLOADS)
-        dead = {
-            name
-            for name, one in (uploads | self._list(CLAIMS)).items()
-            if now - one.modified > LEFTOVER_SECONDS and f"/{claims.COLLECTING}." not in name
+        leftovers = uploads | self._list(CLAIMS)
+        # The claims with one name go together, since none may be missing before a live one.
+        recent = {f"{CLAIMS}/{claims.COLLECTING}"} | {
+            name.partition(".")[0]
+            for name, one in leftovers.items()
+            if now - one.modified <= LEFTOVER_SECONDS
         }
+        dead = {name for name in leftovers if name.partition(".")[0] not in recent}
         live = {name: one for name, one in uploads.items() if name not in dead}
         relied_on = set[str]().union(*self._files_named_in(live).values())
         entries, files = self._list(MANIFESTS), self._list(FILES)
-        stored: dict[object, Stored] = {}
+        stored: dict[object, RemoteArtifact] = {}
         for name, named in self._files_named_in(entries).items():
-            stored.setdefault(named or name, Stored(named)).entries[name] = entries[name]
+            stored.setdefault(named or name, RemoteArtifact(named)).entries[name] = entries[name]
 
         sizes = {name: one.size for name, one in files.items()}
         before = None if older_than is None else now - older_than
@@ -165,13 +172,13 @@ class Collector:
 
     def _keep_claim(self) -> None:
         """Renew the claim when it is due. Raises if uploads may have stopped waiting for it."""
-        silent = time.monotonic() - self._renewed
-        if not self._claim.is_ours or silent < CLAIM_RENEWAL_SECONDS:
+        now = time.monotonic()
+        if not self._claim.is_ours or now - self._renewed < CLAIM_RENEWAL_SECONDS:
             return
-        if silent > claims.TAKEOVER_SECONDS * 3 / 4:
+        has_kept_it = self._claim.renew()
+        if not has_kept_it or time.monotonic() - self._renewed > claims.TAKEOVER_SECONDS * 3 / 4:
             raise OrtcacheError("the shared cache answers too slowly to delete safely", "try again")
-        self._renewed = time.monotonic()
-        self._claim.renew()
+        self._renewed = now
 
 
 def _key_of(name: str) -> str:

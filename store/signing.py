@@ -19,10 +19,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from ortcache import host
 from ortcache._common.protocol import OrtcacheError
 from ortcache.config.settings import PUBLIC_KEY_PREFIX
+from ortcache.store.records import SIGNATURES
 
 Json = dict[str, Any]
-# By public key, the signature in base64.
-SIGNATURES = "signatures"
 # This keeps a signature that the same key has made for another purpose from counting here.
 _CONTEXT = b"ortcache entry 1\n"
 
@@ -38,7 +37,7 @@ class Signer:
         except (ValueError, TypeError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, Ed25519PrivateKey):
-            raise OrtcacheError(f"remote.signing_key: {file} is no key from `ortcache keygen`")
+            raise OrtcacheError(f"remote.signing_key: {file} is not a private key from `keygen`")
         self._key = key
         self.public_key = _public_text(key)
 

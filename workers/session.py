@@ -16,6 +16,7 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import platform
 import queue
 import re
 import sys
@@ -109,7 +110,7 @@ def describe_runtime(ort: Any) -> dict[str, Any]:
         "build": ort.get_build_info(),
         "folder": os.path.dirname(os.path.abspath(ort.__file__)),
         "providers": ort.get_available_providers(),
-        "machine": os.uname().machine if sys.platform == "darwin" else None,
+        "machine": platform.machine() if sys.platform == "darwin" else None,
     }
 
 

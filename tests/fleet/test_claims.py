@@ -150,6 +150,8 @@ def test_the_rules_of_a_claim(remote, monkeypatch):
         now[0] += claims.TAKEOVER_SECONDS
         assert not (two.is_held_by_another() or three.is_held_by_another())
         assert (two.take(), three.take(), three.is_held_by_another()) == (True, False, True)
+        one.release()
+        assert not one.renew() and three.is_held_by_another(), "a late holder changes nothing"
         two.release()
         assert not three.is_held_by_another() and not objects(remote)
     assert claims.TAKEOVER_SECONDS <= 50

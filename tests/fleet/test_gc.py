@@ -41,7 +41,7 @@ def age(folder, days):
 def test_the_oldest_go_and_a_shared_file_counts_once(before, max_size, expected):
     sizes = {"base": 100, "a": 10, "b": 10}
     stored = [
-        remote_gc.Stored(frozenset({"base", name}), {name: Listed(1, modified, None)})
+        remote_gc.RemoteArtifact(frozenset({"base", name}), {name: Listed(1, modified, None)})
         for name, modified in (("c", 3), ("a", 1), ("b", 2))
     ]
     chosen = remote_gc.choose(stored, sizes, before=before, max_size=max_size)

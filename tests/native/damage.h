@@ -50,9 +50,13 @@ static size_t damage(char *work) {
         "\xed\xa0\x80",
         "[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[",
     };
-    static const char *const values[] = {
-        "null", "true", "0", "-1", "1e99", "18446744073709551616", "[]", "{}", "[[]]", "[{}]", "[1]",
-        "{\"a\":{}}", "\"\"", "\"..\"", "\"/dev/zero\"", "\"/\"", "\"%s%n\"", "\"\\u0000\"", "[\"\"]", "[\"*.so*\"]"};
+    static const char *const values[] = {"null",   "true",       "0",
+                                         "-1",     "1e99",       "18446744073709551616",
+                                         "[]",     "{}",         "[[]]",
+                                         "[{}]",   "[1]",        "{\"a\":{}}",
+                                         "\"\"",   "\"..\"",     "\"/dev/zero\"",
+                                         "\"/\"",  "\"%s%n\"",   "\"\\u0000\"",
+                                         "[\"\"]", "[\"*.so*\"]"};
     size_t size = strlen(work);
     bool keeps_json = below(2);
     for (size_t edits = 1 + below(4); edits-- && size;) {

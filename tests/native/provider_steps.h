@@ -60,7 +60,8 @@ static void add_tensorrt(const char *way) {
     if (option_count) CHECK(UpdateTensorRTProviderOptions(given, keys, values, option_count));
     if (strcmp(way, "node") == 0) ((struct v2_start *)given)->device_id = 1;
     if (strcmp(way, "stream") == 0)
-        CHECK(UpdateTensorRTProviderOptionsWithValue(given, "user_compute_stream", (void *)0x10000));
+        CHECK(
+            UpdateTensorRTProviderOptionsWithValue(given, "user_compute_stream", (void *)0x10000));
     CHECK(SessionOptionsAppendExecutionProvider_TensorRT_V2(options, given));
     ort->ReleaseTensorRTProviderOptions(given);
 }
