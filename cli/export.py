@@ -129,8 +129,14 @@ def _export_each(
         before = writer.added_bytes
         with progress(label) as report:
             result = _export_with_repair(writer, path, request | added, digests, report)
+            why = TIED_TO_CPU
+            if added and result["state"] != "hit":
+                why, result = (
+                    result["reason"],
+                    _export_with_repair(writer, path, request, digests, report),
+                )
         if added and result["state"] == "hit" and _is_tied_to_cpu(result["entry"]):
-            result["reason"] = result["reason"] or TIED_TO_CPU
+            result["not_portable"] = why
         yield request, result | {"path": path, "added_bytes": writer.added_bytes - before}
 
 
@@ -226,15 +232,17 @@ def _report(root: str, result: Reply, app_request: Reply | None, as_json: bool) 
     if as_json:
         line = {key: result.get(key) for key in ("path", "state", "reason", "added_bytes")}
         graph = str(Path(root, entry["graph"])) if entry else None
-        emit(line | {"artifact": graph, "of_app": bool(app_request)})
+        is_portable = bool(entry and not _is_tied_to_cpu(entry))
+        emit(line | {"artifact": graph, "of_app": bool(app_request), "portable": is_portable})
     elif entry:
         verb, notes = "present", served_for(entry)
         if result["added_bytes"]:
             verb, notes = "exported", f"{notes}, {format_size(result['added_bytes'])} added"
         say((f"{verb:<9}", "green"), name, (f"  {notes}", "dim"))
         if result["reason"]:
-            label = "not portable " if result["reason"] == TIED_TO_CPU else "no gain "
-            remark((label, "yellow"), f"{name}: {result['reason']}")
+            remark(("no gain ", "yellow"), f"{name}: {result['reason']}")
+        if why := result.get("not_portable"):
+            remark(("not portable ", "yellow"), f"{name}: {why}")
     elif app_request:
         app = short_path(app_request.get("library") or app_request.get("python", "an app"))
         remark(("left out ", "yellow"), f"{name} as {app} asked for it: {result['reason']}")

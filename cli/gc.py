@@ -59,6 +59,6 @@ def _collect_remote(params: dict[str, Any]) -> dict[str, Any]:
     if not (settings := reading.load().remote).url:
         raise reading.no_remote()
     with remote_extra.required():
-        from ortcache.store import objects, remote_gc
+        from ortcache.store import remote_gc
     with progress("shared cache") as report:
-        return remote_gc.Collector(objects.Objects(settings), report).collect(**params)
+        return remote_gc.Collector(settings, report).collect(**params)

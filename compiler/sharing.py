@@ -93,6 +93,10 @@ class Sharing:
         """
         if not insist and (problem := self._recent_problem(access)):
             raise WorkerError(problem)
+        self._settings.reload()
+        if self._settings.problem:
+            # The mistake may be in trusted_keys, which the last good settings lack.
+            raise WorkerError("nothing is downloaded while the settings are wrong")
         started = time.monotonic()
 
         def progress(done: int, total: int) -> None:
@@ -132,7 +136,8 @@ class Sharing:
             result: Manifest | None = self._tracking_failures(access, "download", work)
         except WorkerError as error:
             if error.kind == "untrusted":
-                self._refused[key] = (access.remote.url, str(error))
+                problem = f"{os.path.basename(pipeline.model.path)}: {error}"
+                self._problem = self._refused[key] = (access.remote.url, problem)
             raise
         return result
 

@@ -145,5 +145,9 @@ def sees_other_files(reason: str) -> Miss:
     return Miss("bypassed", reason, kind=protocol.OTHER_FILES, hint=protocol.OTHER_FILES_HINT)
 
 
+def claimed_elsewhere() -> Miss:
+    return Miss("building", "another machine is building it", kind=protocol.CLAIMED)
+
+
 def task_failed(reason: str) -> Miss:
     return Miss("failed", reason, kind="failed")

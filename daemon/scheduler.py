@@ -195,8 +195,10 @@ class Scheduler:
                 )
 
         doing = "checking the shared cache"
-        name = ("upload", artifact.folder, access.remote.url, force, urgent)
-        return self.share(name, work, doing=doing, urgent=urgent, on_end=on_end)
+        name = ("upload", artifact.folder, access.remote.url, urgent)
+        # An upload that repairs an entry does all that an ordinary one would.
+        is_forced = force or (*name, True) in self.tasks
+        return self.share((*name, is_forced), work, doing=doing, urgent=urgent, on_end=on_end)
 
     # Builds
 

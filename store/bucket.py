@@ -31,10 +31,13 @@ _ENDPOINT_VARIABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 _NO_LIMIT = timedelta(days=1)
 
 
-def open_store(settings: Remote, region: str | None = None) -> Any:
+def open_store(settings: Remote, region: str | None, *, limits_requests: bool) -> Any:
+    """With ``limits_requests``, a request may take remote.timeout, since no daemon watches it."""
     assert settings.url
     options: dict[str, Any] = dict(settings.options)
-    client: Any = {"connect_timeout": timedelta(seconds=settings.timeout), "timeout": _NO_LIMIT}
+    timeout = timedelta(seconds=settings.timeout)
+    limit = timeout if limits_requests else _NO_LIMIT
+    client: Any = {"connect_timeout": timeout, "timeout": limit}
     allows_http = _is_true(options.pop("allow_http", False))
     if allows_http or str(_endpoint(settings)).lower().startswith("http://"):
         client["allow_http"] = True
@@ -43,11 +46,11 @@ def open_store(settings: Remote, region: str | None = None) -> Any:
         options["region"] = region
     if settings.url.startswith("s3://") and (provider := _from_profile(options)):
         options["credential_provider"] = provider
-    retries: Any = {"max_retries": 2, "retry_timeout": _NO_LIMIT}
+    retries: Any = {"max_retries": 2, "retry_timeout": limit}
     return from_url(settings.url, client_options=client, retry_config=retries, **options)
 
 
-def is_absent(error: Exception) -> bool:
+def is_absent(error: Exception, *, may_list: bool) -> bool:
     """Whether the error means that the object does not exist.
 
     S3 answers AccessDenied for a missing key if the caller may not list the bucket. Bad credentials
@@ -58,7 +61,7 @@ def is_absent(error: Exception) -> bool:
     text = str(error)
     code = re.search(r"<Code>(\w+)</Code>", text)
     is_denied = code[1] == "AccessDenied" if code else "HEAD" in text
-    return isinstance(error, PermissionDeniedError) and is_denied
+    return isinstance(error, PermissionDeniedError) and is_denied and not may_list
 
 
 def right_region(settings: Remote, error: Exception) -> str | None:

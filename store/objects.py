@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -42,8 +43,9 @@ class Listed(NamedTuple):
 class Objects:
     """Call its methods inside ``with objects.connected():``."""
 
-    def __init__(self, settings: Remote) -> None:
-        self.settings = settings
+    def __init__(self, settings: Remote, *, for_gc: bool = False) -> None:
+        """For gc, each request has a time limit, and a denial never counts as a missing object."""
+        self.settings, self._for_gc = settings, for_gc
         self.store: Any = None
         self._region: str | None = None
         # The path, if the remote is a folder.
@@ -67,7 +69,7 @@ class Objects:
         try:
             if self.store is None:
                 folder = self.folder and LocalStore(self.folder, mkdir=True)
-                self.store = folder or bucket.open_store(self.settings)
+                self.store = folder or self._open_bucket()
             yield
         except OrtcacheError:
             raise
@@ -81,11 +83,12 @@ class Objects:
         try:
             return obstore.get(self.store, name)
         except Exception as error:
-            if bucket.is_absent(error):
+            if bucket.is_absent(error, may_list=self._for_gc):
                 return None
             if self._region or not (region := bucket.right_region(self.settings, error)):
                 raise
-        self._region, self.store = region, bucket.open_store(self.settings, region)
+        self._region = region
+        self.store = self._open_bucket()
         return self.get(name)
 
     def read(self, name: str) -> bytes | None:
@@ -100,7 +103,7 @@ class Objects:
         try:
             return _listed(obstore.head(self.store, name))
         except Exception as error:
-            if bucket.is_absent(error):
+            if bucket.is_absent(error, may_list=self._for_gc):
                 return None
             raise
 
@@ -126,6 +129,16 @@ class Objects:
             self.delete(name)
         except obstore.exceptions.BaseError:
             self.put(name, b"")
+
+    def delete_partial_files(self, before: float) -> None:
+        """In a folder, a killed upload leaves a file such as ``<name>#1``, which no list shows."""
+        for file in Path(self.folder).glob("v1/*/*#*") if self.folder else ():
+            with suppress(FileNotFoundError):
+                if file.stat().st_mtime < before:
+                    file.unlink()
+
+    def _open_bucket(self) -> Any:
+        return bucket.open_store(self.settings, self._region, limits_requests=self._for_gc)
 
     def _redacted(self, error: Exception) -> str:
         # What follows the first paragraph is a dump of the request; a server's reply may echo keys.

@@ -205,8 +205,8 @@ class SharedCache:
 
     @property
     def _trusted_keys(self) -> list[str]:
-        """A machine that signs its uploads must not download and sign what anybody has written."""
-        if not self._settings.trusted_keys and self._settings.upload and self._signer:
+        """A machine that signs must not download, and then sign, what anybody has written."""
+        if not self._settings.trusted_keys and self._signer:
             return [self._signer.public_key]
         return list(self._settings.trusted_keys)
 
@@ -241,17 +241,8 @@ class SharedCache:
         return entry
 
     def _first_entry(self, keys: list[str]) -> Entry | None:
-        """Return the first entry that may be used. If all are unusable, raise the first's error."""
-        errors: list[OrtcacheError] = []
-        for key in keys:
-            try:
-                if entry := self._entry(key, self._trusted_keys):
-                    return entry
-            except (Corrupt, Untrusted) as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-        return None
+        entries = (self._entry(key, self._trusted_keys) for key in keys)
+        return next(filter(None, entries), None)
 
     def _has_usable_entry(self, keys: list[str]) -> bool:
         try:

@@ -19,6 +19,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ortcache._common.protocol import OrtcacheError
+from ortcache.config.settings import Remote
 from ortcache.store import claims
 from ortcache.store.objects import CLAIMS, FILES, MANIFESTS, UPLOADS, Listed, Objects
 from ortcache.store.records import CLAIM_RENEWAL_SECONDS
@@ -73,9 +74,9 @@ def choose(
 class Collector:
     """One run of `gc --remote`. ``report`` is told what it is doing."""
 
-    def __init__(self, objects: Objects, report: Callable[[str], None]) -> None:
-        self._objects, self._report = objects, report
-        self._claim = claims.Claim(objects, claims.COLLECTING)
+    def __init__(self, settings: Remote, report: Callable[[str], None]) -> None:
+        self._objects, self._report = Objects(settings, for_gc=True), report
+        self._claim = claims.Claim(self._objects, claims.COLLECTING)
         self._renewed = 0.0
         # By an object's name and version, the files that it names.
         self._named: dict[tuple[str, Listed], frozenset[str]] = {}
@@ -87,7 +88,7 @@ class Collector:
         if self._objects.is_missing:
             raise OrtcacheError(f"there is no folder {self._objects.folder}")
         with self._objects.connected(to_write=not dry_run):
-            self._objects.get(self._claim.object_name)  # this request finds the bucket's region
+            self._claim.is_held_by_another()  # this request finds the bucket's region
             if dry_run:
                 return self._sweep(time.time(), older_than, max_size, dry_run=True)
             # Most entries are read now, so that uploads wait only for the new ones.
@@ -143,6 +144,7 @@ class Collector:
             self._report("deleting")
             for names in (removed, unused, dead):
                 self._for_each(self._objects.delete, names)
+            self._objects.delete_partial_files(before=now - LEFTOVER_SECONDS)
         freed = sum(one.entry_bytes for one in chosen) + sum(sizes[name] for name in unused)
         return {
             "removed": [_key_of(min(one.entries)) for one in chosen],

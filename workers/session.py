@@ -16,7 +16,6 @@ import importlib.machinery
 import importlib.util
 import json
 import os
-import platform
 import queue
 import re
 import sys
@@ -103,14 +102,14 @@ def import_runtime(host: Any) -> tuple[Any, list[int] | None]:
     return sys.modules.get("onnxruntime") or load(spec), stamp
 
 
-def describe_runtime(ort: Any) -> dict[str, Any]:
+def describe_runtime(ort: Any, host: Any) -> dict[str, Any]:
     return getattr(ort, "runtime", None) or {
         "version": ort.__version__,
         "package": getattr(ort, "package_name", ""),
         "build": ort.get_build_info(),
         "folder": os.path.dirname(os.path.abspath(ort.__file__)),
         "providers": ort.get_available_providers(),
-        "machine": platform.machine() if sys.platform == "darwin" else None,
+        "machine": host.process_architecture(),
     }
 
 
@@ -157,7 +156,7 @@ class Tasks:
 
     def probe(self, job: dict[str, Any]) -> dict[str, Any]:
         """Describe this onnxruntime."""
-        return {"runtime": describe_runtime(self.ort), "stamp": self.stamp}
+        return {"runtime": describe_runtime(self.ort, self.host), "stamp": self.stamp}
 
     def plugins(self, job: dict[str, Any]) -> dict[str, Any]:
         """Register the job's plugin providers, and describe each as an app's client would.

@@ -70,6 +70,7 @@ class Ask(TypedDict, total=False):
     recipe: str | None
     strict: bool
     optional: bool
+    portable: bool
 
 
 class LoadOptions(TypedDict):

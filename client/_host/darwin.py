@@ -69,6 +69,10 @@ def cpu_features() -> str:
     return f"{os.uname().machine} {brand.value.decode().strip()}"
 
 
+def process_architecture() -> str | None:
+    return os.uname().machine
+
+
 def kernel_release() -> str:
     return ""
 

@@ -98,6 +98,11 @@ def cpu_features() -> str:
     return linux_cpu.features()
 
 
+def process_architecture() -> str | None:
+    """Return this process's architecture, if it can differ from the daemon's, as under Rosetta."""
+    return None
+
+
 def kernel_release() -> str:
     """Return what ``accelerators`` gives as the version of a driver that is part of the kernel."""
     return os.uname().release

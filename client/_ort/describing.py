@@ -129,8 +129,8 @@ def _runtime() -> Runtime:
         "folder": os.path.dirname(os.path.dirname(os.path.abspath(_ort.native().__file__))),
         "providers": [],
     }
-    if sys.platform == "darwin":
-        runtime["machine"] = os.uname().machine
+    if machine := _host.process_architecture():
+        runtime["machine"] = machine
     return runtime
 
 

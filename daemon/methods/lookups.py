@@ -183,7 +183,7 @@ class LookupMethods:
                 caller.wait(event, until, found.doing)
                 if defers and found.doing() == WAITING and not event.is_set():
                     self.engine.abandon(lookup)  # the build goes on waiting by itself
-                    return Miss("building", "another machine is building it", protocol.CLAIMED)
+                    return policy.claimed_elsewhere()
         except BaseException:
             self.engine.abandon(lookup)
             raise

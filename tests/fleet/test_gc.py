@@ -3,18 +3,20 @@
 import contextlib
 import http.server
 import os
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import pytest
 
 from ortcache.config.settings import Remote
 from ortcache.store import remote as remote_module
 from ortcache.store import remote_gc
-from ortcache.store.objects import Listed, Objects
+from ortcache.store.objects import Listed
 from ortcache.store.records import TRIED
-from tests.store.test_remote import objects, served
+from tests.store.test_remote import objects, served, use
 from tests.support.graphs import layers, save
 from tests.support.harness import cli, cli_json, until
 
@@ -53,6 +55,7 @@ def test_a_new_fine_tune_keeps_its_old_tensors(cache, other, shared, models):
     (shared / "v1/files" / ("0" * 64)).write_text("an old leftover")
     (shared / "v1/files" / ("1" * 64)).write_text("a file of a later release")
     (shared / "v1/uploads/dead").write_text("0" * 64)
+    (partial := shared / "v1/files" / f"{'3' * 64}#1").write_text("a killed upload")
     age(shared, 100)
     (shared / "v1/manifests/later.json").write_text(f"unreadable {'1' * 64}")
     (shared / "v1/files" / ("2" * 64)).write_text("release 0.2.0 is uploading this")
@@ -61,7 +64,7 @@ def test_a_new_fine_tune_keeps_its_old_tensors(cache, other, shared, models):
     planned = cli_json("gc", "--remote", "--older-than", "30d", "--dry-run")
     assert set(shared.rglob("*")) >= before - set(shared.glob("v1/claims/*"))
     assert cli_json("gc", "--remote", "--older-than", "30d") == planned
-    assert len(planned["removed"]) == 1
+    assert len(planned["removed"]) == 1 and not partial.exists()
     assert planned["bytes"] == sum(one.stat().st_size for one in shared.glob("v1/[fm]*/*"))
     assert [(shared / "v1/files" / (n * 64)).exists() for n in "012"] == [False, True, True]
     assert (served(other, tuned), served(other, base)) == ((0, 1), (1, 1))
@@ -85,13 +88,14 @@ def test_an_upload_that_relies_on_old_files_meets_a_gc(cache, other, remote, mod
     )
     places = reply["places"] | {graph: reply["artifact"], TRIED: f"{reply['folder']}/{TRIED}"}
     settings, umask = Remote(url=os.environ["ORTCACHE_REMOTE"]), os.umask(0o022)
-    uploader, for_gc = remote_module.SharedCache(settings), Objects(settings)
+    uploader = remote_module.SharedCache(settings)
+    collector = remote_gc.Collector(settings, lambda _: None)
+    for_gc = collector._objects
 
     def upload():
         uploader.push([reply["key"]], cache.root / reply["folder"], places, False, lambda *_: None)
 
     def collect():
-        collector = remote_gc.Collector(for_gc, lambda _: None)
         return collector.collect(older_than=None, max_size=0, dry_run=False)
 
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as cleanup:
@@ -115,6 +119,41 @@ def test_an_upload_that_relies_on_old_files_meets_a_gc(cache, other, remote, mod
             uploads[0].result()
     assert len(results[0]["removed"]) == 1
     assert served(other, tuned) == (0, 1)
+
+
+@pytest.mark.parametrize("unreadable", ["manifests", "claims", "silent"])
+def test_what_gc_cannot_read_stops_it(cache, unreadable, monkeypatch):
+    deleted, ended = [], threading.Event()
+    item = "<Contents><Key>p/%s/x</Key><Size>1</Size>"
+    item += "<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+
+    class Bucket(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = 404, "<Code>NoSuchKey</Code>"
+            if unreadable == "silent":
+                ended.wait()
+            elif listed := re.search(r"prefix=p/(v1/\w+)", unquote(self.path)):
+                status, body = 200, f"<ListBucketResult>{item % listed[1]}</ListBucketResult>"
+            elif unreadable in self.path:
+                status, body = 403, "<Code>AccessDenied</Code>"
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def do_DELETE(self):
+            deleted.append(self.path)
+
+        do_POST = do_DELETE
+
+    cache.configure("[remote]\ntimeout = 1" if unreadable == "silent" else "")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Bucket) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        use(monkeypatch, server.server_port, "p")
+        said = cli("gc", "--remote", code=1).stderr
+        ended.set()
+        server.shutdown()
+    assert not deleted and ("AccessDenied" in said) == (unreadable != "silent"), said
 
 
 def test_without_a_shared_cache(cache, tmp_path):

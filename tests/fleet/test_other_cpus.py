@@ -18,6 +18,7 @@ from tests.bundles.test_serving import export  # noqa: F401
 from tests.native.sanitized import app, built  # noqa: F401
 from tests.native.test_bundles import only
 from tests.support import graphs, native
+from tests.support.awkward import stale_shape_in_a_branch
 from tests.support.graphs import layers, rand, save, tensor, value
 from tests.support.harness import ORTCACHE, cli, cli_json, inside, program, run
 
@@ -142,6 +143,9 @@ def test_an_apps_own_level_is_portable_too(export, path, level, dtype):  # noqa:
 def test_what_cannot_be_portable_says_so(cache, path, tmp_path):
     done = cli("export", tmp_path / "b", path, "--portable", "-o", "session.x64quantprecision=1")
     assert "not portable" in done.stderr and "any CPU" not in done.stdout
+    awkward = save(stale_shape_in_a_branch(), tmp_path / "awkward.onnx")
+    line = cli_json("export", tmp_path / "b", awkward, "--portable")
+    assert (line["state"], line["portable"]) == ("hit", False)
     entry = {"request": {}, "rules": {}, "toolchain": {"toolchain.cpu": "aarch64 asimd fphp"}}
     assert for_any_cpu(entry, b"")["rules"]["cpu"] == [""]
     assert "" not in for_any_cpu(entry, b"InsertedPrecisionFreeCast_x")["rules"]["cpu"]

@@ -95,8 +95,16 @@ def test_a_signer_does_not_vouch_for_what_others_wrote(cache, other, shared, pat
     cli("clear", "--yes")
     cache.stop()
     keygen(tmp_path / "ci.key")
+    cli("build", path)
     cli("push", path)
     assert served(cache, path) == (2, 0)
+
+
+def test_a_mistake_in_the_settings_stops_downloads(cache, other, shared, path):
+    cli("push", path)
+    other.status()
+    trusts(other, "misspelt")
+    assert served(other, path) == (1, 0)
 
 
 @pytest.mark.parametrize(

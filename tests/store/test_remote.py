@@ -157,8 +157,6 @@ def test_a_manifest_is_not_believed(cache, other, path, tmp_path, monkeypatch):
     monkeypatch.setenv("ORTCACHE_REMOTE", f"file://{tmp_path}/shared")
     cli("push", path)
     file = tmp_path / f"shared/v1/manifests/{cache.call('peek', path=str(path))['key']}.json"
-    for alias in set(file.parent.iterdir()) - {file}:
-        alias.unlink()
     entry = json.loads(file.read_text())
     blobs, data = entry["blobs"], entry["blobs"]["weights.bin"]
     spoiled = [

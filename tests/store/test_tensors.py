@@ -153,7 +153,8 @@ def test_a_download_cannot_put_other_bytes_under_a_tensors_name(
 ):
     env = {"ORTCACHE_REMOTE": (remote := tmp_path / "remote").as_uri()}
     cli("push", family[0], env=env)
-    entry = json.loads((manifest := next(remote.glob("v1/manifests/*"))).read_text())
+    manifest = remote / f"v1/manifests/{cache.call('peek', path=str(family[0]))['key']}.json"
+    entry = json.loads(manifest.read_text())
     names = sorted(n for n, blob in entry["blobs"].items() if blob["size"] == LAYER_BYTES // 2)
     entry["blobs"] |= dict(zip(names, map(entry["blobs"].get, names[::-1]), strict=True))
     manifest.write_text(json.dumps(entry))

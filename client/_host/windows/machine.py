@@ -65,6 +65,11 @@ def cpu_features() -> str:
     return " ".join(["ARM64" if is_arm else "AMD64", *flags, "-".join(model)])
 
 
+def process_architecture() -> str | None:
+    """``runtime_facts`` covers this."""
+    return None
+
+
 def kernel_release() -> str:
     return ""
 
