@@ -70,9 +70,11 @@ def test_thirty_two_apps_start_one_daemon(cache, path, leftover):
 @contextlib.contextmanager
 def daemon_of(cache, **constants):
     lines = "".join(f"c.{name} = c.protocol.{name} = {v!r}; " for name, v in constants.items())
-    code = f"import ortcache._common as c, runpy; {lines}"
-    code += "runpy.run_module('ortcache.daemon', run_name='__main__')"
-    with subprocess.Popen([sys.executable, "-c", code, "--foreground"]) as process:
+    code = f"import ortcache._common as c, runpy, sys; {lines}"
+    # Clients recognize a daemon that is stopping by this module's name among its arguments.
+    code += "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    command = [sys.executable, "-c", code, "ortcache.daemon", "--foreground"]
+    with subprocess.Popen(command) as process:
         try:
             until(cache.listens)
             yield process
