@@ -185,6 +185,8 @@ def test_damage_after_the_check_does_not_reach_the_remote(
     monkeypatch.setattr(remote.os, "umask", lambda mask: None)
     shared = remote.SharedCache(Remote(url=f"file://{tmp_path}/shared"))
     with pytest.raises(integrity.DamagedFile):
-        shared.push(Path(stored["folder"]), stored["places"], False, lambda *_: None)
+        shared.push(
+            [stored["key"]], Path(stored["folder"]), stored["places"], False, lambda *_: None
+        )
     # obstore gives a part that is under way a name with #, which no reader asks for.
     assert [name for name in contents(tmp_path / "shared") if "#" not in name] == []

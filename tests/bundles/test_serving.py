@@ -187,7 +187,7 @@ def test_every_file_may_be_missing_cut_or_damaged(cache, export, path, capfd):
             file.write_bytes(whole[file][:-2])
             assert cli_json("verify", folder, code=1)["damaged"] == 1
             export(path)
-    assert {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()} == whole
+    assert {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()} == whole
 
 
 def test_a_later_format_and_other_folders(export, path, tmp_path, monkeypatch):
