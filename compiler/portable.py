@@ -44,7 +44,7 @@ def conditions(plan: Plan, kind: Kind, model: Model, settings: Settings) -> Json
 
 
 def for_any_cpu(entry: Json, graph: bytes) -> Json:
-    """Return the entry of a portable artifact, which serves apps that did not ask for that."""
+    """Return the bundle entry for a portable artifact, so that it serves ordinary requests."""
     ignored = cpu_classes.ignored_by_portable(
         entry["toolchain"][facts.CPU_FACT], has_float16_casts=_INSERTED_CAST in graph
     )

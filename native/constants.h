@@ -67,6 +67,7 @@
     "/usr/lib64", \
     "/usr/local/cuda/lib64", \
     "/opt/rocm/lib"
+#define LIBRARY_PATH "LD_LIBRARY_PATH"
 
 /* client/_host/linux_cpu.py */
 #define CPU_FLAG_PREFIXES \

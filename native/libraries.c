@@ -14,7 +14,6 @@
 #include "hashes.h"
 #include "option_files.h"
 
-#define LIBRARY_PATH "LD_LIBRARY_PATH"
 /* This is how the note with the build id starts in an ELF file. */
 #define BUILD_ID_NOTE "\3\0\0\0GNU"
 enum { BUILD_ID_BYTES = 16, DIGEST_BYTES = 8 };

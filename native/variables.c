@@ -9,8 +9,6 @@
 #include "constants.h"
 #include "files.h"
 
-#define LIBRARY_PATH "LD_LIBRARY_PATH"
-
 /* Returns the program's DT_RPATH or DT_RUNPATH, or NULL. */
 static const char *linked_path(ElfW(Sxword) tag) {
     const struct link_map *program = _r_debug.r_map;

@@ -11,15 +11,7 @@ cd "$(dirname "$0")/.."
 : "${UV:=uv}" "${PYTHON:=python3}"
 tools=$PWD/.tools/arm
 mkdir -p "$tools"
-
-conda() {
-    local name=$1
-    shift
-    [ -e "$tools/$name/.done" ] && return
-    rm -rf "${tools:?}/$name"
-    micromamba create --quiet --yes --prefix "$tools/$name" --override-channels -c conda-forge "$@"
-    touch "$tools/$name/.done"
-}
+source scripts/conda.sh
 
 # Both Pythons have the same version, so that the host's can compile the bytecode for Arm's.
 version=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')

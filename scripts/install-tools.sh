@@ -28,15 +28,7 @@ cd "$(dirname "$0")/.."
 : "${UV:=uv}" "${PYTHON:=python3}"
 tools=$PWD/.tools
 mkdir -p "$tools"
-
-conda() {
-    local name=$1
-    shift
-    [ -e "$tools/$name/.done" ] && return
-    rm -rf "${tools:?}/$name"
-    micromamba create --quiet --yes --prefix "$tools/$name" --override-channels -c conda-forge "$@"
-    touch "$tools/$name/.done"
-}
+source scripts/conda.sh
 
 venv() {
     local name=$1 python=$2

@@ -76,7 +76,7 @@ CONSTANTS = {
         "LIBRARY_SAMPLE_BYTES": toolchain_facts._SAMPLE_BYTES,
     },
     log: {"SECRET_WORDS": log.SECRET_WORDS},
-    linux: {"LIBRARY_FOLDERS": linux.LIBRARY_FOLDERS},
+    linux: {"LIBRARY_FOLDERS": linux.LIBRARY_FOLDERS, "LIBRARY_PATH": linux.LIBRARY_PATH},
     linux_cpu: {
         "CPU_FLAG_PREFIXES": linux_cpu.PREFIXES,
         "ARM_FLAGS": tuple(linux_cpu.ARM_BITS),

@@ -41,7 +41,7 @@ class Listed(NamedTuple):
 
 
 class Objects:
-    """Call its methods inside ``with objects.connected():``."""
+    """A connection to the shared cache. Call its methods inside ``with connected():``."""
 
     def __init__(self, settings: Remote, *, for_gc: bool = False) -> None:
         """For gc, each request has a time limit, and a denial never counts as a missing object."""
@@ -115,7 +115,7 @@ class Objects:
         obstore.put(self.store, name, data, **options)
 
     def create(self, name: str, data: bytes) -> None:
-        """Write the object unless it exists. Some servers write it regardless."""
+        """Write the object only if it does not exist. Some S3 servers ignore that condition."""
         with suppress(AlreadyExistsError):
             obstore.put(self.store, name, data, mode="create")
 

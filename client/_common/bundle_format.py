@@ -85,7 +85,7 @@ def read_entry(folder: str, name: str) -> Json:
 
 
 def describe_mismatch(entry: Json, before: facts.Facts, after: facts.Facts) -> tuple[str, str]:
-    """As ``facts.describe_change``, with a hint if a portable entry would have served."""
+    """Return the kind of miss and its reason, which suggests --portable if that would help."""
     kind, reason = facts.describe_change(before, after)
     any_cpu = entry["rules"] | {"cpu": [""]}
     is_of_cpu = facts.narrowed(before, any_cpu, "") == facts.narrowed(after, any_cpu, "")
@@ -131,7 +131,7 @@ def settings_digest() -> str | None:
 
 
 def _has_other_line_ends(path: str, file: Json) -> bool:
-    """Whether it is a JSON file that differs from its description in nothing else."""
+    """Whether it is a JSON file that has the entry's SHA-256 once CRLF is read as LF."""
     if not (path.endswith(".json") and os.path.isfile(path)):
         return False
     return bool([content.sha256(read_text(path)).hexdigest()] == file["sha256"])

@@ -102,7 +102,10 @@ def of_toolchain(ask: Ask, rules: Rules) -> Facts:
 
 
 def narrowed(toolchain: Facts, rules: Rules, kernel: str) -> Facts:
-    """A toolchain without what the rules say makes no difference. ``kernel`` is its machine's."""
+    """Remove the CPU flags and the kernel release that the rules say make no difference.
+
+    ``kernel`` is the kernel release of the machine that ``toolchain`` describes.
+    """
     found = dict(toolchain)
     if CPU_FACT in found:
         machine, *flags = found[CPU_FACT].split(" ")

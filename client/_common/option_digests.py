@@ -23,7 +23,7 @@ _known: dict[str, tuple[object, str]] = {}
 
 
 def of_ask(ask: Mapping[str, Any]) -> dict[str, str]:
-    """Return each file's digest by path. A provider's own libraries are keyed elsewhere."""
+    """Return the digest of each file that an option names, except a provider's libraries."""
     files = filter(os.path.isfile, protocol.option_files(ask))
     custom_ops = ask.get("custom_ops", ())
     return {
