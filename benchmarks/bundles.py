@@ -1,4 +1,8 @@
-"""A cold start from a bundle, with the check of the model's content, against a plain session."""
+"""Milliseconds to create a session from a bundle in a fresh process, plain → hit.
+
+No daemon runs, and each hit includes hashing the model. A CPU without instructions for SHA-256
+takes longer for that. The last figure is for a small model, and a bundle of its fine-tunes.
+"""
 
 import shutil
 import statistics
@@ -7,9 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cold import matrices
-from benchmarks.common import ms, quiet, real_models, row, scratch, script, target
+from benchmarks.common import (
+    MODELS,
+    change,
+    quiet,
+    real_models,
+    scratch,
+    script,
+)
 from benchmarks.loading import compare
 from benchmarks.plugins import job_for
+from benchmarks.results import figure, row, table, target
 from tests.support.graphs import layers, save
 from tests.support.harness import ORTCACHE, app, cli, tool
 from tests.support.providers import Provider, provider
@@ -25,7 +37,7 @@ print([time.perf_counter() - started, (kilobytes() - before) / 1000])"""
 
 def gains(label: str, chosen: Provider, *names: str, flags: tuple[str, ...] = ()) -> list[float]:
     """``flags`` are for `export`."""
-    found = []
+    found, cells, is_same = [], dict.fromkeys(MODELS, ""), True
     for name, path in real_models(*names):
         with scratch() as (cache, folder):
             plain = job_for(chosen) | {"path": str(path)}
@@ -38,8 +50,10 @@ def gains(label: str, chosen: Provider, *names: str, flags: tuple[str, ...] = ()
             cache.stop()
             hit["env"] = chosen.env | in_image(folder)
             r = compare(chosen.python, ROUNDS, [], UNDER, plain=plain, hit=hit)
-        found.append(gain := r["plain"]["load"] / r["hit"]["load"])
-        row(label, name, ms(r["plain"]["load"]), ms(r["hit"]["load"]), f"{gain:.1f}", r["same"])
+        found.append(r["plain"]["load"] / r["hit"]["load"])
+        cells[name] = change(r["plain"]["load"], r["hit"]["load"])
+        is_same &= r["same"] == "yes"
+    row(label, *cells.values(), "yes" if is_same else "no")
     return found
 
 
@@ -61,7 +75,7 @@ def among_fine_tunes(count: int) -> None:
             hit=job | {"env": in_image(folder / "among")},
         )
     alone, among = found["plain"]["load"], found["hit"]["load"]
-    target(f"a hit among {count:,} ({ms(among)} ms), over one alone", among / alone, most=1.2)
+    target(f"A hit among {count:,} entries, against one alone", among / alone, "×", most=1.2)
 
 
 def in_image(folder: Path) -> dict[str, Any]:
@@ -69,19 +83,22 @@ def in_image(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    row("Provider", "Model", "Plain", "From a bundle", "Speed-up", "Same bits")
-    for label, python in (("CPU", sys.executable), ("CPU, 1.24", tool("onnxruntime-1.24"))):
+    table("Provider", *MODELS, "Same bits")
+    for label, python in (
+        ("CPU", sys.executable),
+        ("CPU, onnxruntime 1.24", tool("onnxruntime-1.24")),
+    ):
         found = gains(label, Provider("CPUExecutionProvider", python))
-        target(f"{label}: speed-up", statistics.geometric_mean(found), least=3)
-        target(f"{label}: the least speed-up", min(found), least=1.5)
+        target(f"{label}: speed-up", statistics.geometric_mean(found), "×", least=3)
+        target(f"{label}: speed-up of the worst model", min(found), "×", least=1.5)
     for label, names in (("OpenVINO", ("MiniLM", "Piper", "Whisper")), ("QNN", ("MiniLM",))):
         found = gains(label, provider(label.lower()), *names)
-        target(f"{label}: speed-up", statistics.geometric_mean(found), least=6)
+        target(f"{label}: speed-up", statistics.geometric_mean(found), "×", least=6)
     with scratch() as (cache, folder):
         cli("export", folder / "bundle", path := matrices(folder, 32, inline=False))
         cache.stop()
         shutil.rmtree(cache.root)
         seconds, megabytes = app(sys.executable, LARGE, path, env=in_image(folder))
-    print(f"       the check of 2.1 GB takes {seconds:.2f} s")
-    target("the memory of that check, MB", megabytes, most=50)
+    figure("Hashing a model of 2.1 GB", seconds, " s")
+    target("Memory for that", megabytes, " MB", most=50)
     among_fine_tunes(1000)

@@ -1,4 +1,7 @@
-"""Large models with a cold page cache, to the first result."""
+"""Seconds to the first result, after the model and the store were dropped from the page cache.
+
+The models have nothing but `MatMul` nodes. A virtual machine's host may still cache the files.
+"""
 
 import os
 import sys
@@ -8,7 +11,12 @@ import numpy as np
 from onnx import numpy_helper
 from onnx.helper import make_node
 
-from benchmarks.common import in_turns, quiet, row, scratch, target
+from benchmarks.common import (
+    in_turns,
+    quiet,
+    scratch,
+)
+from benchmarks.results import row, table, target
 from tests.support.graphs import model, outside, save, value
 from tests.support.harness import app, cli
 
@@ -44,7 +52,7 @@ def first_result(folder: Path, path: Path, how: str) -> float:
     return app(sys.executable, APP, path, how)
 
 
-def measure(layers: int, inline: bool) -> tuple[str, float]:
+def measure(layers: int, inline: bool) -> float:
     with scratch() as (cache, folder):
         cli("build", path := matrices(folder, layers, inline))
         quiet(cache)
@@ -56,10 +64,10 @@ def measure(layers: int, inline: bool) -> tuple[str, float]:
         name = f"{layers * WIDTH**2 * 4 / 1e9:.1f} GB, {'inline' if inline else 'external data'}"
         size = cache.status()["store"]["bytes"] / 1e9
         row(name, f"{found['plain']:.2f}", f"{found['hit']:.2f}", f"{size:.1f}")
-        return name, found["hit"] / found["plain"]
+        return found["hit"] / found["plain"]
 
 
 def main() -> None:
-    row("Model", "Plain, s", "Hit, s", "Artifact GB")
-    for name, ratio in [measure(12, True), measure(12, False), measure(36, False)]:
-        target(f"{name}: a cold hit over plain", ratio, most=1.05)
+    table("Model", "Plain", "Hit", "Artifact GB")
+    worst = max(measure(12, inline=True), measure(12, inline=False), measure(36, inline=False))
+    target("A hit against plain, worst model", worst, "×", most=1.05)

@@ -1,4 +1,9 @@
-"""Whole unmodified programs, from their start to their end, plain and under `ortcache run`."""
+"""Milliseconds for unmodified programs from start to exit, plain and under `ortcache run`.
+
+Each has one short input, except for the long text of 40 sentences. The server is timed until its
+four MiniLM workers have answered. Its memory is the sum of its processes' proportional set sizes,
+the daemon's included. A bypassed program has only models that load too quickly to be built.
+"""
 
 import statistics
 import subprocess
@@ -11,7 +16,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.common import MODELS, in_turns, ms, quiet, row, scratch, target, whole
+from benchmarks.common import (
+    MODELS,
+    in_turns,
+    ms,
+    quiet,
+    scratch,
+    whole,
+)
+from benchmarks.results import bar, figure, row, table, target
 from tests.support.harness import ORTCACHE, cli, download, tool
 
 ROUNDS = 15
@@ -27,6 +40,8 @@ list(embedder.embed(["Hello."]))"""
 VAD = """import numpy
 from faster_whisper import vad
 vad.get_speech_timestamps(numpy.zeros(16000, "f"))"""
+MAGIKA = "import magika; magika.Magika().identify_bytes(b'def main(): return 1')"
+LONG_TEXT = "This sentence is spoken many times. " * 40
 SERVER = """import multiprocessing, sys
 
 def worker(path, ready, stop):
@@ -54,21 +69,14 @@ def programs(folder: Path) -> dict[str, list[object]]:
     for name in ("config", "tokenizer", "tokenizer_config", "special_tokens_map"):
         (embedder / f"{name}.json").symlink_to(download(MODELS["MiniLM"][0], f"{name}.json"))
     apps = tool("apps")
+    piper: list[object] = [tool("piper"), "-m", "piper", "-m", voice, "-f", folder / "a.wav", "--"]
     return {
-        "piper": [
-            tool("piper"),
-            "-m",
-            "piper",
-            "-m",
-            voice,
-            "-f",
-            folder / "a.wav",
-            "--",
-            "Hello.",
-        ],
+        "Piper, one word": [*piper, "Hello."],
+        "Piper, a long text": [*piper, LONG_TEXT],
         "kokoro-onnx": [apps, "-c", KOKORO, download(*MODELS["Kokoro"]), folder / "voices.npz"],
         "fastembed": [apps, "-c", FASTEMBED, embedder],
         "faster-whisper's VAD": [apps, "-c", VAD],
+        "Magika": [apps, "-c", MAGIKA],
     }
 
 
@@ -86,11 +94,11 @@ def serve(command: Sequence[object], others: Sequence[psutil.Process], memory: l
 
 def main() -> None:
     found = {}
-    row("Program", "Plain", "Under `run`", "Served as")
+    table("Program", "Plain", "With ortcache", "Change", "State")
     with scratch() as (cache, folder):
         server = [sys.executable, "-c", SERVER, download(*MODELS["MiniLM"])]
         memory: dict[str, list[int]] = {"plain": [], "ours": []}
-        for name, command in (programs(folder) | {"a server of four workers": server}).items():
+        for name, command in (programs(folder) | {"A server of four workers": server}).items():
             cli("run", "--wait", "--", *command, input="")
             quiet(cache)
             summary = cli("run", "--summary", "--", *command, input="").stderr.splitlines()
@@ -105,11 +113,12 @@ def main() -> None:
             found[name] = in_turns(
                 ROUNDS if "hit" in states else ROUNDS_WITH_NO_HIT, plain=plain, ours=ours
             )
-            row(name, ms(found[name]["plain"]), ms(found[name]["ours"]), ", ".join(sorted(states)))
-    for name, r in found.items():
-        target(
-            f"{name}, over (1.03 x plain + 20 ms)", r["ours"] / (1.03 * r["plain"] + 0.02), most=1
-        )
-    plain, ours = (statistics.median(memory[way]) / 1e6 for way in ("plain", "ours"))
-    name = f"the server's memory with the daemon's ({ours:.0f} MB), over plain ({plain:.0f} MB)"
-    target(name, ours / plain, most=1)
+            before, after = found[name].values()
+            shown = ", ".join(sorted(states))
+            row(name, ms(before), ms(after), f"{after / before - 1:+.0%}", shown)
+            bar(name, before, after)
+    slower = sum(r["ours"] > 1.03 * r["plain"] + 0.02 for r in found.values())
+    target("Programs that take over 3% and 20 ms longer", slower, most=0)
+    before, after = (statistics.median(memory[way]) / 1e6 for way in ("plain", "ours"))
+    figure("The server's memory, plain", before, " MB")
+    target("The server's memory with ortcache, against that", after / before, "×", most=1)

@@ -23,8 +23,6 @@ MODELS = {
     "Kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
 }
 
-missed: list[str] = []
-
 
 def real_models(*names: str) -> Iterator[tuple[str, Path]]:
     for name in names or MODELS:
@@ -77,19 +75,9 @@ def script(python: str, name: str, job: dict[str, Any], under: Sequence[str] = (
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
 def ms(seconds: float) -> str:
     return f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f}"
 
 
-def target(
-    name: str, measured: float, *, most: float | None = None, least: float | None = None
-) -> None:
-    met = measured <= most if most is not None else measured >= (least or 0)
-    bound = f"at most {most:.3g}" if most is not None else f"at least {least:.3g}"
-    print(f"{'met   ' if met else 'MISSED'} {name}: {measured:.3g} ({bound})", flush=True)
-    if not met:
-        missed.append(name)
+def change(plain: float, cached: float) -> str:
+    return f"{ms(plain)} → {ms(cached)}"

@@ -1,4 +1,10 @@
-"""An app's very first start with a compiling provider, on an empty store."""
+"""Seconds for an app's first session on an empty store, which waits for the build.
+
+Besides compiling, the provider saves its result, a worker loads that for the trial, and the app
+loads it again. The app also waits for the trial's runs, which the last column gives separately;
+QNN's are on a simulator. OpenVINO as shipped cannot load what it saves, so nothing is built for it.
+The allowance is 1.3 times the plain load plus 1 s, or 1.2 times where nothing is built.
+"""
 
 import dataclasses
 import os
@@ -6,8 +12,13 @@ import re
 import statistics
 from typing import Any
 
-from benchmarks.common import real_models, row, scratch, script, target
+from benchmarks.common import (
+    real_models,
+    scratch,
+    script,
+)
 from benchmarks.plugins import job_for
+from benchmarks.results import row, table, target
 from ortcache.config.units import parse_duration
 from tests.support.harness import ORTCACHE, cli, tool
 from tests.support.providers import Provider, provider
@@ -31,7 +42,8 @@ def first_start(chosen: Provider, job: dict[str, Any], daemon: bool) -> tuple[fl
 def main() -> None:
     openvino = provider("openvino")
     shipped = dataclasses.replace(openvino, python=tool("openvino-shipped"))
-    row("Provider", "Model", "Plain", "First start", "With no daemon yet", "Trial runs")
+    late = 0
+    table("Provider", "Model", "Plain", "First start", "With no daemon yet", "Trial runs")
     for label, chosen, names in (
         ("OpenVINO as shipped", shipped, ["MiniLM", "Piper"]),
         ("OpenVINO", openvino, ["MiniLM", "Piper", "Whisper"]),
@@ -51,5 +63,5 @@ def main() -> None:
             plain, alone, first, trial = map(statistics.median, zip(*rounds, strict=True))
             row(label, name, *(f"{seconds:.2f}" for seconds in (plain, first, alone, trial)))
             most = 1.2 * plain if chosen is shipped else 1.3 * plain + 1
-            target(f"{label}, {name}", first, most=most)
-            target(f"{label}, {name}, with no daemon yet", alone, most=most)
+            late += (first > most) + (alone > most)
+    target("First starts that exceed the allowance", late, most=0)

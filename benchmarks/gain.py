@@ -1,4 +1,10 @@
-"""Models whose artifacts gain little or nothing: a default session must still be no slower."""
+"""Milliseconds to create a session for a model that an artifact helps little or not at all.
+
+The first three are chains of additions, built with `ortcache build`. *int4 layers* is 48
+`MatMulNBits` nodes with 503 MB of external data. SmolLM2-135M is an int4 decoder from
+onnxruntime-genai's builder. `auto` and `always` are values of `build.prepacked_weights`.
+A bypassed session loads the source model, and packs its weights in parallel.
+"""
 
 import sys
 from pathlib import Path
@@ -8,8 +14,14 @@ import numpy as np
 import onnx
 from onnx.helper import make_node as node
 
-from benchmarks.common import Skipped, ms, quiet, row, scratch, target
+from benchmarks.common import (
+    Skipped,
+    ms,
+    quiet,
+    scratch,
+)
 from benchmarks.loading import compare
+from benchmarks.results import row, table, target
 from tests.support.graphs import biases, model, rand, save, tensor, value
 from tests.support.harness import ROOT, Cache, cli, run, tool
 
@@ -62,37 +74,40 @@ def default_sessions(cache: Cache, name: str, path: Path) -> dict[str, Any]:
     found["stored"] = cache.status()["store"]["bytes"]
     memory = f"{plain['memory'] / 1000:.0f} → {ours['memory'] / 1000:.0f}"
     row(name, state, f"{ms(plain['load'])} → {ms(ours['load'])}", memory, found["stored"] // 10**6)
-    target(
-        f"{name}: over (1.1 x plain + 3 ms)", ours["load"] / (1.1 * plain["load"] + 0.003), most=1
-    )
+    found["is_slower"] = ours["load"] > 1.1 * plain["load"] + 0.003
     return found
 
 
-def decoder(name: str, path: Path, *, has_targets: bool) -> None:
-    for setting, least in (("auto", 1.5), ("always", 2)):
+def decoder(name: str, path: Path) -> dict[str, dict[str, Any]]:
+    found = {}
+    for setting in ("auto", "always"):
         with scratch() as (cache, _):
             cache.configure(f"build.prepacked_weights = '{setting}'")
-            found = default_sessions(cache, f"{name}, {setting}", path)
-        if not has_targets:
-            continue
-        plain, ours = found["plain"], found["hit"]
-        target(f"{name}, {setting}: speed-up", plain["load"] / ours["load"], least=least)
-        if setting == "auto":
-            target("bytes stored for it", found["stored"], most=0)
-        else:
-            target("its share of private memory", ours["memory"] / plain["memory"], most=0.25)
+            found[setting] = default_sessions(cache, f"{name}, `{setting}`", path)
+    return found
 
 
 def main() -> None:
-    row("Model", "Served as", "Plain → default, ms", "Private MB", "Stored MB")
-    for count, kilobytes in ((1000, 16), (1000, 100), (10, 1)):
+    table("Model", "State", "Plain → ortcache", "Private MB", "Stored MB")
+    found = []
+    for count, kilobytes in ((10, 1), (1000, 16), (1000, 100)):
         with scratch() as (cache, folder):
             path = save(biases(count, width=kilobytes * 125), folder / "biases.onnx")
             cli("build", path)
-            default_sessions(cache, f"{count:,} tensors of {kilobytes} kB, built", path)
+            found.append(default_sessions(cache, f"{count:,} tensors of {kilobytes} kB", path))
     with scratch() as (_, folder):
-        decoder("int4 layers", int4_layers(folder / "int4.onnx", 48), has_targets=True)
+        int4 = decoder("int4 layers", int4_layers(folder / "int4.onnx", 48))
+    found += int4.values()
     try:
-        decoder("SmolLM2-135M", smollm(), has_targets=False)
+        found += decoder("SmolLM2-135M", smollm()).values()
     except Skipped as reason:
         print(f"left out: {reason}")
+
+    slower = sum(r["is_slower"] for r in found)
+    target("Sessions that take over 10% and 3 ms longer than plain", slower, most=0)
+    for setting, least in (("auto", 1.5), ("always", 2)):
+        gain = int4[setting]["plain"]["load"] / int4[setting]["hit"]["load"]
+        target(f"int4 layers, `{setting}`: speed-up", gain, "×", least=least)
+    target("int4 layers, `auto`: stored", int4["auto"]["stored"] / 1e6, " MB", most=0)
+    share = int4["always"]["hit"]["memory"] / int4["always"]["plain"]["memory"]
+    target("int4 layers, `always`: share of private memory", 100 * share, "%", most=25)

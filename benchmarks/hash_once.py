@@ -1,6 +1,5 @@
 """Reads one model in one way. Imports are not timed."""
 
-import hashlib
 import json
 import os
 import sys
@@ -20,26 +19,8 @@ def read_and_hash(paths: list[str]) -> None:
             offset += count
 
 
-def sha256(paths: list[str]) -> None:
-    for path in paths:
-        with open(path, "rb") as file:
-            hashlib.file_digest(file, "sha256")
-
-
-def load_and_sha256(paths: list[str]) -> None:
-    for tensor in onnx.load(paths[0]).graph.initializer:
-        hashlib.sha256(tensor.raw_data)
-
-
 job = json.loads(sys.argv[1])
-if job["way"] == "onnx":
-    import onnx
-ways = {
-    "ours": lambda paths: fingerprint(paths[0]),
-    "xxh3": read_and_hash,
-    "sha256": sha256,
-    "onnx": load_and_sha256,
-}
+ways = {"ours": lambda paths: fingerprint(paths[0]), "read": read_and_hash}
 started = time.perf_counter()
 ways[job["way"]](job["paths"])
 seconds = time.perf_counter() - started

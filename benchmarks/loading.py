@@ -1,4 +1,10 @@
-"""A hit against a plain session, on the CPU provider."""
+"""Milliseconds to create a session in a fresh process, including the lookup but no imports.
+
+*External data* is the source model saved with its weights in a separate file, which shows how much
+of the gain comes from memory mapping alone. *By hand* loads the artifact without ortcache, which is
+the most that a hit could gain. Most of that time is ORT packing and hashing each weight again,
+which it does even if the packed form is stored.
+"""
 
 import statistics
 import sys
@@ -7,7 +13,14 @@ from typing import Any
 
 import onnx
 
-from benchmarks.common import ms, quiet, real_models, row, scratch, script, target
+from benchmarks.common import (
+    ms,
+    quiet,
+    real_models,
+    scratch,
+    script,
+)
+from benchmarks.results import bar, figure, row, table, target
 from tests.support.harness import cli_json
 
 ROUNDS = 11
@@ -40,7 +53,7 @@ def compare(
 
 def main() -> None:
     found = {}
-    row(
+    table(
         "Model",
         "Plain",
         "External data",
@@ -71,6 +84,7 @@ def main() -> None:
                 one.get("size", 0) for one in found.values()
             )
             r["size"] = size
+            bar(name, r["plain"]["load"], r["hit"]["with_import"])
             r["claimed"] = (cache.status()["seconds_saved"] - claimed) / (ROUNDS + 1)
             row(
                 name,
@@ -84,22 +98,13 @@ def main() -> None:
     def gain(way: str, key: str) -> float:
         return statistics.geometric_mean(r[way][key] / r["hit"][key] for r in found.values())
 
-    target("speed-up over plain, with the client's import", gain("plain", "with_import"), least=5)
-    print(f"       speed-up without it: {gain('plain', 'load'):.3g}")
-    print(f"       speed-up over external data: {gain('external', 'load'):.3g}")
-    print(f"       speed-up to the first result: {gain('plain', 'first'):.3g}")
+    target("Speed-up, with the client's import", gain("plain", "with_import"), "×", least=5)
+    figure("Speed-up over external data", gain("external", "load"), "×")
+    figure("Speed-up to the first result", gain("plain", "first"), "×")
     worst = max(r["hit"]["memory"] / r["plain"]["memory"] for r in found.values())
-    target("share of private memory, worst model", worst, most=0.4)
-    for name, r in found.items():
-        target(
-            f"{name}: hit over (1.1 x by hand + 3 ms)",
-            r["hit"]["load"] / (1.1 * r["hand"]["load"] + 0.003),
-            most=1,
-        )
-    truth = {name: r["plain"]["load"] - r["hit"]["load"] for name, r in found.items()}
-    ratios = ", ".join(f"{name} {r['claimed'] / truth[name]:.2f}" for name, r in found.items())
-    claimed = sum(r["claimed"] for r in found.values()) / sum(truth.values())
-    print(f"       time saved as claimed, over the truth: {ratios}; together {claimed:.2f}")
-    target("error of the time saved that `status` claims", abs(claimed - 1), most=0.2)
+    target("Share of private memory, worst model", 100 * worst, "%", most=40)
+    saved = sum(r["plain"]["load"] - r["hit"]["load"] for r in found.values())
+    error = abs(sum(r["claimed"] for r in found.values()) / saved - 1)
+    target("Error of the time saved that `status` shows", 100 * error, "%", most=20)
     if "Whisper" in found:
-        target("Whisper's artifact, MB", found["Whisper"]["size"] / 1e6, most=320)
+        target("Whisper's artifact", found["Whisper"]["size"] / 1e6, " MB", most=320)

@@ -1,12 +1,22 @@
-"""Native apps that have no daemon: from a bundle, with the model's check, and from a record."""
+"""Milliseconds to create a session from a C app while no daemon runs.
+
+A hit from a bundle includes hashing the model. A hit from the store goes by its ready record.
+"""
 
 import statistics
 from functools import partial
 from pathlib import Path
 
 from benchmarks.cold import matrices
-from benchmarks.common import in_turns, ms, quiet, real_models, row, scratch, target
+from benchmarks.common import (
+    in_turns,
+    ms,
+    quiet,
+    real_models,
+    scratch,
+)
 from benchmarks.native import seconds
+from benchmarks.results import figure, row, table, target
 from ortcache._common import paths
 from ortcache.cli import preload
 from tests.support import native
@@ -65,7 +75,12 @@ def c_apps(program: Path) -> None:
         times = (ms(found[way]) for way in ("path", "path_hit", "record"))
         row(name, *times, f"{ms(found['bytes'])} → {ms(found['bytes_hit'])}")
     for how, some in gains.items():
-        target(f"speed-up from a bundle, by {how}", statistics.geometric_mean(some), least=3)
+        target(
+            f"Speed-up from a bundle, given the {how}",
+            statistics.geometric_mean(some),
+            "×",
+            least=3,
+        )
 
 
 def node() -> None:
@@ -79,8 +94,8 @@ def node() -> None:
             found = in_turns(
                 ROUNDS, plain=partial(seconds, *command), hit=partial(served, folder, *command)
             )
-        row("Piper under onnxruntime-node", ms(found["plain"]), ms(found["hit"]))
-        target("Piper's speed-up under Node", found["plain"] / found["hit"], least=5)
+        row("Piper under onnxruntime-node", ms(found["plain"]), ms(found["hit"]), "", "")
+        target("Piper's speed-up under Node", found["plain"] / found["hit"], "×", least=5)
 
 
 def large_model(folder: Path) -> None:
@@ -89,12 +104,12 @@ def large_model(folder: Path) -> None:
     matrices(folder, 32, inline=False)
     largest = max(folder.iterdir(), key=lambda file: file.stat().st_size)
     took, kilobytes = map(float, run(check, largest).stdout.split())
-    print(f"       the check of {largest.stat().st_size / 1e9:.1f} GB takes {took:.2f} s")
-    target("the memory of that check, MB", kilobytes / 1000, most=50)
+    figure(f"Hashing a model of {largest.stat().st_size / 1e9:.1f} GB", took, " s")
+    target("Memory for that", kilobytes / 1000, " MB", most=50)
 
 
 def main() -> None:
-    row("Model", "Plain", "From a bundle", "From a record", "Bytes from a bundle")
+    table("Model", "Plain", "From a bundle", "From the store", "Bytes, plain → bundle")
     with scratch() as (_, folder):
         c_apps(native.compile_c(folder / "app", "-O2", ROOT / "tests/native/app.c"))
         node()

@@ -1,9 +1,14 @@
-"""A hit against a plain OpenVINO session, and against that provider's own cache."""
+"""Milliseconds to create a session with onnxruntime-openvino 1.24.1 and `device_type=CPU`."""
 
 import statistics
 
-from benchmarks.common import ms, real_models, row, scratch, target
+from benchmarks.common import (
+    ms,
+    real_models,
+    scratch,
+)
 from benchmarks.loading import compare
+from benchmarks.results import bar, row, table, target
 from tests.support.harness import cli, tool
 
 ROUNDS = 3
@@ -12,7 +17,7 @@ EP = "OpenVINOExecutionProvider"
 
 def main() -> None:
     python, gains = tool("openvino"), []
-    row("Model", "Plain", "Its own cache_dir", "Hit", "First result", "Same bits")
+    table("Model", "Plain", "Its own `cache_dir`", "Hit", "First result", "Same bits")
     with scratch() as (_, folder):
         for name, path in real_models("MiniLM", "Piper", "Whisper"):
             cli("build", path, "--python", python, "-p", "openvino", "-o", "device_type=CPU")
@@ -28,4 +33,5 @@ def main() -> None:
             first = f"{ms(r['plain']['first'])} → {ms(r['hit']['first'])}"
             row(name, *(ms(r[way]["load"]) for way in ("plain", "own", "hit")), first, r["same"])
             gains.append(r["plain"]["load"] / r["hit"]["load"])
-    target("speed-up over plain", statistics.geometric_mean(gains), least=5)
+            bar(name, r["plain"]["load"], r["hit"]["with_import"])
+    target("Speed-up", statistics.geometric_mean(gains), "×", least=5)

@@ -1,10 +1,23 @@
-"""A hit against a plain session, with Qualcomm's compiler and with WebGPU."""
+"""Milliseconds to create a session with two plugin providers.
+
+QNN compiles for its simulator, with a batch of 1 and a length of 128. Its hit is spent in the
+plugin: about a third each to load the SDK, to read the context and to restore it. WebGPU runs on
+Mesa's software GPU.
+"""
 
 import statistics
 from typing import Any
 
-from benchmarks.common import in_turns, ms, quiet, real_models, row, scratch, script, target
+from benchmarks.common import (
+    in_turns,
+    ms,
+    quiet,
+    real_models,
+    scratch,
+    script,
+)
 from benchmarks.loading import compare
+from benchmarks.results import row, table, target
 from tests.support import native
 from tests.support.harness import ROOT, cli, run
 from tests.support.providers import Provider, provider
@@ -44,11 +57,11 @@ def qnn_from_c() -> None:
             )
         gain = found["plain"] / found["hit"]
         row("QNN from C", name, ms(found["plain"]), ms(found["hit"]), "", f"{gain:.1f}", "")
-        target("QNN's speed-up from C", gain, least=8)
+        target("QNN's speed-up from C", gain, "×", least=8)
 
 
 def main() -> None:
-    row("Provider", "Model", "Plain", "Hit", "By hand", "Speed-up", "Same bits")
+    table("Provider", "Model", "Plain", "Hit", "By hand", "Speed-up", "Same bits")
     gains: dict[str, list[float]] = {"QNN": [], "WebGPU": []}
     for label, names in (("QNN", ["MiniLM"]), ("WebGPU", ["MiniLM", "Piper", "Whisper"])):
         chosen = provider(label.lower())
@@ -65,5 +78,5 @@ def main() -> None:
                 times = (ms(r[way]["load"]) for way in ("plain", "hit", "hand"))
                 row(label, name, *times, f"{gain:.1f}", r["same"])
     qnn_from_c()
-    target("QNN's speed-up", statistics.geometric_mean(gains["QNN"]), least=15)
-    target("WebGPU's speed-up", statistics.geometric_mean(gains["WebGPU"]), least=2)
+    target("QNN's speed-up", statistics.geometric_mean(gains["QNN"]), "×", least=15)
+    target("WebGPU's speed-up", statistics.geometric_mean(gains["WebGPU"]), "×", least=2)

@@ -1,15 +1,18 @@
-"""A cold start from a portable bundle, against a plain session."""
+"""The same from an entry that was exported with `--portable`."""
 
 import statistics
 import sys
 
 from benchmarks.bundles import gains
-from benchmarks.common import row, target
+from benchmarks.common import (
+    MODELS,
+)
+from benchmarks.results import table, target
 from tests.support.providers import Provider
 
 
 def main() -> None:
-    row("Entry", "Model", "Plain", "From a bundle", "Speed-up", "Same bits")
+    table("Provider", *MODELS, "Same bits")
     cpu = Provider("CPUExecutionProvider", sys.executable)
-    found = gains("portable", cpu, flags=("--portable",))
-    target("speed-up", statistics.geometric_mean(found), least=2.5)
+    found = gains("CPU", cpu, flags=("--portable",))
+    target("Speed-up", statistics.geometric_mean(found), "×", least=2.5)

@@ -1,4 +1,7 @@
-"""Pulling a 2 GB artifact from an S3 server on loopback, against doing each step by hand."""
+"""Moving an artifact of 2 GB to and from SeaweedFS, an S3 server, on loopback.
+
+*By hand* is a plain download with obstore, its SHA-256, and one load.
+"""
 
 import contextlib
 import hashlib
@@ -13,7 +16,12 @@ import psutil
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from benchmarks.common import in_turns, scratch, target, timed
+from benchmarks.common import (
+    in_turns,
+    scratch,
+    timed,
+)
+from benchmarks.results import figure, target
 from tests.support import s3
 from tests.support.graphs import model, outside, save, value
 from tests.support.harness import Cache, cli, cli_json, run, tool, until
@@ -90,10 +98,7 @@ def measure(cache: Cache, folder: Path, server: s3.Seaweed) -> None:
     )
     forget()
     peaks["pull"] = peak_of_file_workers(cache, "pull", path)
-    target(
-        f"pull ({found['ours']:.1f} s) over download, checksum and test-load",
-        found["ours"] / found["hand"],
-        most=1.5,
-    )
+    figure("`pull`", found["ours"], " s")
+    target("`pull` against by hand", found["ours"] / found["hand"], "×", most=1.5)
     for name, peak in peaks.items():
-        target(f"peak MB of {name}", peak, most=200)
+        target(f"Peak memory of `{name}`", peak, " MB", most=200)

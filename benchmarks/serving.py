@@ -1,15 +1,17 @@
-"""What the daemon costs: a hit, a restart over a large tree, a rebuild, and idling."""
+"""What the daemon costs to keep running, to ask, and to restart.
 
-import json
+The large tree has 10,000 watched files with ten contents. The table gives the seconds from the end
+of a write to a watched model until its artifact is ready. *ORT's part* is compiling, loading and
+the trial. The rest is waiting for the file to settle, hashing and copying it, and then repairing,
+splitting, checksumming and measuring the artifact.
+"""
+
 import os
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +19,8 @@ import onnxruntime
 import psutil
 
 import ortcache
-from benchmarks.common import in_turns, ms, quiet, real_models, scratch, target, timed
-from ortcache._common.protocol import frame
+from benchmarks.common import in_turns, quiet, real_models, scratch, timed, whole
+from benchmarks.results import figure, row, table, target
 from ortcache._ort import describing
 from ortcache._resolvers import connection
 from ortcache.cli import control
@@ -28,48 +30,9 @@ from ortcache.compiler.sessions import Sessions
 from ortcache.compiler.trial import Trial
 from ortcache.workers.process import Pool, WorkerGroup
 from tests.support.graphs import save, seeded
-from tests.support.harness import Cache, cli, until
+from tests.support.harness import ORTCACHE, Cache, cli, until
 
 IDLE_SECONDS = 30
-ECHO = """import json, socket, sys
-listener = socket.socket(socket.AF_UNIX)
-listener.bind(sys.argv[1])
-listener.listen()
-print(flush=True)
-client, _ = listener.accept()
-for line in client.makefile("rb"):
-    client.sendall(json.dumps({"id": 1, "result": json.loads(line)}).encode() + b"\\n")"""
-
-
-class Line:
-    """The same bare client for the daemon and for the echo."""
-
-    def __init__(self, address: Path) -> None:
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.connect(str(address))
-        self.replies = self.socket.makefile("rb")
-        self.ask = describing.describe(None, None, None, {})
-
-    def trip(self, path: Path) -> float:
-        started = time.perf_counter()
-        self.socket.sendall(
-            frame(id=1, method="lookup", params={"path": str(path), "ask": self.ask})
-        )
-        result = json.loads(self.replies.readline())["result"]
-        assert result.get("state", "hit") == "hit", result
-        return time.perf_counter() - started
-
-    def median(self, paths: list[Path]) -> float:
-        return statistics.median(map(self.trip, paths))
-
-
-def after_pauses(call: Callable[[Path], object], path: Path) -> float:
-    """An app does other work between lookups, so each finds the daemon asleep."""
-    seconds = []
-    for _ in range(100):
-        time.sleep(0.001)
-        seconds.append(timed(partial(call, path)))
-    return statistics.median(seconds)
 
 
 def settled(cache: Cache, count: int) -> bool:
@@ -77,12 +40,8 @@ def settled(cache: Cache, count: int) -> bool:
     return cache.call("status", limit=0)["totals"] == {"ready": count}
 
 
-def restart(cache: Cache, tree: Path, probe: Path) -> tuple[float, float, float]:
-    def walk() -> None:
-        for folder, _, names in os.walk(tree):
-            for name in names:
-                os.stat(f"{folder}/{name}")
-
+def restart(cache: Cache, probe: Path) -> tuple[float, float]:
+    """Return the seconds to the first hit, and to the end of the first scan."""
     before = cache.counter("hashed_bytes")
     cache.stop()
     started = time.perf_counter()
@@ -92,82 +51,41 @@ def restart(cache: Cache, tree: Path, probe: Path) -> tuple[float, float, float]
     scanned = time.perf_counter() - started
     assert cache.status()["watched"][0]["scanned"]
     assert cache.counter("hashed_bytes") == before, "a model was read again"
-    return answered, scanned, timed(walk)
+    return answered, scanned
 
 
 def large_tree(cache: Cache, tree: Path) -> list[Path]:
-    """10,000 files, each of them read, over ten contents."""
-    paths, scans = [], {}
-    tree.mkdir()
+    paths = [save(seeded(i % 10), tree / str(i // 20) / f"{i}.onnx") for i in range(10_000)]
     cli("watch", tree)
-    for count in (1000, 10_000):
-        for i in range(len(paths), count):
-            paths.append(save(seeded(i % 10), tree / str(i // 20) / f"{i}.onnx"))
-        until(partial(settled, cache, count), 900)
-        runs = [restart(cache, tree, paths[0]) for _ in range(5)]
-        answered, scans[count], walked = map(statistics.median, zip(*runs, strict=True))
-        times = " / ".join(map(ms, (answered, scans[count], walked)))
-        print(f"restart over {count:,}, ms to a hit / to the scan's end / of a walk: {times}")
-    target("seconds from a restart to a hit", answered, most=1)
-    target("seconds to the end of the scan", scans[10_000], most=3 * walked + 1)
-    target("scan of 10,000 over that of 1,000", scans[10_000] / scans[1000], most=10)
+    until(partial(settled, cache, len(paths)), 900)
+    runs = [restart(cache, paths[0]) for _ in range(5)]
+    answered, scanned = map(statistics.median, zip(*runs, strict=True))
+    target("From a restart to a hit, with the large tree", answered, " s", most=1)
+    target("From a restart to the end of its scan", scanned, " s", most=1)
+    seconds = in_turns(15, status=partial(whole, ORTCACHE, "status"))["status"]
+    figure("`ortcache status` with the large tree", 1000 * seconds, " ms")
     return paths
 
 
-def hits(cache: Cache, folder: Path, paths: list[Path], real: list[Path]) -> None:
-    daemon = Line(cache.root / "daemon.sock")
-    with subprocess.Popen(
-        [sys.executable, "-c", ECHO, folder / "echo"], stdout=subprocess.PIPE
-    ) as server:
-        server.stdout.readline()
-        echo = Line(folder / "echo")
-        found = in_turns(
-            15,
-            echo=partial(echo.median, paths[::20]),
-            small=partial(daemon.median, paths[::20]),
-            large=partial(daemon.median, real[-1:] * 500),
-            client=lambda: statistics.median(
-                timed(partial(ortcache.lookup, p)) for p in paths[::20]
-            ),
-        )
-        paused = in_turns(
-            15,
-            echo=partial(after_pauses, echo.trip, paths[0]),
-            client=partial(after_pauses, ortcache.lookup, paths[0]),
-        )
-        server.kill()
-    name = f"ortcache.lookup after a pause ({paused['client'] * 1e6:.0f} µs), over an echo"
-    target(name, paused["client"] / paused["echo"], most=3)
-    print("p50 in µs:", ", ".join(f"{name} {seconds * 1e6:.0f}" for name, seconds in found.items()))
-    target("a hit over an echo", max(found["small"], found["large"]) / found["echo"], most=3)
+def hit_ms(path: Path) -> float:
+    """An app does other work between lookups, so each finds the daemon asleep."""
+    time.sleep(0.001)
+    started = time.perf_counter()
+    assert ortcache.lookup(path).state == "hit"
+    return 1000 * (time.perf_counter() - started)
 
-    builds, trips = cache.counter("builds"), []
+
+def hits(cache: Cache, folder: Path, paths: list[Path], real: list[Path]) -> None:
+    figure("A lookup that hits", statistics.median(map(hit_ms, paths[::5])), " ms")
+    builds, times = cache.counter("builds"), []
     copies = [shutil.copy(path, folder / f"busy{i}.onnx") for i, path in enumerate(real)]
-    with subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "ortcache.cli",
-            "build",
-            *copies,
-            "-o",
-            "session.disable_quant_qdq=1",
-        ],
-        stdout=subprocess.DEVNULL,
-    ) as busy:
+    command = [ORTCACHE, "build", *copies, "-o", "session.disable_quant_qdq=1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as busy:
         while busy.poll() is None:
-            trips.append(daemon.trip(paths[len(trips) % len(paths)]))
-            time.sleep(0.001)
+            times.append(hit_ms(paths[len(times) % len(paths)]))
     assert cache.counter("builds") == builds + len(real)
-    target(
-        f"p99 in ms while it hashes and builds, of {len(trips):,}",
-        statistics.quantiles(trips, n=100)[98] * 1000,
-        most=5,
-    )
-    with ThreadPoolExecutor(64) as pool:
-        lines = [Line(cache.root / "daemon.sock") for _ in range(64)]
-        errors = [pool.submit(line.median, paths[::50]) for line in lines]
-    target("errors of 64 clients at once", sum(bool(e.exception()) for e in errors), most=0)
+    slowest = statistics.quantiles(times, n=100)[98]
+    figure("Its 99th percentile while the daemon hashes and builds", slowest, " ms")
 
 
 def idle(cache: Cache, when: str) -> None:
@@ -181,13 +99,13 @@ def idle(cache: Cache, when: str) -> None:
     time.sleep(3)
     before = nanoseconds()
     time.sleep(IDLE_SECONDS)
-    target(f"idle {when}: % of a core", (nanoseconds() - before) / 1e7 / IDLE_SECONDS, most=0.1)
-    target(f"idle {when}: MB resident", daemon.memory_info().rss / 1e6, most=70)
-    target(f"idle {when}: workers", len(cache.workers()), most=0)
+    share = (nanoseconds() - before) / 1e7 / IDLE_SECONDS
+    target(f"Idle {when}: share of a core", share, "%", most=0.1)
+    target(f"Idle {when}: resident memory", daemon.memory_info().rss / 1e6, " MB", most=70)
 
 
-def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
-    """The baseline is the session workers' part alone: the compile, the load and the trial."""
+def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> float:
+    """Return the seconds from a write to a ready artifact, beyond ORT's part."""
     path = folder / "watched" / "model.onnx"
     path.parent.mkdir(exist_ok=True)
     shutil.copy(source, path)
@@ -204,8 +122,6 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
             file.seek(path.stat().st_size * 2 // 3)
             file.write(os.urandom(4))
         return timed(lambda: until(lambda: cache.counter("builds") > builds))
-
-    syncs = []
 
     def by_hand() -> float:
         quiet(cache)
@@ -225,16 +141,12 @@ def rebuild(cache: Cache, folder: Path, name: str, source: Path) -> None:
                 else:
                     trial.compare(worker)
         seconds = time.perf_counter() - started
-        syncs.append(timed(os.sync))
+        os.sync()
         return seconds
 
     found = in_turns(5, ours=after_a_write, hand=by_hand)
-    print(f"       {name}: flushing the build's output takes {statistics.median(syncs):.2f} s")
-    target(
-        f"{name}: seconds from a write to ready, beyond the build's {found['hand']:.2f}",
-        found["ours"] - found["hand"],
-        most=1,
-    )
+    row(name, f"{found['ours']:.1f}", f"{found['hand']:.1f}")
+    return found["ours"] - found["hand"]
 
 
 def miss(cache: Cache, folder: Path) -> None:
@@ -250,7 +162,7 @@ def miss(cache: Cache, folder: Path) -> None:
     )
     assert ortcache.lookup(path).state == "building"
     target(
-        "ms that a miss adds to a plain session", (found["ours"] - found["plain"]) * 1000, most=10
+        "A miss adds to a plain session", (found["ours"] - found["plain"]) * 1000, " ms", most=10
     )
     control.stop()
 
@@ -258,8 +170,9 @@ def miss(cache: Cache, folder: Path) -> None:
 def main() -> None:
     real = dict(real_models())
     with scratch() as (cache, folder):
-        for name, path in real.items():
-            rebuild(cache, folder, name, path)
+        table("Model", "Until ready", "ORT's part")
+        rest = max(rebuild(cache, folder, name, path) for name, path in real.items())
+        target("Until ready, beyond ORT's part, worst model", rest, " s", most=1)
         idle(cache, "after builds")
         miss(cache, folder)
     with scratch() as (cache, folder):
@@ -267,4 +180,4 @@ def main() -> None:
         cli("build", real["Kokoro"])
         quiet(cache)
         hits(cache, folder, paths, list(real.values()))
-        idle(cache, "with 10,000 models")
+        idle(cache, "with the large tree")

@@ -1,4 +1,8 @@
-"""What another fine-tune costs beyond its changed tensors: on disk, in memory and in transfer."""
+"""What a second model costs if it differs from a stored one in one matrix and one vector.
+
+Each percentage is the cost beyond those two tensors, as a share of the model. *Mapped* is the files
+that its session maps and the base model's does not.
+"""
 
 import os
 import sys
@@ -7,7 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.common import real_models, row, scratch, target
+from benchmarks.common import (
+    real_models,
+    scratch,
+)
+from benchmarks.results import row, table, target
 from tests.support.harness import Cache, app, cli, run
 
 MAPPED = """import json, sys, ortcache
@@ -36,7 +44,7 @@ def disk(folder: Path) -> int:
 
 
 def main() -> None:
-    row("Model", "Artifact MB", "Changed MB", "Disk", "Mapped", "push", "pull")
+    table("Model", "Changed MB", "Disk", "Mapped", "push", "pull")
     worst = 0.0
     for name, base in real_models():
         with scratch() as (cache, folder):
@@ -44,7 +52,7 @@ def main() -> None:
             env = {"ORTCACHE_REMOTE": remote.as_uri()}
             cli("push", base, env=env)
             known, sent = set(remote.glob("v1/files/*")), disk(remote)
-            pooled, stored = set(cache.root.glob("tensors-v1/*.tensor")), disk(cache.root)
+            stored = disk(cache.root)
             cli("push", tuned, env=env)
             mapped = [set(app(sys.executable, MAPPED, *some)) for some in ([base], [base, tuned])]
             costs = [
@@ -55,9 +63,8 @@ def main() -> None:
             ]
             shares = [max(0, cost - changed) / base.stat().st_size for cost in costs]
             worst = max(worst, *shares)
-            size = f"{sum(file.stat().st_size for file in pooled) / 1e6:.0f}"
-            row(name, size, f"{changed / 1e6:.1f}", *(f"{share:.1%}" for share in shares))
-    target("share of the model beyond the changed tensors, worst case", worst, most=0.02)
+            row(name, f"{changed / 1e6:.1f}", *(f"{share:.1%}" for share in shares))
+    target("The worst case", 100 * worst, "%", most=2)
 
 
 def _pulled(folder: Path, env: dict[str, str], base: Path, tuned: Path, known: set[Path]) -> int:

@@ -1,11 +1,23 @@
-"""A hit against a plain session with Windows' Python. On Linux it runs itself under Wine."""
+"""Milliseconds to create a session in a fresh process of Windows' Python, under Wine 8.0.
+
+File calls under Wine cost other amounts than on Windows. On Linux this benchmark needs what
+`make test-windows` installs.
+"""
 
 import subprocess
 import sys
 
-from benchmarks import common
-from benchmarks.common import ms, quiet, real_models, row, scratch, target
+import msgspec
+
+from benchmarks import results
+from benchmarks.common import (
+    ms,
+    quiet,
+    real_models,
+    scratch,
+)
 from benchmarks.loading import compare
+from benchmarks.results import row, table, target
 from tests.support.harness import ROOT, cli, missing, tool
 from tests.support.systems import WINDOWS
 
@@ -13,7 +25,7 @@ ROUNDS = 5
 
 
 def measure(models: dict[str, str]) -> None:
-    row("Provider", "Model", "Plain", "Hit", "Speed-up", "Same bits")
+    table("Provider", "Model", "Plain", "Hit", "Speed-up", "Same bits")
     ways = {"CPU": (sys.executable, {}), "OpenVINO": (tool("openvino"), {"device_type": "CPU"})}
     with scratch() as (cache, _):
         for provider, (python, options) in ways.items():
@@ -24,9 +36,9 @@ def measure(models: dict[str, str]) -> None:
                 jobs = {"plain": {"path": path}, "hit": {"path": path, "cached": True}}
                 found = compare(python, ROUNDS, [[f"{provider}ExecutionProvider", options]], **jobs)
                 plain, hit = (found[way]["load"] for way in jobs)
-                row(provider, name, ms(plain), ms(hit), f"{plain / hit:.1f}x", found["same"])
+                row(provider, name, ms(plain), ms(hit), f"{plain / hit:.1f}", found["same"])
                 if name == "Piper":
-                    target(f"{provider}: speed-up of Piper on Windows", plain / hit, least=3)
+                    target(f"{provider}: speed-up of Piper", plain / hit, "×", least=3)
 
 
 def main() -> None:
@@ -39,10 +51,14 @@ def main() -> None:
     else:
         named = (f"{name}=Z:{path}" for name, path in models.items())
         command = [ROOT / "scripts/wine.sh", python, "-m", "benchmarks.windows", *named]
-        if subprocess.run(command, cwd=ROOT).returncode:
-            common.missed.append("Windows")
+        output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+        *shown, last = output.decode().splitlines()
+        print(*shown, sep="\n")
+        section = msgspec.json.decode(last, type=results.Section)
+        results.current.tables, results.current.figures = section.tables, section.figures
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")
     measure(dict(word.split("=", 1) for word in sys.argv[1:]))
-    sys.exit(bool(common.missed))
+    print(msgspec.json.encode(results.current).decode())

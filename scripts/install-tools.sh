@@ -69,7 +69,7 @@ venv native-apps "$PYTHON" sherpa-onnx==2.0.4 onnxruntime-genai==0.18.0
 [ -d "$tools/node/node_modules/onnxruntime-node" ] ||
     npm install --silent --ignore-scripts --no-package-lock --prefix "$tools/node" onnxruntime-node@1.31
 if [ -n "${ORTCACHE_BENCH:-}" ]; then
-    venv apps "$PYTHON" kokoro-onnx fastembed faster-whisper
+    venv apps "$PYTHON" kokoro-onnx fastembed faster-whisper magika
     # PyPI's torch would bring gigabytes of CUDA.
     conda model-builder python=3.11 pytorch-cpu
     venv model-builder "$PYTHON" onnxruntime-genai==0.18.0 transformers onnx onnx-ir tqdm
