@@ -58,6 +58,11 @@ def _printable_usage_errors() -> Iterator[None]:
         raise
 
 
+def _unwrapped(docstring: str) -> str:
+    """Put each paragraph on one line. typer would keep the line breaks, and add its own."""
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in docstring.split("\n\n"))
+
+
 app = typer.Typer(
     name="ortcache",
     cls=_Commands,
@@ -69,10 +74,10 @@ app = typer.Typer(
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Turn it on": (run.enable, run.disable, run.run, run.env),
-    "Cache": (build.watch, build.unwatch, build.build, build.lookup),
-    "Report": (status.status, status.explain, config.doctor, config.config),
-    "Models": (inspect.hash_models, inspect.inspect, inspect.diff),
-    "Store": (
+    "Build ahead": (build.watch, build.unwatch, build.build, build.lookup),
+    "See how it works": (status.status, status.explain, config.doctor, config.config),
+    "Read models": (inspect.hash_models, inspect.inspect, inspect.diff),
+    "Manage the store": (
         stored.ls,
         stored.rm,
         stored.pin,
@@ -81,17 +86,18 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         gc.gc,
         verify.verify,
     ),
-    "Ship": (export.export, build.push, build.pull, keygen.keygen),
+    "Bundles and the shared cache": (export.export, build.push, build.pull, keygen.keygen),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(
             _command.__name__.partition("_")[0],
+            help=_unwrapped(_command.__doc__ or ""),
             rich_help_panel=_panel,
             # Whatever follows the command that `run` starts belongs to that command.
             context_settings={"allow_interspersed_args": _command is not run.run},
         )(_command)
-app.add_typer(daemon.app, name="daemon", rich_help_panel="Cache")
+app.add_typer(daemon.app, name="daemon", rich_help_panel="Daemon")
 
 
 # Commands that people know from other tools, and what to suggest for each.
@@ -131,6 +137,8 @@ def _options(
     ] = False,
 ) -> None:
     """ccache for ONNX Runtime: compile each model once, by its content.
+
+    The optimized or compiled model is called an artifact. Later sessions load it from the store.
 
     Example: ortcache enable .venv, or: ortcache run -- python app.py
     """

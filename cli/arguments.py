@@ -33,7 +33,7 @@ Providers = Annotated[
         "--provider",
         "-p",
         metavar="EP",
-        help="Such as cpu, cuda or openvino. Repeat it in order of preference.",
+        help="A provider, such as cpu, cuda or openvino. Repeat it in order of preference.",
     ),
 ]
 Options = Annotated[
@@ -51,7 +51,9 @@ Recipe = Annotated[
 Python = Annotated[
     str | None,
     typer.Option(
-        "--python", metavar="EXE", help="The app's interpreter or libonnxruntime, which builds."
+        "--python",
+        metavar="EXE",
+        help="Build with this interpreter, environment or libonnxruntime.",
     ),
 ]
 

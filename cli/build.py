@@ -51,7 +51,13 @@ def watch(
 ) -> None:
     """Build the models in these folders, now and whenever they change.
 
-    Without --python, they are also built for the enabled environments and the active one.
+    Without --python, they are built for ortcache's own onnxruntime, the active environment and
+    every enabled one, also if that is enabled later. An environment that lacks onnxruntime or the
+    provider is skipped.
+
+    Watching a folder again with other options adds a configuration. --include replaces
+    watch.include and --exclude adds to watch.exclude; each stays until it is given again. It exits
+    with 1 if the configuration cannot work.
 
     Example: ortcache watch ~/models --provider openvino --python app/.venv
     """
@@ -82,7 +88,9 @@ def watch(
 
 
 def unwatch(folders: Folders, as_json: Json = False) -> None:
-    """Stop watching these folders. Their artifacts stay until gc needs the room.
+    """Stop watching these folders. Their artifacts stay until gc needs the space.
+
+    It exits with 1 if a folder is not watched.
 
     Example: ortcache unwatch ~/models
     """
@@ -103,7 +111,10 @@ def build(
     python: Python = None,
     as_json: Json = False,
 ) -> None:
-    """Build these models now, and try again those that failed. Exits with 1 if any fails.
+    """Build these models now, and show the size and the speed-up of each artifact.
+
+    It also tries again what has failed or is quarantined. If PATH is a virtual environment, that
+    environment's onnxruntime builds. It exits with 1 if any model fails or bypasses the cache.
 
     Example: ortcache build model.onnx -p openvino -o device_type=NPU
     """
@@ -124,7 +135,8 @@ def push(
 ) -> None:
     """Upload these models' artifacts to the shared cache, building them first if need be.
 
-    Machines that push the same models at once share the builds out among themselves.
+    Machines that push the same models at once divide the builds among themselves. It exits with 1
+    if any model fails.
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
     """
@@ -142,6 +154,8 @@ def pull(
 ) -> None:
     """Download these models' artifacts from the shared cache, and build nothing.
 
+    It exits with 1 if any model fails.
+
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache pull models/
     """
     request = arguments.way(paths, provider, option, recipe, python)
@@ -158,6 +172,8 @@ def lookup(
     as_json: Json = False,
 ) -> None:
     """Print the path of a model's artifact. Exits with 1 unless it is a hit.
+
+    A miss starts a build. `status` counts it as neither a hit nor a miss.
 
     Example: ortcache lookup model.onnx --json
     """

@@ -57,7 +57,10 @@ def export(
     recipe: Recipe = None,
     python: Python = None,
     apps: Annotated[
-        bool, typer.Option(help="Also cover the options with which apps have loaded these models.")
+        bool,
+        typer.Option(
+            help="Also export the configurations with which apps have loaded these models."
+        ),
     ] = True,
     portable: Annotated[
         bool,
@@ -67,7 +70,14 @@ def export(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a bundle, which serves apps read-only, as any user, with no daemon.
+    """Write a bundle: a folder of artifacts that serves apps read-only and with no daemon.
+
+    It builds or downloads what is missing. The bundle gets an entry for the configuration that you
+    give, and one for each with which an app has loaded the model. App configurations that cannot be
+    cached are skipped, with a warning.
+
+    It exits with 1 if your configuration fails or bypasses the cache for any model, unless only an
+    app has that model's custom operators.
 
     Example: ortcache export /bundle /models --python app/.venv
     """

@@ -90,7 +90,7 @@ def _native(program: str | None) -> Iterator[Finding]:
         else:
             yield Finding("native apps", "ok", text)
     else:
-        yield Finding("native apps", "ok", "`run` steps into those that load libonnxruntime")
+        yield Finding("native apps", "ok", "`run` serves those that load libonnxruntime")
     if program and not host.HAS_NATIVE_LIBRARY:
         yield Finding(
             "program", "warning", f"{program} is served only if it runs Python", elf_check.PROTOCOL
@@ -98,7 +98,7 @@ def _native(program: str | None) -> Iterator[Finding]:
     elif program and (problem := elf_check.obstacle(program)):
         yield Finding("program", "error", f"{program} is out of reach: {problem}", elf_check.EMBED)
     elif program:
-        yield Finding("program", "ok", f"nothing in {program} itself keeps `run` out")
+        yield Finding("program", "ok", f"`run` can serve {program} if it loads libonnxruntime")
 
 
 def _bundle(folder: str) -> Finding:
@@ -211,7 +211,9 @@ def _enabled(store: StorePaths) -> Iterator[Finding]:
             yield Finding("enabled", "ok", one.prefix)
             continue
         cause = (
-            "no longer finds ortcache" if one.has_hook() else "was made anew, and is not enabled"
+            "no longer finds ortcache"
+            if one.has_hook()
+            else "was created again, and is no longer enabled"
         )
         remedy = f"run `ortcache enable {host.quoted(one.prefix)}` again, or `disable` it"
         yield Finding("enabled", "warning", f"{one.prefix} {cause}", remedy)

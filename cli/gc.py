@@ -14,7 +14,9 @@ from ortcache.config.units import format_size, plural
 def gc(
     max_size: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Shrink to this size, such as 5G, in place of the cap."),
+        typer.Option(
+            metavar="SIZE", help="Shrink to this size, such as 5G, instead of store.max_size."
+        ),
     ] = None,
     older_than: Annotated[
         str | None,
@@ -31,7 +33,9 @@ def gc(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Free space: drop what is of no use, and then what saves least for its size.
+    """Free disk space: remove unused artifacts, and then those that save least for their size.
+
+    With --remote it needs no daemon, and exits with 1 if the shared cache cannot be reached.
 
     Example: ortcache gc --max-size 5G --older-than 30d
     """

@@ -20,6 +20,8 @@ def hash_models(
 ) -> None:
     """Print each model's structure, weights and metadata hashes.
 
+    It reads the files afresh and needs no daemon. It exits with 1 if a file is not a model.
+
     Example: ortcache hash a.onnx b.onnx
     """
     from ortcache.model import ModelError, fingerprint

@@ -26,6 +26,9 @@ Environment = Annotated[
 def enable(environment: Environment = None, as_json: Json = False) -> None:
     """Turn the cache on for all Python apps of an environment, however they are started.
 
+    It writes two small files into site-packages. The environment needs Python 3.10 or later, and
+    does not need ortcache.
+
     Example: ortcache enable .venv
     """
     from ortcache.cli import environments
@@ -84,10 +87,16 @@ def run(
         bool, typer.Option("--require-hit", help="Exit with 1 if a session missed the cache.")
     ] = False,
     python_only: Annotated[
-        bool, typer.Option("--python-only", help="Leave native code alone.")
+        bool, typer.Option("--python-only", help="Serve only Python apps, and preload no library.")
     ] = False,
 ) -> None:
     """Run an unmodified app, and all that it starts, through the cache.
+
+    It exits as the command does, or with 127 if that is missing and 126 if it cannot be executed.
+
+    With --require-hit it exits with 1 if a session missed or waited for its build, or if there was
+    no session. A model that is skipped because it gains nothing needs no hit, unless a bundle lacks
+    it.
 
     Example: ortcache run --summary -- python app.py
     """
@@ -116,6 +125,8 @@ def env(
     as_json: Json = False,
 ) -> None:
     """Print the variables that `run` sets, so that all of a shell's commands go through the cache.
+
+    It exits with 1 if the shell cannot hold a value, as may happen with cmd.
 
     Example: eval "$(ortcache env)", or in fish: ortcache env --shell fish | source
     """

@@ -29,7 +29,9 @@ def status(
     zero: Annotated[bool, typer.Option("--zero", "-z", help="Reset the counters first.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the daemon, the models, the builds under way, and how well the cache does.
+    """Show the daemon, the store, the hits and misses, and the state of each model.
+
+    It also works while the daemon is stopped.
 
     Example: ortcache status --watch
     """
@@ -40,6 +42,9 @@ def status(
 
 def explain(model: arguments.Model, as_json: Json = False) -> None:
     """Say why a model was last built, missed, failed or bypassed, and what to do about it.
+
+    It shows who requested the model, what its artifact measured, and its last 20 events. The
+    manual's docs/troubleshooting/misses.md lists the messages.
 
     Example: ortcache explain model.onnx
     """
@@ -85,7 +90,7 @@ def _say_requests(recipes: list[dict[str, Any]]) -> None:
         alike.setdefault(key, []).append(recipe.get("options") or "")
     for i, (request, options) in enumerate(alike.items()):
         state, what, by, *remarks = (*request, figures.get(request))
-        say(label("" if i else "wanted"), badge(state), what, (by, "dim"))
+        say(label("" if i else "requests"), badge(state), what, (by, "dim"))
         sets = [one or "the defaults" for one in dict.fromkeys(options)]
         if len(sets) > 1:
             more = "; ..." if len(sets) > SETS_SHOWN else ""

@@ -24,7 +24,9 @@ Models = Annotated[
 
 
 def ls(as_json: Json = False) -> None:
-    """List what is stored, with its size, its hits and what each hit saves.
+    """List the artifacts in the store, with their sizes, their hits and what each hit saves.
+
+    The column `own` is the part of the size that no other artifact shares.
 
     Example: ortcache ls
     """
@@ -52,7 +54,10 @@ def ls(as_json: Json = False) -> None:
 
 
 def rm(models: Models, as_json: Json = False) -> None:
-    """Remove these models' artifacts, and forget their requests. The models are not touched.
+    """Remove these models' artifacts, requests and pins. The model files are not touched.
+
+    An artifact that another model needs stays. A watched model is built again when it changes or is
+    requested. It exits with 1 if a model is not in the store.
 
     Example: ortcache rm old.onnx
     """
@@ -66,7 +71,9 @@ def rm(models: Models, as_json: Json = False) -> None:
 
 
 def pin(models: Models, as_json: Json = False) -> None:
-    """Spare these models' artifacts from gc, also those that are built later.
+    """Keep gc from evicting these models' artifacts, also those that are built later.
+
+    It exits with 1 if a model is unknown.
 
     Example: ortcache pin model.onnx
     """
@@ -75,7 +82,7 @@ def pin(models: Models, as_json: Json = False) -> None:
 
 
 def unpin(models: Models, as_json: Json = False) -> None:
-    """Let gc take these models' artifacts again.
+    """Let gc evict these models' artifacts again.
 
     Example: ortcache unpin model.onnx
     """
@@ -87,7 +94,9 @@ def clear(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove every artifact, request and pin. The watched folders and the settings stay.
+    """Remove every artifact, request and pin.
+
+    The watched folders, the counters and the settings stay. It exits with 1 if you do not confirm.
 
     Example: ortcache clear --yes
     """

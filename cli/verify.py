@@ -31,8 +31,10 @@ def verify(
 ) -> None:
     """Check all checksums of the store or a bundle. Exits with 1 on damage.
 
-    The store's damaged artifacts are removed and built again. Of a bundle it also says which
-    entries this machine would hit. Example: ortcache verify /bundle --python app/.venv
+    In the store, damaged artifacts are removed and built again, and the index is compared with the
+    disk. For a bundle, it also says which entries would hit on this machine.
+
+    Example: ortcache verify /bundle --python app/.venv
     """
     if folder is not None:
         request = arguments.ask(providers=None, options=None, recipe=None, python=python)

@@ -133,7 +133,7 @@ def _ask_resolvers(request: Request) -> Offer | Miss:
     try:
         for name, resolver in (
             ("a bundle", _from_bundles),
-            ("the copies of bytes", _find_copy),
+            ("a stored copy of its bytes", _find_copy),
             ("a running daemon", daemon.from_running_daemon),
             ("the ready records", _from_records),
         ):

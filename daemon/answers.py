@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ortcache._common.messages import State
+from ortcache._common.messages import MissKind, State
 from ortcache._common.signature import Seen
 from ortcache.compiler.plan import Plan
 from ortcache.store.records import Artifact, Model
@@ -20,7 +20,7 @@ class Miss(NamedTuple):
     state: State
     reason: str
     # The name under which `status` counts it.
-    kind: str
+    kind: MissKind
     hint: str | None = None
     # Whether the source loads faster with the options that an artifact gets.
     has_faster_options: bool = False

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ortcache._common import protocol
+from ortcache._common.messages import MissKind
 from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.compiler.sharing import Access
 from ortcache.compiler.targets import AskJson, Target, Targets
@@ -61,7 +62,7 @@ class Lookup:
     target: Target | None = None
     is_counted: bool = False
     # The kind of miss that it counts as because it needed a build, even if it then ends in a hit.
-    missed: str | None = None
+    missed: MissKind | None = None
     # The task that it waits for, and the latest read that it started itself.
     task: Task | None = None
     own_read: Task | None = None
@@ -153,7 +154,9 @@ class Engine:
         if not (is_polling and lookup.path in self._view.memory.recorded):
             self.state.record_due(lookup.target.ask.id, hit)
 
-    def source_loaded(self, path: str, target: Target, seconds: float | None, size: int = 0) -> str:
+    def source_loaded(
+        self, path: str, target: Target, seconds: float | None, size: int = 0
+    ) -> MissKind:
         """An app has loaded the source after a miss. Return the kind of miss to count.
 
         ``seconds`` is the load's CPU time, or None if the request was explicit.
@@ -161,7 +164,7 @@ class Engine:
         if target.refusal:
             state, reason = target.refusal
             self.state.model_skipped(path, reason)
-            return state
+            return policy.kind_of(state)
         model = self.tracker.current(path)
         is_unmeasured = self._needs_measuring(path, model, target)
         if is_unmeasured and benefit.is_too_quick(seconds, self.min_saving):
@@ -174,7 +177,8 @@ class Engine:
             if size and not self.disk.contains(path):  # so that the size survives a restart
                 self.state.subscribe(path, None, target, is_request=True, implicit_size=size)
             return "bypassed"
-        kind, is_subscribed = "reading", target.ask.id in self._view.subscriptions(path)
+        kind: MissKind = "reading"
+        is_subscribed = target.ask.id in self._view.subscriptions(path)
         if model or not is_subscribed:
             implicit_size: int | None = None
             if seconds is None:

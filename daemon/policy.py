@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ortcache._common import protocol
-from ortcache._common.messages import State
+from ortcache._common.messages import MissKind, State
 from ortcache.daemon import benefit
 from ortcache.daemon.answers import Miss
 from ortcache.store.records import Artifact, Cause, Failure, Measurement, Model, Subscription
@@ -44,8 +44,12 @@ class Step(NamedTuple):
     until: float = 0.0
 
 
-def _refuse(shown: str, reason: str, *, state: State, kind: str, until: float = 0.0) -> Step:
+def _refuse(shown: str, reason: str, *, state: State, kind: MissKind, until: float = 0.0) -> Step:
     return Step(Action.REFUSE, shown, reason, Miss(state, reason, kind), until)
+
+
+def kind_of(refusal: State) -> MissKind:
+    return "bypassed" if refusal == "bypassed" else "failed"
 
 
 HIT = Step(Action.HIT, "ready")
@@ -81,7 +85,7 @@ def next_step(
         return _refuse(shown, model.problem, state=state, kind="invalid")
     if subscription.refusal:
         state, reason = subscription.refusal
-        return _refuse(state, reason, state=state, kind=state)
+        return _refuse(state, reason, state=state, kind=kind_of(state))
     if model is None:
         return READ
 
@@ -94,7 +98,7 @@ def next_step(
         return Step(Action.REFUSE, "bypassed", miss.reason, miss)
     if obstacle := quarantine or failure:
         state = obstacle.state
-        kind = "crashed" if quarantine else state
+        kind: MissKind = "crashed" if quarantine else kind_of(state)
         return _refuse(state, obstacle.reason, state=state, kind=kind, until=obstacle.retry_at)
 
     # An artifact that only needs a check is shown as ready.
@@ -117,7 +121,7 @@ def refuse_configuration(
     """Refuse what no model could be served in. An explicit request overrides a known defect."""
     if refusal:
         state, reason = refusal
-        return Miss(state, reason, kind=state, hint=hint)
+        return Miss(state, reason, kind=kind_of(state), hint=hint)
     if defect and not is_explicit:
         return Miss("failed", defect, kind="failed")
     return None

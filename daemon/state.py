@@ -16,6 +16,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from ortcache._common.facts import describe_change
+from ortcache._common.messages import MissKind
 from ortcache._common.signature import Signature
 from ortcache.compiler import gain
 from ortcache.compiler.targets import Target
@@ -107,7 +108,7 @@ class State:
     def count(self, name: str, amount: float = 1) -> None:
         self._index.count(name, amount)
 
-    def count_lookup(self, miss_kind: str | None) -> None:
+    def count_lookup(self, miss_kind: MissKind | None) -> None:
         """None counts a hit."""
         if miss_kind:
             self.count("misses")

@@ -9,6 +9,7 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from ortcache._common.messages import MissKind
 from ortcache._common.signature import COARSE_TICK_SECONDS
 from ortcache.daemon.answers import Miss
 
@@ -105,5 +106,5 @@ def for_build(
     return Decision(Choice.JOIN, until=until, is_urgent=True)
 
 
-def _miss(reason: str, kind: str = "building") -> Miss:
+def _miss(reason: str, kind: MissKind = "building") -> Miss:
     return Miss("building", reason, kind)

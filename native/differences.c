@@ -90,6 +90,7 @@ static void add_change(struct text *reason, const char *name, const char *before
         text_add(&change, ", and was ");
         add_shortened(&change, text_of(&then));
     }
+    if (!strcmp(name, TOOLCHAIN_PREFIX "onnxruntime")) name = "the runtime";
     if (starts_with(name, TOOLCHAIN_PREFIX)) name += strlen(TOOLCHAIN_PREFIX);
     text_add(reason, "%s %s", name, text_of(&change));
 }

@@ -7,12 +7,12 @@ stored format, so some are older than the terms that the code uses now.
 import functools
 import os
 from sys import intern
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from ortcache._common.messages import State
+from ortcache._common.messages import MissKind, State
 from ortcache._common.signature import SIZE, Seen, Signature
 from ortcache.model.version import HASH_VERSION
 
@@ -75,10 +75,17 @@ class LoanKey(NamedTuple):
         return f"{self.artifact_key}+{self.number}"
 
 
+# Only mypy restricts it. A stored row must load whichever release has written it.
+if TYPE_CHECKING:
+    StoredMissKind = MissKind
+else:
+    StoredMissKind = str
+
+
 class Cause(NamedTuple):
     """Why there is no artifact: a word for the counters, and a sentence."""
 
-    kind: str
+    kind: StoredMissKind
     text: str
 
 
@@ -157,7 +164,7 @@ class Subscription(Struct, frozen=True, gc=False, omit_defaults=True):
     def __post_init__(self) -> None:
         force_setattr(self, "plan", intern(self.plan))
         force_setattr(self, "keys", tuple(map(intern, self.keys)))
-        force_setattr(self, "cause", Cause(*map(intern, self.cause)))
+        force_setattr(self, "cause", Cause._make(map(intern, self.cause)))
 
     @property
     def latest_keys(self) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-    from ortcache._common.messages import Ask, Conditions, LoadOptions, Provider, Rules
+    from ortcache._common.messages import Ask, Conditions, LoadOptions, MissKind, Provider, Rules
 
     Facts = dict[str, str]
 
@@ -166,7 +166,7 @@ def with_apps_options(stored: LoadOptions, ask: Ask, dropped: tuple[str, ...] = 
     }
 
 
-def describe_change(before: Facts, after: Facts) -> tuple[str, str]:
+def describe_change(before: Facts, after: Facts) -> tuple[MissKind, str]:
     """Why what was built under the first facts does not serve the second: a kind, and a reason."""
     names = [
         name
@@ -179,7 +179,7 @@ def describe_change(before: Facts, after: Facts) -> tuple[str, str]:
     elif "providers" in names:
         names = ["providers"]
     changes = "; ".join(
-        f"{name.removeprefix(TOOLCHAIN)} {_change(shown(name, before), shown(name, after))}"
+        f"{_subject(name)} {_change(shown(name, before), shown(name, after))}"
         for name in names[:SHOWN]
     )
     if of_options:
@@ -194,6 +194,11 @@ def shown(name: str, values: Mapping[str, str]) -> str | None:
     value = values.get(name)
     may_be_secret = name.startswith(VARIABLE) or log.is_secret(name)
     return _digest(value) if value and may_be_secret and not value.startswith("sha256:") else value
+
+
+def _subject(name: str) -> str:
+    """The value of the fact "onnxruntime" starts with that word, so its name would be repeated."""
+    return "the runtime" if name == TOOLCHAIN + "onnxruntime" else name.removeprefix(TOOLCHAIN)
 
 
 def _options_without(provider: Provider, dropped: tuple[str, ...]) -> dict[str, str]:

@@ -12,6 +12,12 @@ from typing import Any, Literal, TypedDict
 from ortcache._common.signature import Seen, Signature
 
 State = Literal["hit", "building", "failed", "bypassed"]
+# The names under which `status` counts misses. docs/troubleshooting/misses.md explains each.
+MissKind = Literal[
+    "new", "changed", "options", "toolchain", "lost", "evicted", "damaged",
+    "small", "no gain", "unmeasured", "building", "reading", "changing", "claimed",
+    "elsewhere", "crashed", "invalid", "failed", "bypassed",
+]  # fmt: skip
 # For each path in a request: the signature that the app finds there, or None if there is no file.
 Sees = dict[str, Signature | None]
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-    from ortcache._common.messages import LookupReply, State
+    from ortcache._common.messages import LookupReply, MissKind, State
 
 # Earlier daemons serve artifacts that they have only loaded, some of which crash the app.
 OLDEST_SAFE_DAEMON = "0.2.0"
@@ -38,13 +38,15 @@ SAVED_SHARE = 0.7
 # The kind of miss after which the app is to report how long its plain load took.
 UNMEASURED = "unmeasured"
 # The kinds of miss for a model that is skipped by design: it loads quickly, or gains nothing.
-SKIPPED = SMALL, NO_GAIN = ("small", "no gain")
+SMALL: MissKind = "small"
+NO_GAIN: MissKind = "no gain"
+SKIPPED = (SMALL, NO_GAIN)
 # The kinds of miss in the state "building" for which no build is queued yet.
 UNQUEUED = ("reading", "changing")
 # The kind of miss for a `push` that does not wait for another machine.
-CLAIMED = "claimed"
+CLAIMED: MissKind = "claimed"
 # The kind of miss in which a path leads to different files for the app and the daemon.
-OTHER_FILES = "elsewhere"
+OTHER_FILES: MissKind = "elsewhere"
 OTHER_FILES_HINT = (
     "give each container its own ORTCACHE_DIR, or mount the same files at the same paths"
 )

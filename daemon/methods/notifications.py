@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ortcache._common import protocol
-from ortcache._common.messages import MissedReply
+from ortcache._common.messages import MissedReply, MissKind
 from ortcache._common.protocol import OrtcacheError
 from ortcache._common.signature import SIZE
 from ortcache.compiler.ask import parse
@@ -70,7 +70,8 @@ class Notifications:
     def missed(self, params: Params, caller: Caller | None) -> MissedReply | None:
         """Count the miss. If it came with the app's configuration, judge it and say the outcome."""
         given: Missed = parse(params, Missed)
-        path, kind, reply = given.path and checked_path(given.path), "bypassed", None
+        path, reply = given.path and checked_path(given.path), None
+        kind: MissKind = "bypassed"
         if path and given.ask and parse(given.ask).runtime:
             kind, reply = self._judge_load(path, given.ask, given)
         elif path and given.seconds is not None:
@@ -101,7 +102,7 @@ class Notifications:
         finally:
             self._replaying.release()
 
-    def _judge_load(self, path: str, ask: AskJson, given: Missed) -> tuple[str, MissedReply]:
+    def _judge_load(self, path: str, ask: AskJson, given: Missed) -> tuple[MissKind, MissedReply]:
         """Have the model built if that pays. Return the kind of miss to count, and the reply."""
         # A temporary file may be gone by now, which is no sign of another container.
         signatures = {name: seen for name, seen in given.sees.items() if os.path.exists(name)}

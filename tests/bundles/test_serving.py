@@ -132,7 +132,7 @@ def test_options_are_applied_or_named(export, path, monkeypatch):
 
 def test_the_toolchain_is_named(export, path, monkeypatch):
     export(path, "--python", tool("older"))
-    assert f"onnxruntime is onnxruntime {ort.__version__}, and was onnxruntime 1.22" in reason(path)
+    assert f"the runtime is onnxruntime {ort.__version__}, and was onnxruntime 1.22" in reason(path)
     export(path)
     assert reason(path) is None
     features = _host.cpu_features()

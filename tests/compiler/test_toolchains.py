@@ -51,7 +51,7 @@ def test_an_upgrade_is_a_miss_with_that_reason(cache, path, tmp_path):
     )
     missed = session_under(python, path)
     assert missed["state"] == "building"
-    assert "onnxruntime is onnxruntime 1.23.2, and was onnxruntime 1.22.1" in missed["reason"]
+    assert "the runtime is onnxruntime 1.23.2, and was onnxruntime 1.22.1" in missed["reason"]
     cache.await_build(path, 2)
 
 

@@ -120,7 +120,7 @@ def test_doctor_and_status_notice_an_environment_that_was_made_anew(cache, pytho
         ("ok", str(folder))
     ]
     shutil.rmtree(folder), venv.create(folder)
-    assert (cli_json("status")["enabled"], "made anew" in cli("doctor", code=None).stdout) == (
+    assert (cli_json("status")["enabled"], "created again" in cli("doctor", code=None).stdout) == (
         [],
         True,
     )

@@ -171,7 +171,7 @@ def test_options_and_variables(app, apps, cache, path, tmp_path):
     for steps, cause in (
         (["level=1", "dimension=n=3"], "dimension.n is 3, and was 2"),
         (["level=1", "dimension=n=2", "save=saved.onnx"], "call.SetOptimizedModelFilePath is used"),
-        ([], "the toolchain differs: onnxruntime is onnxruntime 1.24"),
+        ([], "the toolchain differs: the runtime is onnxruntime 1.24"),
     ):
         assert cause in app(*steps, session, env=env)[0][1]
     assert both(apps, tmp_path, session, ORT_DYLIB_PATH="/x", CUDA_MODE="1") == ["hit"]
