@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 unexport PYTHONDONTWRITEBYTECODE
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: env test test-slow test-windows test-arm providers lint format demo bench soak conformance fuzz tools clean
+.PHONY: env test test-slow test-windows test-arm providers lint format docs demo bench soak conformance fuzz tools clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -27,7 +27,7 @@ SLOW = tests/e2e/test_conformance.py tests/e2e/test_healing.py tests/e2e/test_re
 	tests/compiler/test_openvino.py tests/model/test_fuzz.py tests/store/test_remote.py \
 	tests/e2e/test_containers.py tests/compiler/test_toolchains.py tests/client/test_no_code_change.py \
 	tests/daemon/test_durability.py tests/e2e/test_every_command.py \
-	tests/e2e/test_temporary.py tests/e2e/test_enable.py \
+	tests/e2e/test_temporary.py tests/e2e/test_enable.py tests/docs/test_first_steps.py \
 	tests/hosts tests/providers tests/bundles tests/native tests/fleet
 
 test: env
@@ -75,6 +75,10 @@ format: env
 # The other onnxruntimes and programs that some tests and benchmarks need.
 tools: env
 	UV=$(BIN)/uv PYTHON=$(BIN)/python scripts/install-tools.sh
+
+docs: env
+	$(BIN)/python scripts/write-reference.py
+	$(BIN)/python -m benchmarks.publish
 
 demo: env
 	$(BIN)/python examples/demo.py

@@ -7,6 +7,7 @@ Each benchmark is a module with a ``main``. Its docstring is its method, as the 
 SUITES = {
     "commands": "Whole programs",
     "loading": "Creating a CPU session",
+    "alternatives": "Saving a model by hand",
     "releases": "Releases of onnxruntime",
     "gain": "Models that gain little",
     "cold": "A cold page cache",

@@ -1,17 +1,13 @@
 """Milliseconds to create a session in a fresh process, including the lookup but no imports.
 
-*External data* is the source model saved with its weights in a separate file, which shows how much
-of the gain comes from memory mapping alone. *By hand* loads the artifact without ortcache, which is
-the most that a hit could gain. Most of that time is ORT packing and hashing each weight again,
-which it does even if the packed form is stored.
+*By hand* loads the artifact without ortcache, which is the most that a hit could gain. Most of that
+time is ORT packing and hashing each weight again, which it does even if the packed form is stored.
 """
 
 import statistics
 import sys
 from collections.abc import Sequence
 from typing import Any
-
-import onnx
 
 from benchmarks.common import (
     ms,
@@ -56,7 +52,6 @@ def main() -> None:
     table(
         "Model",
         "Plain",
-        "External data",
         "Hit",
         "By hand",
         "First result",
@@ -64,11 +59,9 @@ def main() -> None:
         "Artifact MB",
         "Same bits",
     )
-    with scratch() as (cache, folder):
+    with scratch() as (cache, _):
         for name, path in real_models():
             hit = cli_json("lookup", path, "--wait")
-            saved = folder / f"{name}.onnx"
-            onnx.save(onnx.load(path), saved, save_as_external_data=True, location=f"{name}.data")
             quiet(cache)
             claimed = cache.status()["seconds_saved"]
             found[name] = r = compare(
@@ -76,7 +69,6 @@ def main() -> None:
                 ROUNDS,
                 [["CPUExecutionProvider", {}]],
                 plain={"path": str(path)},
-                external={"path": str(saved)},
                 hit={"path": str(path), "cached": True},
                 hand={"path": hit["artifact"], "load_options": hit["load_options"]},
             )
@@ -88,7 +80,7 @@ def main() -> None:
             r["claimed"] = (cache.status()["seconds_saved"] - claimed) / (ROUNDS + 1)
             row(
                 name,
-                *(ms(r[way]["load"]) for way in ("plain", "external", "hit", "hand")),
+                *(ms(r[way]["load"]) for way in ("plain", "hit", "hand")),
                 f"{ms(r['plain']['first'])} → {ms(r['hit']['first'])}",
                 f"{r['plain']['memory'] / 1000:.0f} → {r['hit']['memory'] / 1000:.0f}",
                 f"{size / 1e6:.0f}",
@@ -99,7 +91,6 @@ def main() -> None:
         return statistics.geometric_mean(r[way][key] / r["hit"][key] for r in found.values())
 
     target("Speed-up, with the client's import", gain("plain", "with_import"), "×", least=5)
-    figure("Speed-up over external data", gain("external", "load"), "×")
     figure("Speed-up to the first result", gain("plain", "first"), "×")
     worst = max(r["hit"]["memory"] / r["plain"]["memory"] for r in found.values())
     target("Share of private memory, worst model", 100 * worst, "%", most=40)

@@ -7,8 +7,8 @@ import mmap
 import shutil
 import struct
 
-EMBED = "embed ortcache as docs/native.md shows"
-PROTOCOL = "ask the daemon as docs/protocol.md shows"
+EMBED = "embed ortcache as docs/guides/native-apps.md shows"
+PROTOCOL = "ask the daemon as docs/reference/protocol.md shows"
 _PT_INTERP = 3
 _LITTLE_64_BITS = b"\x7fELF\2\1"
 # Only onnxruntime's own code has this text.

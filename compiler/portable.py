@@ -2,7 +2,8 @@
 
 An app that uses a bundle has no daemon to decide which options shape the artifact. So the daemon
 writes that decision into the entry, as facts to compare and as rules for collecting those facts.
-``docs/bundles.md`` specifies both, and ``client/_resolvers/bundles.py`` applies them.
+``docs/reference/bundle-format.md`` specifies both, and ``client/_resolvers/bundles.py`` applies
+them.
 """
 
 import os

@@ -1,6 +1,6 @@
 """The parameters of the protocol's methods, as types that reject unknown and invalid values.
 
-``docs/protocol.md`` says what each field means. Their names never change.
+``docs/reference/protocol.md`` says what each field means. Their names never change.
 """
 
 import math

@@ -1,8 +1,9 @@
 """Identifies an ONNX model by its content, without loading its weights or importing onnx.
 
-``docs/fingerprint.md`` specifies the hashes. To compute them, ``files`` opens the model, ``wire``
-parses it without its weights, ``scope`` resolves its names, ``graph_hash`` puts each graph in a
-canonical order, ``ranges`` hashes the weights in the files, and ``hashes`` combines the results.
+``docs/reference/fingerprint.md`` specifies the hashes. To compute them, ``files`` opens the model,
+``wire`` parses it without its weights, ``scope`` resolves its names, ``graph_hash`` puts each graph
+in a canonical order, ``ranges`` hashes the weights in the files, and ``hashes`` combines the
+results.
 
 A second group of modules rewrites the graphs that ORT saves during a build: ``repair``,
 ``datafile``, ``splitting``, ``branch_matmul`` and ``reproducible``. They are private.

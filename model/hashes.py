@@ -1,6 +1,6 @@
 """Computes a model's three hashes: structure, weights and metadata.
 
-``docs/fingerprint.md`` is their specification, and any change to a digest needs a new
+``docs/reference/fingerprint.md`` is their specification, and any change to a digest needs a new
 ``HASH_VERSION``. The structure is worked out first, without the weights. That yields the list of
 constants that the model uses, and only their bytes are then read.
 """

@@ -1,7 +1,7 @@
 """Repairs optimized graphs that ORT saves, but then refuses or reports differently on load.
 
-Each repair answers a defect of particular ORT releases, which ``docs/providers.md`` lists. None
-checks the release: a graph without the defect keeps its meaning.
+Each repair answers a defect of particular ORT releases, which ``docs/reference/providers.md``
+lists. None checks the release: a graph without the defect keeps its meaning.
 """
 
 from collections.abc import Callable, Collection

@@ -1,1 +1,1 @@
-"""The C library for apps that reach onnxruntime through its C API. See ``docs/native.md``."""
+"""The library for apps that use onnxruntime's C API. See ``docs/reference/native.md``."""

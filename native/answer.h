@@ -1,4 +1,4 @@
-/* The daemon's answer to a lookup, whose members docs/protocol.md explains. */
+/* The daemon's answer to a lookup, whose members docs/reference/protocol.md explains. */
 #pragma once
 
 #include "text.h"

@@ -1,7 +1,8 @@
 /* Reads and checks the files of a bundle, as client/_common/bundle_format.py does.
  *
- * docs/bundles.md specifies the format. Anyone may have written these files, so nothing in them is
- * trusted. Each function that returns false, or an absent value, has set `problem`.
+ * docs/reference/bundle-format.md specifies the format. Anyone may have written these files, so
+ * nothing in them is trusted. Each function that returns false, or an absent value, has set
+ * `problem`.
  */
 #pragma once
 

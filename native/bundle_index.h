@@ -1,7 +1,8 @@
 /* The index of a bundle, which leads to a model's entries among those of many fine-tunes.
  *
  * It has a line for each entry, which starts with clues to the model's content. It is only a hint.
- * client/_common/bundle_index.py explains it, and docs/bundles.md specifies the format.
+ * client/_common/bundle_index.py explains it, and docs/reference/bundle-format.md specifies the
+ * format.
  */
 #pragma once
 

@@ -1,6 +1,6 @@
 /* The connection to the daemon, which lasts for the creation of one session.
  *
- * docs/protocol.md describes the messages. client/_resolvers/connection.py is the Python
+ * docs/reference/protocol.md describes the messages. client/_resolvers/connection.py is the Python
  * counterpart.
  */
 #pragma once

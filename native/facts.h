@@ -5,7 +5,7 @@
  * collects the app's facts by those rules, compares them, and derives the options for the load.
  * client/_common/facts.py does the same, and tests/native/test_matcher.py compares the two.
  *
- * An `ask` is the app's configuration as docs/protocol.md defines it.
+ * An `ask` is the app's configuration as docs/reference/protocol.md defines it.
  */
 #pragma once
 

@@ -2,8 +2,8 @@
  *
  * A hold is a lock on one byte of the store's holds file, and keeps gc from deleting the artifact.
  * A crash marker is a folder that exists during the load and the first run. If the process dies
- * then, the daemon finds the marker and suspects the artifact. docs/protocol.md specifies both, and
- * client/_bookkeeping/ has the Python counterparts.
+ * then, the daemon finds the marker and suspects the artifact. docs/reference/protocol.md specifies
+ * both, and client/_bookkeeping/ has the Python counterparts.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-"""Writing and checking bundles, in the format that ``docs/bundles.md`` specifies.
+"""Writing and checking bundles, in the format that ``docs/reference/bundle-format.md`` specifies.
 
 Every file but the index is named by its content and never changes, and an entry is written after
 all the files that it names. So apps can use a bundle while it grows, and an export can be

@@ -1,7 +1,7 @@
 """The paths under ``ORTCACHE_DIR``, creating that folder safely, and writing files atomically.
 
 Each format has its version in its name, so that releases with different formats can share a store.
-``docs/architecture.md`` says what each file holds.
+``docs/reference/store-format.md`` says what each file holds.
 """
 
 import os

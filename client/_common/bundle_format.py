@@ -1,4 +1,4 @@
-"""Reading and checking the files of a bundle. ``docs/bundles.md`` specifies the format.
+"""Reading and checking the files of a bundle, which ``docs/reference/bundle-format.md`` specifies.
 
 Apps use this to be served, and `export`, `verify` and `doctor` to see what an app would see.
 """

@@ -5,7 +5,8 @@ entry would take longer than the load. So for each size, a text file has a line 
 starts with clues to the model's content, the cheapest first.
 
 The index is only a hint. An entry is still checked against the model, and one that the index lacks,
-as after an export by release 0.2.0, is still found. ``docs/bundles.md`` specifies the format.
+as after an export by release 0.2.0, is still found. ``docs/reference/bundle-format.md`` specifies
+the format.
 """
 
 from __future__ import annotations

@@ -26,5 +26,5 @@ def suspected(folder: str, providers: Container[str]) -> str | None:
         return None
     return (
         "this OpenVINO cannot load what it saves, since it lacks its IR frontend; "
-        f"copy {_FRONTEND} and libpugixml into {folder}/capi as docs/providers.md shows"
+        f"copy {_FRONTEND} and libpugixml into {folder}/capi as docs/guides/accelerators.md shows"
     )

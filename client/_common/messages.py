@@ -1,4 +1,4 @@
-"""The types of the messages between the client and the daemon. ``docs/protocol.md`` explains them.
+"""The types of the messages between client and daemon, as in ``docs/reference/protocol.md``.
 
 Both ends annotate their dictionaries with these, so mypy catches a misspelt key. The client imports
 this module only for type checking. The daemon also validates what it receives, with the structs of
@@ -220,7 +220,7 @@ class _Rules(TypedDict):
 
 
 class Rules(_Rules, total=False):
-    """How to turn a request into facts. ``docs/bundles.md`` explains each field."""
+    """How to turn a request into facts. ``docs/reference/bundle-format.md`` explains each field."""
 
     free_variables: list[str]
     cpu: list[str]

@@ -112,7 +112,7 @@ REMEDIES = {
 }
 
 # These phrases are ORT's own.
-_OF_ORT = {
+OF_ORT = {
     "is not a registered function/op": (
         "provide that operator in a library; one that is defined in Python cannot be cached"
     ),
@@ -132,7 +132,7 @@ def for_miss(state: str, reason: str | None) -> str | None:
 
 
 def for_reason(reason: str | None) -> str | None:
-    rows = (REMEDIES | _OF_ORT).items()
+    rows = (REMEDIES | OF_ORT).items()
     return next((remedy for phrase, remedy in rows if phrase in (reason or "")), None)
 
 

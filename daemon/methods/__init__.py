@@ -1,4 +1,4 @@
-"""The methods of the protocol, as ``docs/protocol.md`` describes them.
+"""The methods of the protocol, as ``docs/reference/protocol.md`` describes them.
 
 A method checks its parameters, calls the core, and does the waiting that the core never does. It
 runs in the thread of its connection. Each group lists the methods that it serves in ``NAMES``.

@@ -1,4 +1,4 @@
-"""Turns the answer to a lookup into the reply that ``docs/protocol.md`` describes."""
+"""Turns the answer to a lookup into the reply that ``docs/reference/protocol.md`` describes."""
 
 from dataclasses import dataclass
 from functools import partial

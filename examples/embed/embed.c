@@ -1,6 +1,7 @@
 /* Loads a model through ortcache without `ortcache run`, by wrapping onnxruntime's entry point.
  *
- * Only the call of ortcache_wrap differs from a plain app. docs/native.md shows how to build it.
+ * Only the call of ortcache_wrap differs from a plain app. docs/guides/native-apps.md shows how to
+ * build it.
  */
 #include <onnxruntime_c_api.h>
 #include <ortcache.h>

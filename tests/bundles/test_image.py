@@ -93,7 +93,7 @@ def test_a_store_that_cannot_be_used_is_named(cache, image, path, tmp_path, user
 
 def test_the_dockerfile_of_the_docs(cache, image, tmp_path):
     """Its build stage runs in a scratch folder, where uv stands in for pip."""
-    page = (ROOT / "docs/deployment.md").read_text()
+    page = (ROOT / "docs/guides/images.md").read_text()
     build, final = re.search(r"```dockerfile\n(.*?)```", page, re.S)[1].split("\n\n")
     source, stage = tmp_path / "stage/src", tmp_path / "stage"
     save(layers(1), source / "models/model.onnx")

@@ -53,7 +53,7 @@ def test_cpp_with_and_without_a_plt(cache, path, tmp_path):
 
 @pytest.mark.parametrize("tool", ["cmake", "cc"])
 def test_embedding_as_the_docs_show(cache, path, tmp_path, tool):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/native.md").read_text(), re.S)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/native-apps.md").read_text(), re.S)
     (block,) = (one for one in blocks if re.search(f"^{tool} ", one, re.M))
     program("cmake"), program("pkg-config")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
