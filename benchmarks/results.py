@@ -61,8 +61,10 @@ def target(
     unit: str = "",
     *,
     most: float | None = None,
-    least: float = 0,
+    least: float | None = None,
 ) -> None:
+    """Record a figure, and whether it meets its one bound."""
+    assert (most is None) != (least is None)
     if most is None:
         bound, is_met = f"at least {least:g}{unit}", measured >= least
     else:

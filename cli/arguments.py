@@ -42,7 +42,8 @@ Options = Annotated[
         "--option",
         "-o",
         metavar="K=V",
-        help="An option of the first provider, or a session config entry.",
+        help="An option of the first provider, or a session config entry if K starts with "
+        "session., optimization., mlas. or ep. For the optimization level, use a recipe.",
     ),
 ]
 Recipe = Annotated[
@@ -53,7 +54,8 @@ Python = Annotated[
     typer.Option(
         "--python",
         metavar="EXE",
-        help="Build with this interpreter, environment or libonnxruntime.",
+        help="Build with this interpreter, environment or libonnxruntime. The default is "
+        "ortcache's own, unless the only path that you name is a virtual environment.",
     ),
 ]
 

@@ -45,7 +45,10 @@ def watch(
         list[str] | None, typer.Option(metavar="GLOB", help="Skip these files and folders.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Only list what would be built.")
+        bool,
+        typer.Option(
+            "--dry-run", "-n", help="Only list what would be built, with its likely size."
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -113,8 +116,8 @@ def build(
 ) -> None:
     """Build these models now, and show the size and the speed-up of each artifact.
 
-    It also tries again what has failed or is quarantined. If PATH is a virtual environment, that
-    environment's onnxruntime builds. It exits with 1 if any model fails or bypasses the cache.
+    It also tries again what has failed or is quarantined. It exits with 1 if any model fails or
+    bypasses the cache.
 
     Example: ortcache build model.onnx -p openvino -o device_type=NPU
     """
@@ -135,8 +138,9 @@ def push(
 ) -> None:
     """Upload these models' artifacts to the shared cache, building them first if need be.
 
-    Machines that push the same models at once divide the builds among themselves. It exits with 1
-    if any model fails.
+    It uploads only the configuration that you give, and prints `present` if the shared cache has
+    that already. Machines that push the same models at once divide the builds among themselves. It
+    exits with 1 if any model fails.
 
     Example: ORTCACHE_REMOTE=s3://bucket/ortcache ortcache push models/
     """

@@ -76,8 +76,8 @@ def export(
     give, and one for each with which an app has loaded the model. App configurations that cannot be
     cached are skipped, with a warning.
 
-    It exits with 1 if your configuration fails or bypasses the cache for any model, unless only an
-    app has that model's custom operators.
+    It exits with 1 if your configuration fails or bypasses the cache for any model. A model that
+    needs an app's custom operators is no error if that app's configuration was exported.
 
     Example: ortcache export /bundle /models --python app/.venv
     """

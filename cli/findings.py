@@ -146,7 +146,7 @@ def _daemon(status: dict[str, Any]) -> Iterator[Finding]:
             "remote",
             "warning",
             remote["problem"],
-            "check the URL and the credentials, then try `ortcache pull`",
+            "check the URL, the credentials and the signing keys, then try `ortcache pull`",
         )
 
 

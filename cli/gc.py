@@ -33,7 +33,10 @@ def gc(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Free disk space: remove unused artifacts, and then those that save least for their size.
+    """Free disk space. The daemon also does this by itself.
+
+    It removes artifacts that were quick to build and never loaded, if their model is gone. While
+    the store is over its limit, it also evicts those that save least for their size.
 
     With --remote it needs no daemon, and exits with 1 if the shared cache cannot be reached.
 
@@ -53,7 +56,7 @@ def gc(
     say(f"{verb} {removed}, leaving {format_size(result['bytes'])}")
     if result["spared"]:
         spared = plural(result["spared"], "artifact")
-        say((f"spared {spared} in use, pinned or just handed out", "dim"))
+        say((f"spared {spared} in use, pinned or just requested", "dim"))
 
 
 def _collect_remote(params: dict[str, Any]) -> dict[str, Any]:

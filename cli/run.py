@@ -18,7 +18,7 @@ from ortcache.config.names import choice
 Environment = Annotated[
     str | None,
     typer.Argument(
-        metavar="[ENV]", help="A virtual or conda environment. The default is the active one."
+        metavar="ENV", help="A virtual or conda environment. The default is the active one."
     ),
 ]
 
@@ -27,7 +27,7 @@ def enable(environment: Environment = None, as_json: Json = False) -> None:
     """Turn the cache on for all Python apps of an environment, however they are started.
 
     It writes two small files into site-packages. The environment needs Python 3.10 or later, and
-    does not need ortcache.
+    does not need ortcache. It exits with 1 if ENV is no such environment, or cannot be written.
 
     Example: ortcache enable .venv
     """
@@ -78,7 +78,10 @@ def run(
         list[str], typer.Argument(metavar="COMMAND", help="The app and its arguments.")
     ],
     summary: Annotated[
-        bool, typer.Option("--summary", help="Afterwards, say how each session was served.")
+        bool,
+        typer.Option(
+            "--summary", help="Afterwards, say on standard error how each session was served."
+        ),
     ] = False,
     wait: Annotated[
         bool, typer.Option("--wait", help="Return only when the app's builds have ended.")
@@ -95,8 +98,8 @@ def run(
     It exits as the command does, or with 127 if that is missing and 126 if it cannot be executed.
 
     With --require-hit it exits with 1 if a session missed or waited for its build, or if there was
-    no session. A model that is skipped because it gains nothing needs no hit, unless a bundle lacks
-    it.
+    no session. Models that gain nothing from caching do not count as misses, unless a bundle in
+    ORTCACHE_BUNDLE lacks them. A hit from the store counts even if a bundle did not serve.
 
     Example: ortcache run --summary -- python app.py
     """

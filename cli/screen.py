@@ -101,7 +101,7 @@ def _daemon(found: dict[str, Any]) -> Iterator[Row]:
     for text in daemon.get("mended", ()):
         yield [label("mended"), (text, "yellow")]
     if remote := found["remote"]:
-        yield [label("remote"), remote["url"], "" if remote["upload"] else " (read-only)"]
+        yield [label("remote"), remote["url"], "" if remote["upload"] else " (only `push` uploads)"]
         if remote["problem"]:
             yield [label(""), (remote["problem"], "red")]
 

@@ -26,7 +26,8 @@ Models = Annotated[
 def ls(as_json: Json = False) -> None:
     """List the artifacts in the store, with their sizes, their hits and what each hit saves.
 
-    The column `own` is the part of the size that no other artifact shares.
+    An artifact has a line for each model file that uses it. The column `own` is the part of its
+    size that no other artifact shares.
 
     Example: ortcache ls
     """
@@ -56,8 +57,9 @@ def ls(as_json: Json = False) -> None:
 def rm(models: Models, as_json: Json = False) -> None:
     """Remove these models' artifacts, requests and pins. The model files are not touched.
 
-    An artifact that another model needs stays. A watched model is built again when it changes or is
-    requested. It exits with 1 if a model is not in the store.
+    It also deletes the stored copy of a model that was passed as bytes. An artifact that another
+    model needs stays. A watched model is built again when it changes or is requested. It exits with
+    1 if a model is not in the store.
 
     Example: ortcache rm old.onnx
     """

@@ -99,6 +99,8 @@ def refuse(sessions: list[Line]) -> None:
     hint = "first run the app with `ortcache run --wait`"
     if os.environ.get(paths.BUNDLE):
         hint += ", and then `ortcache export` its models"
+    elif not any(line["state"] in ("building", "hit") for line in filter(_is_miss, sessions)):
+        hint = "follow the hints above"
     complain(f"--require-hit: {count}", hint)
 
 

@@ -24,7 +24,9 @@ def verify(
     python: Annotated[
         str | None,
         typer.Option(
-            "--python", metavar="EXE", help="The interpreter or libonnxruntime that is to use it."
+            "--python",
+            metavar="EXE",
+            help="The app's interpreter or libonnxruntime; by default ortcache's.",
         ),
     ] = None,
     as_json: Json = False,

@@ -112,7 +112,7 @@ REMEDIES = {
 }
 
 # These phrases are ORT's own.
-OF_ORT = {
+ORT_MESSAGES = {
     "is not a registered function/op": (
         "provide that operator in a library; one that is defined in Python cannot be cached"
     ),
@@ -132,7 +132,7 @@ def for_miss(state: str, reason: str | None) -> str | None:
 
 
 def for_reason(reason: str | None) -> str | None:
-    rows = (REMEDIES | OF_ORT).items()
+    rows = (REMEDIES | ORT_MESSAGES).items()
     return next((remedy for phrase, remedy in rows if phrase in (reason or "")), None)
 
 

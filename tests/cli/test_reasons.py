@@ -100,3 +100,15 @@ def test_every_line_fits_a_terminal(cache, models):
     words = set(cli("explain", good).stdout.split())
     shown = re.sub(r"\x1b\[\d*m", "", on_terminal("explain", good)).split()
     assert [w for w in shown if w not in words and not {os.sep, "="} & set(w) and w.isalpha()] == []
+
+
+def test_require_hit_suggests_waiting_only_if_a_build_would_help(cache, models):
+    path = save(slow(0), models / "model.onnx")
+    code = """import sys, onnxruntime as o
+options = o.SessionOptions()
+options.add_session_config_entry("unknown.entry", "1")
+o.InferenceSession(sys.argv[1], options)"""
+    cli("daemon", "start")
+    bypassed = cli("run", "--require-hit", sys.executable, "-c", code, path, code=1).stderr
+    assert "leave that entry out" in bypassed and "--wait" not in bypassed
+    assert "first run the app with" in cli("run", "--require-hit", *RUN, path, code=1).stderr

@@ -69,7 +69,7 @@ def test_each_reason_that_has_a_remedy_has_an_entry():
 
 
 def test_the_quoted_messages_are_those_of_the_code():
-    strings = [file.read_text("utf-8") for file in source_files(".c")] + list(remedies.OF_ORT)
+    strings = [file.read_text("utf-8") for file in source_files(".c")] + list(remedies.ORT_MESSAGES)
     for file in source_files(".py"):
         if file.name != "remedies.py":
             nodes = ast.walk(ast.parse(file.read_bytes()))
