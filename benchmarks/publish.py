@@ -11,16 +11,16 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "reference/benchmarks.md"
 INTRODUCTION = """# Benchmarks
 
-<!-- `make bench` writes this page. Each method is the docstring of a module in benchmarks/. -->
+<!-- `make bench` writes this page. Its text is the docstrings of the modules in benchmarks/. -->
 
 `make bench` measures all of this in about an hour, and `make bench ARGS=loading` one section.
-The contenders take turns within one run, with a warm page cache unless stated. Each time is a
+The variants alternate within one run, with a warm page cache unless stated. Each time is a
 median, and a speed-up over several models is their geometric mean. Speed-ups are against a plain
 session. Targets that were missed are marked.
 
 The machine is {machine}.
-On a shared virtual machine, times vary up to twofold from run to run, and so between sections.
-Ratios vary less, but still by up to a quarter.
+On a shared virtual machine, times vary up to twofold from run to run, so do not compare them across
+sections. Ratios vary less, but still by up to a quarter.
 
 | Model | From Hugging Face | MB |
 |---|---|---|
@@ -36,7 +36,7 @@ def page(sections: dict[str, Section]) -> str:
     for name, title in SUITES.items():
         if not (section := sections.get(name)):
             continue
-        parts += [f"## {title}", f"{_method(name)} (`ARGS={name}`)"]
+        parts += [f"## {title}", f"{_description(name)} (`ARGS={name}`)"]
         if section.machine != machine:
             parts.append(f"This section was measured on {section.machine}.")
         parts += map(_table, section.tables)
@@ -49,9 +49,11 @@ def page(sections: dict[str, Section]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _method(name: str) -> str | None:
-    """The module is not imported, since some need Linux or a program that may be missing."""
-    return ast.get_docstring(ast.parse(Path(__file__).with_name(f"{name}.py").read_bytes()))
+def _description(name: str) -> str:
+    """Return a benchmark's docstring. It is not imported, since some modules need Linux."""
+    docstring = ast.get_docstring(ast.parse(Path(__file__).with_name(f"{name}.py").read_bytes()))
+    assert docstring, name
+    return docstring
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -60,7 +62,7 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def main() -> None:
-    from benchmarks import chart
+    from benchmarks import chart  # the tests use this module without matplotlib
 
     sections = results.load()
     PAGE.write_text(page(sections), "utf-8")

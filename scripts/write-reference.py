@@ -17,14 +17,13 @@ import ortcache
 from ortcache.cli.app import app
 
 ROOT = Path(__file__).parents[1]
-PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)
 # The options that are listed once, for all commands that have them.
-CONFIGURATION = ("--provider", "--option", "--recipe", "--python")
+CONFIGURATION_FLAGS = ("--provider", "--option", "--recipe", "--python")
 
 
 def commands() -> Iterator[str]:
     group: Any = typer.main.get_command(app)
-    shared = [one for one in group.commands["build"].params if one.opts[0] in CONFIGURATION]
+    shared = [one for one in group.commands["build"].params if one.opts[0] in CONFIGURATION_FLAGS]
     yield "## The configuration"
     yield (
         "Commands that take a `CONFIGURATION` have these options. Unlike ORT, a command fails if "
@@ -46,13 +45,13 @@ def commands() -> Iterator[str]:
 def describe(name: str, command: Any) -> Iterator[str]:
     listed = [one for one in command.params if not one.hidden]
     usage = ["ortcache", name]
-    for shown, flags in (("[CONFIGURATION]", CONFIGURATION), ("[--json]", ("--json",))):
+    for shown, flags in (("[CONFIGURATION]", CONFIGURATION_FLAGS), ("[--json]", ("--json",))):
         if set(flags) <= {one.opts[0] for one in listed}:
             usage.append(shown)
             listed = [one for one in listed if one.opts[0] not in flags]
     if any(one.param_type_name == "option" for one in listed):
         usage.append("[OPTIONS]")
-    usage += [spelling(one) for one in listed if one.param_type_name == "argument"]
+    usage += [usage_text(one) for one in listed if one.param_type_name == "argument"]
 
     text, _, example = command.help.partition("\n\nExample: ")
     yield f"### {name}"
@@ -61,15 +60,16 @@ def describe(name: str, command: Any) -> Iterator[str]:
     if listed:
         yield parameter_table(listed)
     if example:
+        # In "A, or in fish: B", only the two commands are code.
         yield "Example: " + re.sub(r", or in (\w+): ", r"`, or in \1: `", f"`{example}`")
 
 
 def parameter_table(parameters: list[Any]) -> str:
-    rows = (f"| `{spelling(one)}` | {one.help} |" for one in parameters)
+    rows = (f"| `{usage_text(one)}` | {one.help} |" for one in parameters)
     return "\n".join(["| Parameter | Meaning |", "|---|---|", *rows])
 
 
-def spelling(parameter: Any) -> str:
+def usage_text(parameter: Any) -> str:
     if parameter.param_type_name == "option":
         flags = ", ".join([*parameter.opts, *parameter.secondary_opts])
         return f"{flags} {parameter.metavar or ''}".strip()
@@ -93,19 +93,18 @@ def api() -> Iterator[str]:
     yield "\n".join(["```text", *lines, "```"])
 
 
-def fill(part: re.Match[str]) -> str:
-    generate = {"commands": commands, "settings": settings, "api": api}[part[2]]
-    return part[1] + "\n" + "\n\n".join(generate()) + "\n\n" + part[3]
-
-
 def main() -> None:
-    for page in ROOT.glob("docs/reference/*.md"):
+    for generate in (commands, settings, api):
+        page = ROOT / f"docs/reference/{generate.__name__}.md"
         old = page.read_text("utf-8")
-        if (new := PART.sub(fill, old)) == old:
-            continue
-        if "--check" in sys.argv:
+        # Unpacking fails if a marker is missing or repeated.
+        before, rest = old.split(start := f"<!-- generated: {generate.__name__} -->")
+        _, after = rest.split(end := "<!-- end -->")
+        new = before + "\n\n".join([start, *generate(), end]) + after
+        if new != old and "--check" in sys.argv:
             sys.exit(f"{page.name} is out of date; run `make docs`")
-        page.write_text(new, "utf-8")
+        if new != old:
+            page.write_text(new, "utf-8")
 
 
 main()

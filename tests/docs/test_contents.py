@@ -17,14 +17,24 @@ from tests.support.manual import FIRST_STEPS, PAGES, text_of
 
 MISSES = "docs/troubleshooting/misses.md"
 SOURCE = ("cli", "client", "compiler", "config", "daemon", "model", "native", "store", "workers")
-# One process of ortcache passes these to another, or they are C macros.
+# Four variables that one process of ortcache passes to another, and two C macros.
 INTERNAL_NAMES = {"DAEMON_PYTHON", "MISSED", "REPORT", "SITES", "H", "VERSION"}
 WORDS_PER_MINUTE = 220
 
 
 def source_files(*suffixes):
     files = (file for folder in SOURCE for file in (ROOT / folder).rglob("*"))
-    return [file for file in files if file.suffix in suffixes and "build" not in file.parts[-4:-1]]
+    files = (file for file in files if "build" not in file.relative_to(ROOT).parts)
+    return [file for file in files if file.suffix in suffixes]
+
+
+def string_literals(file):
+    """Return the text of a source file's strings, without its comments and docstrings."""
+    if file.suffix == ".c":
+        return re.findall(r'"(.*)"', file.read_text("utf-8"))
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [str(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
 
 
 def quoted_messages():
@@ -34,8 +44,8 @@ def quoted_messages():
             yield from re.findall(r"`(.+?)`", cell)
 
 
-def headings(text):
-    found = re.findall(r"^#+ (.*)", text, re.M)
+def anchors(text):
+    found = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text, flags=re.S), re.M)
     return [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in found]
 
 
@@ -44,11 +54,11 @@ def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), file
-        assert not anchor or anchor in headings(target.read_text("utf-8")), (file, anchor)
+        assert not anchor or anchor in anchors(target.read_text("utf-8")), (file, anchor)
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= set(re.findall(r"\]\(([^)#]*)", text_of("README.md")))
+    assert set(PAGES) - {"README.md"} <= set(re.findall(r"\]\(([^)#]*)", text_of("README.md")))
 
 
 def test_the_pages_that_the_code_names_exist():
@@ -69,11 +79,9 @@ def test_each_reason_that_has_a_remedy_has_an_entry():
 
 
 def test_the_quoted_messages_are_those_of_the_code():
-    strings = [file.read_text("utf-8") for file in source_files(".c")] + list(remedies.ORT_MESSAGES)
-    for file in source_files(".py"):
-        if file.name != "remedies.py":
-            nodes = ast.walk(ast.parse(file.read_bytes()))
-            strings += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    # remedies.py only looks for phrases, and prints none of them.
+    files = [file for file in source_files(".py", ".c") if file.name != "remedies.py"]
+    strings = [*remedies.ORT_MESSAGES, *(one for file in files for one in string_literals(file))]
     code = "\n".join(strings)
     # The code joins a message from several strings at these places.
     joints = r"…|(?<=it is being )built|(?<=, because )|(?=, so apps load)"
@@ -101,7 +109,7 @@ def test_every_setting_variable_and_method_is_documented():
 
 
 @pytest.mark.parametrize("guide", [page for page in PAGES if "/guides/" in page])
-def test_a_newcomer_reads_for_ten_minutes(guide):
+def test_the_first_steps_and_a_guide_take_ten_minutes_to_read(guide):
     text = re.sub(r"\]\(.*?\)", "", " ".join(map(text_of, [*FIRST_STEPS, guide])))
     words = [word for word in text.split() if re.search(r"\w", word)]
     assert len(words) <= 10 * WORDS_PER_MINUTE

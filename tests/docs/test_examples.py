@@ -1,4 +1,7 @@
-"""The manual's examples work from an empty cache, and print what they show."""
+"""The manual's examples work from an empty cache, and print what they show.
+
+A `python` block shows its output in a comment after each `print`.
+"""
 
 import os
 import re

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import systems
 from tests.support.harness import ROOT, download, program, run
-from tests.support.manual import FIRST_STEPS, run_console_blocks
+from tests.support.manual import FIRST_STEPS, blocks, run_console_blocks
 from tests.support.native import PIPER
 
 
@@ -33,6 +33,7 @@ def test_first_steps(page, cache, tmp_path):
         "UV_CACHE_DIR": run(uv, "cache", "dir").stdout.strip(),
         "HF_HUB_CACHE": str(_hub_cache(download(*PIPER))),
     }
+    assert blocks(page, "console")
     run_console_blocks(page, cwd=tmp_path / "clone", env=env)
 
 
