@@ -11,14 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cold import matrices
-from benchmarks.common import (
-    MODELS,
-    change,
-    quiet,
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import MODELS, change, quiet, real_models, scratch, script
 from benchmarks.loading import compare
 from benchmarks.plugins import job_for
 from benchmarks.results import figure, row, table, target

@@ -11,11 +11,7 @@ import numpy as np
 from onnx import numpy_helper
 from onnx.helper import make_node
 
-from benchmarks.common import (
-    in_turns,
-    quiet,
-    scratch,
-)
+from benchmarks.common import in_turns, quiet, scratch
 from benchmarks.results import row, table, target
 from tests.support.graphs import model, outside, save, value
 from tests.support.harness import app, cli

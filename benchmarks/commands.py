@@ -16,14 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.common import (
-    MODELS,
-    in_turns,
-    ms,
-    quiet,
-    scratch,
-    whole,
-)
+from benchmarks.common import MODELS, in_turns, ms, quiet, scratch, whole
 from benchmarks.results import bar, figure, row, table, target
 from tests.support.harness import ORTCACHE, cli, download, tool
 

@@ -12,11 +12,7 @@ import re
 import statistics
 from typing import Any
 
-from benchmarks.common import (
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import real_models, scratch, script
 from benchmarks.plugins import job_for
 from benchmarks.results import row, table, target
 from ortcache.config.units import parse_duration

@@ -14,12 +14,7 @@ import numpy as np
 import onnx
 from onnx.helper import make_node as node
 
-from benchmarks.common import (
-    Skipped,
-    ms,
-    quiet,
-    scratch,
-)
+from benchmarks.common import Skipped, ms, quiet, scratch
 from benchmarks.loading import compare
 from benchmarks.results import row, table, target
 from tests.support.graphs import biases, model, rand, save, tensor, value

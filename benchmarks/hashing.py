@@ -13,13 +13,7 @@ from pathlib import Path
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from benchmarks.common import (
-    in_turns,
-    ms,
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import in_turns, ms, real_models, scratch, script
 from benchmarks.results import row, table, target
 from ortcache.config.units import plural
 from ortcache.model import wire

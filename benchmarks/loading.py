@@ -9,13 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.common import (
-    ms,
-    quiet,
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import ms, quiet, real_models, scratch, script
 from benchmarks.results import bar, figure, row, table, target
 from tests.support.harness import cli_json
 

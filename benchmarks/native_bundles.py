@@ -8,13 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.cold import matrices
-from benchmarks.common import (
-    in_turns,
-    ms,
-    quiet,
-    real_models,
-    scratch,
-)
+from benchmarks.common import in_turns, ms, quiet, real_models, scratch
 from benchmarks.native import seconds
 from benchmarks.results import figure, row, table, target
 from ortcache._common import paths

@@ -2,11 +2,7 @@
 
 import statistics
 
-from benchmarks.common import (
-    ms,
-    real_models,
-    scratch,
-)
+from benchmarks.common import ms, real_models, scratch
 from benchmarks.loading import compare
 from benchmarks.results import bar, row, table, target
 from tests.support.harness import cli, tool

@@ -10,14 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.common import (
-    in_turns,
-    quiet,
-    real_models,
-    scratch,
-    script,
-    whole,
-)
+from benchmarks.common import in_turns, quiet, real_models, scratch, script, whole
 from benchmarks.results import figure, target
 from ortcache.cli import preload
 from tests.support.environments import layered

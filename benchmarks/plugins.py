@@ -8,14 +8,7 @@ Mesa's software GPU.
 import statistics
 from typing import Any
 
-from benchmarks.common import (
-    in_turns,
-    ms,
-    quiet,
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import in_turns, ms, quiet, real_models, scratch, script
 from benchmarks.loading import compare
 from benchmarks.results import row, table, target
 from tests.support import native

@@ -4,9 +4,7 @@ import statistics
 import sys
 
 from benchmarks.bundles import gains
-from benchmarks.common import (
-    MODELS,
-)
+from benchmarks.common import MODELS
 from benchmarks.results import table, target
 from tests.support.providers import Provider
 

@@ -6,13 +6,7 @@ and two runs. Both compare a hit with a plain session, for the worst model and r
 
 import statistics
 
-from benchmarks.common import (
-    MODELS,
-    change,
-    real_models,
-    scratch,
-    script,
-)
+from benchmarks.common import MODELS, change, real_models, scratch, script
 from benchmarks.loading import compare
 from benchmarks.results import row, table, target
 from tests.support.harness import ORTCACHE, cli

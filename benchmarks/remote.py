@@ -16,11 +16,7 @@ import psutil
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from benchmarks.common import (
-    in_turns,
-    scratch,
-    timed,
-)
+from benchmarks.common import in_turns, scratch, timed
 from benchmarks.results import figure, target
 from tests.support import s3
 from tests.support.graphs import model, outside, save, value

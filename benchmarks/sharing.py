@@ -11,10 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.common import (
-    real_models,
-    scratch,
-)
+from benchmarks.common import real_models, scratch
 from benchmarks.results import row, table, target
 from tests.support.harness import Cache, app, cli, run
 

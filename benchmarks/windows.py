@@ -10,12 +10,7 @@ import sys
 import msgspec
 
 from benchmarks import results
-from benchmarks.common import (
-    ms,
-    quiet,
-    real_models,
-    scratch,
-)
+from benchmarks.common import ms, quiet, real_models, scratch
 from benchmarks.loading import compare
 from benchmarks.results import row, table, target
 from tests.support.harness import ROOT, cli, missing, tool
