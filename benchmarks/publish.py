@@ -13,7 +13,7 @@ INTRODUCTION = """# Benchmarks
 
 <!-- `make bench` writes this page. Its text is the docstrings of the modules in benchmarks/. -->
 
-`make bench` measures all of this in about an hour, and `make bench ARGS=loading` one section.
+`make bench` measures all of this in up to two hours, and `make bench ARGS=loading` one section.
 The variants alternate within one run, with a warm page cache unless stated. Each time is a
 median, and a speed-up over several models is their geometric mean. Speed-ups are against a plain
 session. Targets that were missed are marked.
