@@ -75,7 +75,8 @@ def test_variants_have_each_tensor_once(cache, path, tmp_path):
         assert (found["state"], found["cached"]) == ("hit", found["plain"])
         rows = cli_json("verify", folder, "--python", python)["entries"]
         assert [row["artifact"] for row in rows if row["state"] == "hit"] == [found["artifact"]]
-        assert ["onnxruntime is" in row["reason"] for row in rows if row["reason"]] == [True]
+        (reason,) = (row["reason"] for row in rows if row["reason"])
+        assert "the runtime is onnxruntime " in reason
     assert "2 entries: all intact" in cli("verify", folder).stdout
 
 
