@@ -7,11 +7,12 @@ import time
 
 import xxhash
 
+from ortcache._common.buffers import read_buffer
 from ortcache.model import fingerprint
 
 
 def read_and_hash(paths: list[str]) -> None:
-    buffer, state = memoryview(bytearray(256 << 10)), xxhash.xxh3_128()
+    buffer, state = read_buffer(256 << 10), xxhash.xxh3_128()
     for path in paths:
         fd, offset = os.open(path, os.O_RDONLY), 0
         while count := os.preadv(fd, [buffer], offset):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ortcache import host
+from ortcache._common.buffers import read_buffer
 from ortcache.model.errors import Unfinished
 from ortcache.model.files import CHANGED, MAX_OPEN_FILES, File
 
@@ -95,7 +96,7 @@ def _digest_chunks(chunks: list[Range]) -> dict[Range, bytes]:
     errors: list[BaseException] = []
 
     def work() -> None:
-        buffer = memoryview(bytearray(BLOCK_BYTES))
+        buffer = read_buffer(BLOCK_BYTES)
         try:
             for group in groups:
                 if errors:

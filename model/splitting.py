@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortcache import host
+from ortcache._common.buffers import read_buffer
 from ortcache.model import external_data
 from ortcache.model.external_data import PREPACKED, Span
 from ortcache.model.proto import pb
@@ -175,7 +176,7 @@ def _move_data(saved: Path, files: dict[Path, dict[Span, int]]) -> None:
                 data.truncate(length)
             host.retry_if_locked(saved.replace, *files)
             return
-    block = memoryview(bytearray(BLOCK_BYTES))
+    block = read_buffer(BLOCK_BYTES)
     with host.retry_if_locked(io.FileIO, saved, "r+") as data:
         for (offset, length), destinations in sorted(targets.items(), reverse=True):
             for step in reversed(range(0, length, STEP_BYTES)):

@@ -60,7 +60,7 @@ static struct reader begin_reading(struct content *content) {
     struct reader reader = {content, -1, NULL};
     if (content->bytes) return reader;
     reader.fd = open_to_read(content->path);
-    if (reader.fd < 0 || !(reader.buffers = malloc(2 * sizeof *reader.buffers)))
+    if (reader.fd < 0 || !(reader.buffers = read_buffer(2 * sizeof *reader.buffers)))
         content->error = errno;
     return reader;
 }

@@ -49,7 +49,7 @@ static void add_stem(struct text *stem, struct bytes model) {
 /* Compares block by block, starting with number `*first_block` and wrapping around. If a block
  * differs, its number is left in `*first_block`. */
 static bool has_content(int fd, struct bytes model, size_t *first_block) {
-    unsigned char *buffer = malloc(COPY_BLOCK_BYTES);
+    unsigned char *buffer = read_buffer(COPY_BLOCK_BYTES);
     if (!buffer) return false;
     size_t block_count = (model.size + COPY_BLOCK_BYTES - 1) / COPY_BLOCK_BYTES;
     bool is_same = true;

@@ -103,6 +103,10 @@ int open_to_read(const char *path) {
     return -1;
 }
 
+void *read_buffer(size_t size) {
+    return aligned_alloc(64, size);
+}
+
 bool read_start(const char *path, size_t limit, struct text *text) {
     int fd = open_to_read(path);
     if (fd < 0) return false;

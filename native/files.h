@@ -34,6 +34,10 @@ int open_in(const char *folder, const char *name, int flags);
 /* Opens a regular file, following links. Returns -1 with errno set for anything else. */
 int open_to_read(const char *path);
 
+/* Like malloc, for a multiple of 64 bytes that a large file is read into. Its alignment avoids the
+ * slow addresses that client/_common/buffers.py describes. */
+void *read_buffer(size_t size);
+
 /* Adds up to `limit` bytes from the start of a regular file. Sets errno if it returns false. */
 bool read_start(const char *path, size_t limit, struct text *text);
 

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from ortcache import host
 from ortcache._bookkeeping import holds
 from ortcache._common import paths
+from ortcache._common.buffers import read_buffer
 from ortcache._common.signature import Signature, signature
 from ortcache.store import deferred_deletes
 from ortcache.store.paths import StorePaths, sync, write_atomically
@@ -67,7 +68,7 @@ def signatures(folder: Path) -> dict[str, Signature | None]:
 
 
 def blocks(path: Path) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    buffer = read_buffer(_BLOCK_BYTES)
     with host.retry_if_locked(lambda: path.open("rb", buffering=0)) as file:
         while count := file.readinto(buffer):
             yield buffer[:count]

@@ -11,6 +11,7 @@ import _thread
 import os
 
 from ortcache import _host
+from ortcache._common.buffers import read_buffer
 from ortcache._common.protocol import OrtcacheError
 from ortcache._common.signature import SIZE, signature
 
@@ -199,7 +200,7 @@ def _digest(piece: Piece, in_one_call: Callable[[], None] | None = None) -> str:
         else:
             if in_one_call:
                 in_one_call()
-            block = memoryview(bytearray(min(left, _BLOCK_BYTES)))
+            block = read_buffer(min(left, _BLOCK_BYTES))
             while left and (count := _host.read_into(fd, block[:left], offset)):
                 digest.update(block[:count])
                 offset, left = offset + count, left - count

@@ -16,6 +16,7 @@ from binascii import crc32
 
 from ortcache import _host
 from ortcache._common import paths, protocol
+from ortcache._common.buffers import read_buffer
 from ortcache._common.embedding import reraise_app_exception
 from ortcache._common.protocol import NotRunning, OrtcacheError
 from ortcache._common.signature import SIZE
@@ -188,7 +189,7 @@ def _compare(path: str, model: bytes, first_block: int) -> tuple[Seen | None, in
         seen = _host.signature_of(fd)
         if seen[SIZE] != len(model):
             return None, first_block
-        buffer = memoryview(bytearray(min(_BLOCK_BYTES, len(model))))
+        buffer = read_buffer(min(_BLOCK_BYTES, len(model)))
         for offset in (
             *range(first_block, len(model), _BLOCK_BYTES),
             *range(0, first_block, _BLOCK_BYTES),
