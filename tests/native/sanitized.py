@@ -49,7 +49,9 @@ def built(tmp_path_factory):
 def app(built, cache, tmp_path):
     """Runs the steps plainly and through the cache, and returns each session's line."""
     cache.configure("[build]\nmin_saving = 0")
-    leaks = f"LSAN_OPTIONS=suppressions={built}/leaks:print_suppressions=0"
+    # Up to GCC 13, the sanitizer misreads a library's thread-local block if it happens to start 16
+    # bytes into a page, and then crashes in its search for leaks. So it must not track them.
+    leaks = f"LSAN_OPTIONS=suppressions={built}/leaks:print_suppressions=0:intercept_tls_get_addr=0"
 
     def command(*steps, ort="onnxruntime-cpp"):
         script = f'[ -z "$LD_PRELOAD" ] || export LD_PRELOAD={built}/{preload.NAME}; exec "$@"'
