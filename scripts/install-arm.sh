@@ -3,6 +3,7 @@
 # runs it; it needs micromamba.
 #   qemu/               the emulator. Debian 12's qemu 7.2 is too old for the newest onnxruntime.
 #   gcc/                a cross compiler
+#   patchelf/           changes the path of a program's loader
 #   headers/            onnxruntime's C headers
 #   python/             Arm's own Python and system libraries, with ortcache and what its tests need
 #   onnxruntime-1.24/   that release, over the other packages of python/
@@ -20,11 +21,14 @@ python=$tools/python/bin/python$version
 
 conda qemu "qemu-execve-aarch64>=10"
 conda gcc gcc_impl_linux-aarch64 sysroot_linux-aarch64=2.34
+conda patchelf patchelf
 conda headers --no-deps "onnxruntime-cpp=1.24.*=*cpu*"
 conda python --platform linux-aarch64 "python=$version" sysroot_linux-aarch64=2.34 libstdcxx
+libraries=$tools/python/aarch64-conda-linux-gnu/sysroot/lib64
 # Wheels expect these two among the system's libraries.
-cp -Lu "$tools"/python/lib/{libstdc++.so.6,libgcc_s.so.1} \
-    "$tools/python/aarch64-conda-linux-gnu/sysroot/lib64"
+cp -Lu "$tools"/python/lib/{libstdc++.so.6,libgcc_s.so.1} "$libraries"
+# tests/arm/qemu.sh says why the loader is not left for qemu to find.
+"$tools/patchelf/bin/patchelf" --set-interpreter "$libraries/ld-linux-aarch64.so.1" "$python"
 
 install_for() {
     tests/arm/qemu.sh "$UV" pip install --quiet --link-mode copy --python "$@"

@@ -32,7 +32,8 @@ def compile_c(target, *arguments):
     """Compile and link with the headers of ORT and of ortcache, and return ``target``."""
     folders = (next(TOOLS.glob("headers/include/**/onnxruntime_c_api.h")).parent, ROOT / "native")
     flags = ("-O2", "-D_GNU_SOURCE", "-pthread", *(f"-I{folder}" for folder in folders))
-    run(os.environ["CC"], *flags, "-o", target, *arguments)
+    loader = f"-Wl,--dynamic-linker={os.environ['ARM_LOADER']}"  # see qemu.sh
+    run(os.environ["CC"], *flags, loader, "-o", target, *arguments)
     return target
 
 

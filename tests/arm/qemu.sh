@@ -6,7 +6,14 @@
 # table stays as it is. That needs Linux 6.7 or later, but not root.
 set -euo pipefail
 tools=$(cd "$(dirname "$0")/../.." && pwd)/.tools/arm
-export QEMU_LD_PREFIX=$tools/python/aarch64-conda-linux-gnu/sysroot
+# qemu can look for Arm's system libraries under a prefix, but it holds a lock for each such lookup.
+# A child that another thread forks at that moment hangs when it opens a file. The prefix / turns
+# the lookups off. So each Arm program must name ARM_LOADER as its loader, which then finds the
+# libraries by LD_LIBRARY_PATH. This machine's own programs skip those of another architecture.
+export QEMU_LD_PREFIX=/
+libraries=$tools/python/aarch64-conda-linux-gnu/sysroot/lib64
+export ARM_LOADER=$libraries/ld-linux-aarch64.so.1
+export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export QEMU_CPU=${QEMU_CPU:-neoverse-n1}
 export CC=$tools/gcc/bin/aarch64-conda-linux-gnu-gcc
 # qemu would write the core of a crashed program into the working folder.
