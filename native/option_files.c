@@ -51,7 +51,7 @@ bool add_file_digest(struct text *text, const char *path) {
     int fd = open_to_read(path);
     if (fd < 0) return false;
     struct blake2b hash = blake2b_begin(DIGEST_BYTES);
-    char *block = malloc(BLOCK_BYTES);
+    char *block = read_buffer(BLOCK_BYTES);
     ssize_t count = -1;
     while (block && (count = read(fd, block, BLOCK_BYTES)) > 0)
         blake2b_add(&hash, block, (size_t)count);
